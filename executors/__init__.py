@@ -1,0 +1,1 @@
+"""Where a task runs: `Task`, the pools, the worker process and its transport."""

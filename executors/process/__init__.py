@@ -1,0 +1,1 @@
+"""The process pool, its workers, and how values travel between them."""

@@ -1,0 +1,1 @@
+"""What state a task has: snapshots, carriers, guards and the per-thread registry."""
