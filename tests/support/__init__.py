@@ -1,0 +1,1 @@
+"""Helpers that tests and their workers both import, so they stay light."""
