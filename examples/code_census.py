@@ -1,0 +1,118 @@
+"""Parse every Python file in a folder on the process pool, from an async application.
+
+Usage: python examples/code_census.py [FOLDER]    (default: the standard library)
+"""
+
+import argparse
+import ast
+import asyncio
+import contextlib
+import os
+import sysconfig
+import time
+import uuid
+import warnings
+from collections import Counter
+from contextvars import ContextVar
+from functools import partial
+from pathlib import Path
+
+import towline
+
+request_id: ContextVar[str] = ContextVar("request_id", default="(none)")
+
+KINDS = {
+    "functions": ("FunctionDef", "AsyncFunctionDef"),
+    "classes": ("ClassDef",),
+    "imports": ("Import", "ImportFrom"),
+    "calls": ("Call",),
+    "awaits": ("Await",),
+}
+
+
+def survey(path: Path) -> tuple[Counter[str], str, int]:
+    """Count what one file holds, and say for which request and in which process."""
+    source = path.read_bytes()
+    with warnings.catch_warnings():
+        # Bad escape sequences and the like are the parsed file's business.
+        warnings.simplefilter("ignore", SyntaxWarning)
+        warnings.simplefilter("ignore", DeprecationWarning)
+        tree = ast.parse(source, filename=path.name)
+    nodes = Counter(type(node).__name__ for node in ast.walk(tree))
+    counts = Counter(files=1, lines=len(source.splitlines()))
+    counts.update({kind: sum(nodes[name] for name in names) for kind, names in KINDS.items()})
+    return counts, request_id.get(), os.getpid()
+
+
+def time_serial_run(paths: list[Path]) -> float:
+    start = time.perf_counter()
+    for path in paths:
+        with contextlib.suppress(Exception):  # The parallel run has listed these.
+            survey(path)
+    return time.perf_counter() - start
+
+
+async def watch_loop(stalls: list[float]) -> None:
+    """Record how late the event loop runs a 1 ms timer."""
+    while True:
+        due = time.perf_counter() + 0.001
+        await asyncio.sleep(0.001)
+        stalls.append(time.perf_counter() - due)
+
+
+async def census(folder: Path, paths: list[Path]) -> None:
+    request_id.set(f"req-{uuid.uuid4().hex[:8]}")
+    print(f"Request {request_id.get()}: {len(paths):,} files in {folder}", flush=True)
+    stalls = [0.0]
+    watcher = asyncio.create_task(watch_loop(stalls))
+    await asyncio.sleep(0)  # Let the watcher start, so that it sees the launch too.
+
+    start = time.perf_counter()
+    results = await towline.parallel_map(
+        survey, paths, on="process", progress=True, return_exceptions=True
+    )
+    parallel = time.perf_counter() - start
+    await asyncio.sleep(0.002)  # A stall is recorded only after it ends.
+    watcher.cancel()
+
+    totals: Counter[str] = Counter()
+    requests, workers = set(), set()
+    for path, result in zip(paths, results, strict=True):
+        if isinstance(result, BaseException):
+            print(f"  skipped {path.relative_to(folder)}: {type(result).__name__}: {result}")
+            totals["skipped"] += 1
+        else:
+            counts, request, worker = result
+            totals += counts
+            requests.add(request)
+            workers.add(worker)
+
+    print("\nCensus")
+    for name in ("files", "lines", *KINDS, "skipped"):
+        print(f"  {name:<10}{totals[name]:>12,}")
+    print(f"\nRequest id in {len(workers)} worker(s): {', '.join(requests) or 'no file parsed'}")
+    print(f"Event loop's worst stall: {max(stalls) * 1000:.1f} ms")
+    print("Timing a serial run...", flush=True)
+    serial = await towline.launch(time_serial_run, paths)
+    print(f"Speed-up: {serial / parallel:.2f}x ({serial:.2f} s serial, {parallel:.2f} s parallel)")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description="Take a census of a folder's Python code.")
+    parser.add_argument("folder", nargs="?", type=Path, help="default: the standard library")
+    named = parser.parse_args().folder
+    folder = named or Path(sysconfig.get_path("stdlib"))
+    if not folder.is_dir():
+        parser.error(f"{folder} {'is not a folder' if folder.exists() else 'does not exist'}")
+    paths: list[Path] = []
+    for parent, subfolders, names in os.walk(folder):
+        if not named and "site-packages" in subfolders:
+            subfolders.remove("site-packages")
+        paths += [Path(parent, name) for name in names if name.endswith(".py")]
+    if not paths:
+        parser.error(f"{folder} holds no .py files")
+    towline.run(partial(census, folder, sorted(paths)))
+
+
+if __name__ == "__main__":
+    main()
