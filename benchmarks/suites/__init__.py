@@ -1,0 +1,1 @@
+"""One module or package a suite, found by its presence here. Each has a list `ROWS`."""
