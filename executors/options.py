@@ -1,0 +1,81 @@
+"""A task's options, and the checks on numbers that users pass."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Coroutine
+from typing import Any, Literal
+
+OnCancel = Literal["abandon", "wait"]
+
+
+class Options:
+    """How one task is run. Checked once, and shared by any number of tasks."""
+
+    __slots__ = ("device", "from_start", "kill", "name", "priority", "retries", "timeout", "wait")
+
+    def __init__(
+        self,
+        *,
+        timeout: float | None = None,
+        priority: float = 0,
+        name: str | None = None,
+        on_cancel: OnCancel = "abandon",
+        retries: int = 0,
+        device: object = None,
+        from_start: bool = False,
+    ) -> None:
+        if on_cancel not in ("abandon", "wait"):
+            raise ValueError(f"on_cancel must be 'abandon' or 'wait', not {on_cancel!r}")
+        if not isinstance(priority, int | float) or priority != priority:
+            raise TypeError(f"priority must be a number (higher runs first), not {priority!r}")
+        if not isinstance(name, str | None):
+            raise TypeError(f"name must be a string, not {name!r}")
+        self.timeout = seconds("timeout", timeout)
+        self.from_start = from_start  # the timeout counts from the start, not from the call
+        self.priority = priority
+        self.name = name
+        self.wait = on_cancel == "wait"
+        self.retries = count("retries", retries, least=0)
+        self.device = device
+        self.kill = True  # a loop that stops for an error lets its other items finish
+
+
+def seconds(name: str, value: float | None) -> float | None:
+    if value is None or value == float("inf"):
+        return None
+    if not isinstance(value, int | float):
+        raise TypeError(f"{name} must be a number of seconds or None, not {value!r}")
+    if not value >= 0:
+        raise ValueError(f"{name} must be zero or more seconds, or None, not {value!r}")
+    return value
+
+
+def count(name: str, value: int, least: int = 1) -> int:
+    try:
+        value = operator.index(value)
+    except TypeError:
+        raise TypeError(f"{name} must be a whole number, not {value!r}") from None
+    if value < least:
+        raise ValueError(f"{name} must be at least {least}, not {value}")
+    return value
+
+
+def optional_count(name: str, value: int | None, least: int = 1) -> int | None:
+    return None if value is None else count(name, value, least)
+
+
+def check_callable(fn: Any, role: str = "fn") -> None:
+    if callable(fn):
+        return
+    if isinstance(fn, Coroutine):
+        name = getattr(fn, "__qualname__", "fn")
+        fn.close()  # or Python would add a second complaint, that it was never awaited
+        raise TypeError(
+            f"{role} is a coroutine object, not a function: "
+            f"pass `{name}` and its arguments, not `{name}(...)`"
+        )
+    raise TypeError(f"{role} must be callable, but it is of type {type(fn).__name__}")
+
+
+DEFAULT = Options()

@@ -1,0 +1,61 @@
+"""Mapping and copying memory through libc.
+
+`mmap.mmap` would keep a descriptor open for each mapping, and copy with the GIL held.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import mmap
+import os
+import weakref
+from collections.abc import Callable
+from ctypes import c_int, c_long, c_size_t, c_void_p
+from typing import Any
+
+_libc = ctypes.CDLL(None, use_errno=True)
+_libc.mmap.argtypes = c_void_p, c_size_t, c_int, c_int, c_int, c_long
+_libc.mmap.restype = c_void_p
+_libc.munmap.argtypes = c_void_p, c_size_t
+_python = ctypes.PyDLL(None)
+_python.PyObject_GetBuffer.argtypes = ctypes.py_object, c_void_p, c_int
+_python.PyBuffer_Release.argtypes = (c_void_p,)
+_python.PyBuffer_Release.restype = None
+
+
+class Mapping:
+    """A shared mapping of a file, which lasts as long as this object or any view of it."""
+
+    def __init__(self, fd: int, size: int) -> None:
+        access = mmap.PROT_READ | mmap.PROT_WRITE
+        self.address: int = _libc.mmap(None, size, access, mmap.MAP_SHARED, fd, 0)
+        if self.address == c_void_p(-1).value:
+            raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+        self.size = size
+        when_dropped(self, _libc.munmap, self.address, size)
+
+    def view(self, on_release: Callable[[], object] | None = None) -> memoryview:
+        """All of the memory. `on_release` is called when nothing made from this view is left."""
+        exporter: Any = (ctypes.c_char * self.size).from_address(self.address)
+        exporter.mapping = self
+        if on_release:
+            when_dropped(exporter, on_release)
+        return memoryview(exporter).cast("B")
+
+
+def when_dropped(owner: object, action: Callable[..., object], *args: object) -> None:
+    # Not at exit: arrays may still be read then.
+    weakref.finalize(owner, action, *args).atexit = False
+
+
+def address_of(view: memoryview) -> int:
+    description = (c_void_p * 16)()  # room for a Py_buffer, whose first field is the address
+    _python.PyObject_GetBuffer(view, description, 0)
+    address: int = description[0] or 0
+    _python.PyBuffer_Release(description)
+    return address
+
+
+def copy(address: int, source: memoryview) -> None:
+    """Copy with the GIL released, so that the event loop goes on."""
+    ctypes.memmove(address, address_of(source), source.nbytes)

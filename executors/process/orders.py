@@ -1,0 +1,207 @@
+"""The parent's half of a call: packing what a worker needs, and unpacking its reply."""
+
+from __future__ import annotations
+
+import itertools
+import os
+import pickle
+import sys
+import threading
+from collections.abc import Callable
+from contextvars import ContextVar
+from types import BuiltinFunctionType, FunctionType, ModuleType
+from typing import Any
+
+from towline.executors.call import Call, name_of
+from towline.executors.process import codec, script
+from towline.executors.process.channel import ANNOUNCE, FAILED, PLAIN
+from towline.executors.process.codec import Parcel, is_plain
+from towline.executors.task import Deferred, Failure, describe_site
+from towline.guards.errors import TowlineError, describe, note
+from towline.guards.portable import Exported, Exporter, is_immutable
+from towline.guards.state import Snapshot
+
+exporter = Exporter(codec.dumps)
+_ABSENT = object()
+
+
+class SharedFunction:
+    """A loop's function, packed once and sent to each worker once."""
+
+    _keys = itertools.count(1)
+
+    def __init__(self, fn: Callable[..., Any]) -> None:
+        self.func = fn
+        self.key = next(self._keys)
+        self.parcel = _pack(fn, f"the function {name_of(fn)!r}")
+        self.wire = self.parcel.wire()
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self.func(*args, **kwargs)
+
+
+class Order:
+    """A call, ready to be written to any worker."""
+
+    __slots__ = ("arguments", "crashes", "function", "mode", "parcel", "state")
+
+    def __init__(self, call: Call[Any]) -> None:
+        fn, args, kwargs = call._fn, call._args, call._kwargs
+        self.crashes = 0
+        self.mode = ANNOUNCE if call._options.from_start else 0
+        self.function: bytes | SharedFunction | None
+        self.function = fn if type(fn) is SharedFunction else _fixed_function(fn)
+        self.parcel: Parcel | None = None
+        # Fast path, which saves a pickler for each call: plain arguments ride in the frame.
+        if self.function and not kwargs and all(map(is_plain, args)):
+            self.arguments: list[Any] | bytes | Parcel = [*args]
+        else:
+            self.parcel = _pack_call(None if self.function else fn, args, kwargs)
+            self.arguments = self.parcel.wire()
+        # Last, since packing the function is what reveals the variables that it closes over.
+        self.state = state_wire(call._snapshot)
+
+
+def _pack(value: object, what: str) -> Parcel:
+    try:
+        return codec.pack(value)
+    except Exception as error:
+        raise TowlineError(
+            f"{what} cannot be pickled for a worker process ({describe(error)}); "
+            "pass plain data, make the object in the pool's initializer, or run on a thread"
+        ) from error
+
+
+def _pack_call(fn: object, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Parcel:
+    try:
+        return _pack((fn, args, kwargs), "the function or an argument")
+    except TowlineError as error:
+        whole = error
+    _pack(fn, f"the function {name_of(fn)!r}")  # to name the culprit
+    for name, value in (*enumerate(args, 1), *kwargs.items()):
+        _pack(value, f"argument {name!r}")
+    raise whole
+
+
+_fixed: dict[object, tuple[bytes, list[tuple[str, object]], list[tuple[Any, ...]]]] = {}
+
+
+def _fixed_function(fn: Any) -> bytes | None:
+    """The pickle of a function that holds nothing mutable, so that both sides may cache it."""
+    if type(fn) not in (FunctionType, BuiltinFunctionType, type):
+        return None
+    if known := _fixed.get(fn):
+        wire, values, functions = known
+        if not values or _unchanged(values, functions):
+            return wire
+    if not _is_fixed(fn):
+        return None
+    try:
+        parcel = codec.pack(fn)
+    except Exception:  # the plain path says why
+        return None
+    values = [(name, script.namespace().get(name, _ABSENT)) for name in parcel.globals]
+    packed = parcel.wire()
+    if not isinstance(packed, bytes) or not all(_is_fixed(value) for _, value in values):
+        return None
+    functions = [(f, f.__code__, f.__defaults__) for _, f in values if type(f) is FunctionType]
+    if len(_fixed) > 256:
+        _fixed.clear()
+    _fixed[fn] = packed, values, functions
+    return packed
+
+
+def _is_fixed(value: Any) -> bool:
+    kind = type(value)
+    if kind is BuiltinFunctionType:
+        return isinstance(value.__self__, ModuleType | None)
+    if kind is FunctionType and value.__globals__ is script.namespace():
+        extras = value.__closure__ or value.__dict__ or value.__kwdefaults__
+        return not extras and is_immutable(value.__defaults__)
+    if kind is FunctionType or isinstance(value, type):
+        return codec.is_importable(value)
+    return value is _ABSENT or kind in (ModuleType, ContextVar) or is_immutable(value)
+
+
+def _unchanged(values: list[tuple[str, object]], functions: list[tuple[Any, ...]]) -> bool:
+    get = script.namespace().get
+    for name, value in values:
+        if get(name, _ABSENT) is not value:
+            return False
+    for fn, code, defaults in functions:
+        if fn.__code__ is not code or fn.__defaults__ is not defaults or fn.__dict__:
+            return False
+    return True
+
+
+_last_state: tuple[Exported | None, list[str], str | None, bytes] = None, [], None, b""
+
+
+def state_wire(state: Snapshot) -> bytes:
+    """The caller's state, `sys.path` and working directory."""
+    global _last_state
+    exported = exporter.export(state)
+    try:
+        folder = os.getcwd()
+    except FileNotFoundError:  # it has been deleted
+        folder = None
+    last = _last_state
+    if exported == last[0] and sys.path == last[1] and folder == last[2]:
+        return last[3]
+    wire = pickle.dumps((*exported, [p for p in sys.path if isinstance(p, str)], folder), 5)
+    _last_state = exported, sys.path.copy(), folder, wire
+    return wire
+
+
+def open_part(kind: int, wire: Any) -> tuple[Any, BaseException | None]:
+    """What a worker sent as (result, None) or (None, error)."""
+    if kind == PLAIN:
+        return wire, None
+    if kind == FAILED:
+        return None, open_error(wire)
+    try:
+        return codec.unpack(wire), None
+    except Exception as cause:
+        error = TowlineError(f"the task's result cannot be unpickled ({describe(cause)})")
+        error.__cause__ = cause
+        return None, error
+
+
+def open_error(wire: tuple[str, str, bytes | str]) -> BaseException:
+    summary, traceback, data = wire
+    try:
+        if isinstance(data, bytes):
+            error: BaseException = codec.unpack(data)
+            return error
+        problem = f"pickled ({data})"
+    except Exception as cause:
+        problem = f"unpickled ({describe(cause)})"
+    error = TowlineError(f"the task raised an exception that cannot be {problem}: {summary}")
+    note(error, f"In the worker:\n{traceback}")
+    return error
+
+
+class Reply(Deferred):
+    """A pickled result or error. Whoever first asks for it unpickles it."""
+
+    __slots__ = ("_keep", "_kind", "_lock", "_origin", "_value", "_wire")
+
+    def __init__(self, call: Call[Any], kind: int, wire: Any) -> None:
+        self._kind, self._wire = kind, wire
+        self._origin = call._options.name or call._fn, call._site
+        order = call._ticket
+        self._keep = order.parcel and order.parcel.classes
+        self._lock = threading.RLock()
+        self._value: object = self
+
+    def open(self) -> object:
+        with self._lock:
+            if self._value is self:
+                value, error = open_part(self._kind, self._wire)
+                if error is not None:
+                    name, site = self._origin
+                    name = name if isinstance(name, str) else name_of(name)
+                    note(error, f"Task {name!r} was launched at {describe_site(site)}")
+                    value = Failure(error)
+                self._value, self._wire, self._keep = value, None, None
+            return self._value

@@ -1,0 +1,72 @@
+"""`shared_array`: arrays that workers write in place, and how their views are pickled."""
+
+from __future__ import annotations
+
+import math
+import operator
+import os
+import weakref
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+from towline.executors.process import memory, system
+from towline.guards.errors import TowlineError
+
+if TYPE_CHECKING:
+    from numpy.typing import DTypeLike, NDArray
+
+blocks: weakref.WeakValueDictionary[bytes, Block] = weakref.WeakValueDictionary()
+
+
+class Block(memory.Mapping):
+    """The memory of one shared array. It keeps its descriptor, to pass it to more workers."""
+
+    def __init__(self, key: bytes, fd: int, size: int) -> None:
+        memory.when_dropped(self, os.close, fd)
+        super().__init__(fd, size)
+        self.key, self.fd = key, fd
+        blocks[key] = self
+
+
+def shared_array(shape: int | Sequence[int], dtype: DTypeLike = float) -> NDArray[Any]:
+    """A NumPy array of zeros that process workers write in place, as they do its views."""
+    import numpy as np
+
+    kind = np.dtype(dtype)
+    sizes = tuple(map(operator.index, shape if isinstance(shape, Sequence) else [shape]))
+    if kind.hasobject:
+        raise TypeError("a shared array cannot hold Python objects; give it a numeric dtype")
+    if any(size < 0 for size in sizes):
+        raise ValueError(f"a shared array's sizes cannot be negative: {sizes}")
+    size = max(math.prod(sizes) * kind.itemsize, 1)
+    try:
+        _check_fits(size)
+        block = Block(os.urandom(8), system.memory_file(size), size)
+    except OSError as error:
+        raise TowlineError(f"cannot make a shared array of {size} bytes: {error}") from error
+    return np.ndarray(sizes, kind, block.view())
+
+
+def _check_fits(size: int) -> None:
+    # Asked for more than it has, the kernel would fill all memory before it said no.
+    if size > os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"):
+        raise OSError("that is more than this machine's memory")
+
+
+def reduce(array: Any) -> tuple[Block, tuple[Any, ...]] | None:
+    """If `array` lies in a shared array: that block, and how to pickle it as a view."""
+    address = array.__array_interface__["data"][0]
+    for ref in blocks.valuerefs():
+        block = ref()
+        if block and block.address <= address < block.address + block.size:
+            layout = array.shape, array.dtype, address - block.address, array.strides
+            return block, (_view, (block.key, *layout, array.flags.writeable))
+    return None
+
+
+def _view(key: bytes, shape: Any, dtype: Any, offset: int, strides: Any, writeable: bool) -> Any:
+    import numpy as np
+
+    array = np.ndarray(shape, dtype, blocks[key].view(), offset, strides)
+    array.flags.writeable = writeable
+    return array

@@ -1,0 +1,60 @@
+"""What the process pool asks of the operating system. All that is Linux-only is here."""
+
+from __future__ import annotations
+
+import fcntl
+import os
+import sys
+import threading
+
+SIGKILL = 9  # `signal` is slow to import, and every worker would pay
+LINUX = sys.platform == "linux"
+
+
+def memory_file(size: int) -> int:
+    """A nameless file in memory. It is not under /dev/shm, so that mount's size is no limit."""
+    if LINUX:
+        fd = os.memfd_create("towline")
+    else:
+        import tempfile
+
+        with tempfile.TemporaryFile() as file:
+            fd = os.dup(file.fileno())
+    try:
+        if LINUX:  # reserved now, so that running out is an error here and not a SIGBUS later
+            os.posix_fallocate(fd, 0, size)
+        else:
+            os.ftruncate(fd, size)
+    except BaseException:
+        os.close(fd)
+        raise
+    return fd
+
+
+def exit_notifier(pid: int) -> int | None:
+    """A descriptor that turns readable when the process ends; `None` means it must be polled."""
+    try:
+        return os.pidfd_open(pid) if LINUX else None
+    except (AttributeError, OSError):  # an old kernel, or a sandbox that filters the call
+        return None
+
+
+def die_with_parent(lifeline: int) -> None:
+    """End this process group when the pipe's other end closes, however the parent went."""
+
+    def watch() -> None:
+        os.read(lifeline, 1)
+        os.killpg(0, SIGKILL)
+
+    if not LINUX:
+        threading.Thread(target=watch, name="towline-lifeline", daemon=True).start()
+        return
+    # The kernel sends the signal, so a task that holds the GIL is no obstacle. Unlike
+    # PR_SET_PDEATHSIG, this also reaches the task's children and does not depend on any thread.
+    fcntl.fcntl(lifeline, fcntl.F_SETOWN, -os.getpgrp())
+    fcntl.fcntl(lifeline, fcntl.F_SETSIG, SIGKILL)
+    fcntl.fcntl(lifeline, fcntl.F_SETFL, os.O_ASYNC | os.O_NONBLOCK)
+    try:
+        watch()  # in case it has gone already
+    except BlockingIOError:
+        pass

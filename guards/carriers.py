@@ -1,0 +1,123 @@
+"""Carriers: they move state that a library keeps outside context variables.
+
+The tables here are replaced whole and never changed in place, so readers take no lock.
+"""
+
+from __future__ import annotations
+
+import sys
+import threading
+from collections.abc import Callable, Iterable
+from contextvars import ContextVar
+from functools import partial
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+Undo = Callable[[], object]
+
+
+class Carrier:
+    """One piece of thread-local state: a capture, and an apply that returns its undo."""
+
+    name: str
+    module: str  # a worker process applies the state once it has imported this
+    is_grad_mode = False
+
+    def capture(self) -> Any:
+        raise NotImplementedError
+
+    def apply(self, value: Any) -> Undo:
+        """Put `value` in place. The undo restores what was here, whatever happens meanwhile."""
+        raise NotImplementedError
+
+    def portable(self, value: Any) -> Any:
+        """The part of `value` that means something in another process."""
+        return value
+
+
+class UserCarrier(Carrier):
+    """A thread-local behind the getter and setter given to `register_state`."""
+
+    def __init__(
+        self, name: str, module: str, get: Callable[[], Any], set: Callable[[Any], object]
+    ) -> None:
+        self.name, self.module, self.get, self.set = name, module, get, set
+
+    def capture(self) -> Any:
+        try:
+            return self.get()
+        except AttributeError:  # a `threading.local` that this thread has never set
+            return None
+
+    def apply(self, value: Any) -> Undo:
+        before = self.capture()
+        self.set(value)
+        return partial(self.set, before)
+
+
+Captured = tuple[tuple[Carrier, Any], ...]
+
+active: tuple[Carrier, ...] = ()
+# Variables whose value a task must not share with its caller, each with what the task gets.
+rewritten: tuple[tuple[ContextVar[Any], Callable[[Any], Any]], ...] = ()
+_lock = threading.RLock()
+
+
+def activate(carrier: Carrier) -> None:
+    """Add `carrier`, in place of any other of its name."""
+    global active
+    with _lock:
+        active = (*(c for c in active if c.name != carrier.name), carrier)
+
+
+def deactivate(name: str) -> None:
+    global active
+    with _lock:
+        active = tuple(c for c in active if c.name != name)
+
+
+def named(name: str) -> Carrier | None:
+    return next((c for c in active if c.name == name), None)
+
+
+def rewrite(var: ContextVar[T], replacement: Callable[[T], T]) -> None:
+    global rewritten
+    with _lock:
+        rewritten = (*rewritten, (var, replacement))
+
+
+def apply_all(captured: Iterable[tuple[Carrier, Any]]) -> list[Undo]:
+    """Apply every value, or none if a carrier fails."""
+    undos: list[Undo] = []
+    try:
+        for carrier, value in captured:
+            undos.append(carrier.apply(value))
+    except BaseException:
+        undo_all(undos)
+        raise
+    return undos
+
+
+def undo_all(undos: list[Undo]) -> None:
+    """Undo in reverse order. One that fails does not keep the others from running."""
+    try:
+        while undos:
+            undos.pop()()
+    finally:
+        if undos:
+            undo_all(undos)
+
+
+def register_state(name: str, get: Callable[[], T], set: Callable[[T], object]) -> None:
+    """Carry someone's thread-local into every task: `get()` reads it, `set(value)` writes it.
+
+    Registering a name again replaces its carrier.
+    """
+    if not isinstance(name, str) or not name:
+        raise TypeError(f"register_state needs a name as its first argument, not {name!r}")
+    if not (callable(get) and callable(set)):
+        raise TypeError(f"register_state({name!r}) needs two functions: get() and set(value)")
+    if not isinstance(named(name), UserCarrier | None):
+        raise ValueError(f"{name!r} is the name of a built-in carrier; choose another")
+    home = getattr(get, "__globals__", sys._getframe(1).f_globals)
+    activate(UserCarrier(name, home.get("__name__", "__main__"), get, set))

@@ -1,0 +1,36 @@
+"""How a loop's items are cut into chunks."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Iterable, Mapping, Sized
+from typing import Any
+
+# Seconds that a chunk should take: long enough to hide the cost of sending it, short enough for
+# cancellation, progress and other work to get a turn.
+ON_THREADS, ON_PROCESSES = 0.01, 0.025
+_GROWTH = 16
+
+
+def chunk_size(last_size: int, last_seconds: float, left: int, lanes: int, target: float) -> int:
+    """The next chunk's size, from the last one's cost. Sizes shrink as the end draws near."""
+    cost = max(last_seconds, 1e-9) / last_size
+    even_share = left // (2 * lanes)
+    worth_sending = min(int(target / 16 / cost), -(-left // lanes))
+    size = min(int(target / cost), last_size * _GROWTH, max(even_share, worth_sending))
+    return max(size, 1)
+
+
+def as_sequence(items: Iterable[Any], chunked: bool) -> Any:
+    """`items` in a form that can be sliced. Iterators are read here, on the caller's thread."""
+    if isinstance(items, list | tuple | range) or type(items).__name__ == "ndarray":
+        return items
+    sliceable = isinstance(items, Sized) and hasattr(items, "__getitem__")
+    if chunked and sliceable and not isinstance(items, Mapping | deque):
+        return items
+    try:
+        iterator = iter(items)
+    except TypeError:
+        hint = "; for an async source use towline.stream" if hasattr(items, "__aiter__") else ""
+        raise TypeError(f"items must be iterable, not {type(items).__name__}{hint}") from None
+    return list(iterator)

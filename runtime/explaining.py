@@ -1,0 +1,40 @@
+"""`explain`: what of the current state would travel with a task."""
+
+from __future__ import annotations
+
+from towline import service
+from towline.executors.pool import Pool
+from towline.guards.carriers import Carrier
+from towline.guards.state import snapshot
+
+_PROCESS_WIDE = (
+    "Settings of the whole process do not travel; set them in the pool's initializer: "
+    "random seeds, globals of imported modules, monkey patches, the locale, the recursion limit, "
+    "torch's default dtype and backend flags, and os.environ once a worker has started."
+)
+
+
+def explain(on: str | Pool = "process") -> str:
+    """What would travel with a task launched here and now, what would stay, and why."""
+    pool = service.pool_for(on)
+    state = context, captured = snapshot()
+    if pool._in_process:
+        sources = [*context, *(carrier for carrier, _ in captured)]
+        travels = [s.name + (" (carrier)" if isinstance(s, Carrier) else "") for s in sources]
+        return _section("Travels", travels) + "Nothing stays: a thread shares this process."
+    from towline.executors.process.orders import exporter
+
+    verdicts = [verdict for _, verdict in exporter.judge(state)]
+    travels = [
+        f"{v.name}: {sum(len(entry[2]) for entry in v.entries)} bytes, "
+        f"set once the worker has imported {v.entries[0][1]}"
+        for v in verdicts
+        if v.entries
+    ]
+    stays = [f"{v.name}: {v.stays}" for v in verdicts if v.stays]
+    travels.append("sys.path and the working directory")
+    return _section("Travels", travels) + _section("Stays", stays) + _PROCESS_WIDE
+
+
+def _section(title: str, lines: list[str]) -> str:
+    return f"{title}:\n" + "".join(f"  {line}\n" for line in sorted(lines) or ["nothing"])

@@ -1,0 +1,64 @@
+"""`launch`: start one call."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Coroutine
+from typing import Any, ParamSpec, TypeVar, overload
+
+from towline import service
+from towline.executors.call import Call
+from towline.executors.options import DEFAULT, OnCancel, Options, check_callable
+from towline.executors.pool import Pool
+from towline.executors.task import Task
+from towline.guards.state import snapshot
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+
+class Launcher:
+    """`launch(fn, *args, **kwargs)` starts `fn` under the caller's state and returns its `Task`."""
+
+    __slots__ = ("_on", "_options")
+
+    def __init__(self, on: str | Pool, options: Options) -> None:
+        self._on = on
+        self._options = options
+
+    @overload
+    def __call__(
+        self, fn: Callable[P, Coroutine[Any, Any, T]], /, *args: P.args, **kwargs: P.kwargs
+    ) -> Task[T]: ...
+
+    @overload
+    def __call__(self, fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> Task[T]: ...
+
+    def __call__(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Task[Any]:
+        if not callable(fn):
+            check_callable(fn)
+        pool = service.pool_for(self._on)
+        frame = sys._getframe(1)
+        site = frame.f_code, frame.f_lasti
+        call: Call[Any] = Call(pool, fn, args, kwargs, snapshot(), self._options, site)
+        pool._submit(call)
+        if service.exiting:
+            service.finish_late(call)
+        return call
+
+    def options(
+        self,
+        *,
+        on: str | Pool = "thread",
+        timeout: float | None = None,
+        priority: float = 0,
+        name: str | None = None,
+        on_cancel: OnCancel = "abandon",
+    ) -> Launcher:
+        """A `launch` with these options. It can be kept and used any number of times."""
+        return Launcher(
+            on, Options(timeout=timeout, priority=priority, name=name, on_cancel=on_cancel)
+        )
+
+
+launch = Launcher("thread", DEFAULT)

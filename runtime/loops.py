@@ -1,0 +1,72 @@
+"""`parallel_for`, `parallel_map` and `parallel_reduce`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Coroutine, Iterable
+from typing import Any, TypeVar, Unpack, overload
+
+from towline import service
+from towline.executors.call import name_of
+from towline.executors.options import check_callable
+from towline.executors.task import Task
+from towline.looping import NOTHING, Loop
+from towline.plans import LoopOptions, Plan
+
+T = TypeVar("T")
+
+
+def parallel_for(
+    fn: Callable[[Any], object], items: Iterable[Any], **options: Unpack[LoopOptions]
+) -> Task[None]:
+    """Call `fn(item)` for each item, several at a time."""
+    check_callable(fn)
+    plan = Plan(options, LoopOptions, name_of(fn))
+    return _begin(Loop(plan, options, fn, items, keep=False))
+
+
+@overload
+def parallel_map(
+    fn: Callable[[Any], Coroutine[Any, Any, T]],
+    items: Iterable[Any],
+    **options: Unpack[LoopOptions],
+) -> Task[list[T]]: ...
+
+
+@overload
+def parallel_map(
+    fn: Callable[[Any], T], items: Iterable[Any], **options: Unpack[LoopOptions]
+) -> Task[list[T]]: ...
+
+
+def parallel_map(
+    fn: Callable[[Any], Any], items: Iterable[Any], **options: Unpack[LoopOptions]
+) -> Task[list[Any]]:
+    """`[fn(item) for item in items]`, several at a time."""
+    check_callable(fn)
+    plan = Plan(options, LoopOptions, name_of(fn))
+    return _begin(Loop(plan, options, fn, items, keep=True))
+
+
+def parallel_reduce(
+    fn: Callable[[Any], Any],
+    items: Iterable[Any],
+    combine: Callable[[T, T], T],
+    initial: T = NOTHING,
+    **options: Unpack[LoopOptions],
+) -> Task[T]:
+    """Combine `initial` and every `fn(item)`, in order. `combine` must be associative."""
+    check_callable(fn)
+    check_callable(combine, "combine")
+    plan = Plan(options, LoopOptions, name_of(fn))
+    return _begin(Loop(plan, options, fn, items, keep=True, combine=combine, initial=initial))
+
+
+def _begin(loop: Loop) -> Task[Any]:
+    try:
+        loop._begin()
+    except BaseException:
+        loop._progress.close()
+        raise
+    if service.exiting:
+        service.finish_late(loop)
+    return loop

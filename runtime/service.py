@@ -1,0 +1,246 @@
+"""`Runtime`: named pools with one life cycle, the default runtime, and the interpreter's exit."""
+
+from __future__ import annotations
+
+import atexit
+import sys
+import threading
+from collections.abc import Awaitable, Callable, Iterable, Mapping
+from contextvars import Context
+from time import monotonic
+from types import TracebackType
+from typing import Any, Self, TypeVar, TypeVarTuple
+
+from towline.executors import helpers
+from towline.executors.call import Call
+from towline.executors.here import here
+from towline.executors.options import Options, check_callable, seconds
+from towline.executors.pool import CLOSED, Pool, ShutDown, everywhere
+from towline.executors.task import Task, describe_site
+from towline.executors.threads import ThreadPool
+from towline.guards.errors import log
+
+T = TypeVar("T")
+Ts = TypeVarTuple("Ts")
+
+_BUILT_IN = ("thread", "process")
+_GRACE = 1.0  # seconds for cancelled work to end, before its worker is killed or left behind
+
+
+class Runtime:
+    """The pools that `on=` names. Inside its `with` block it is the process's current runtime."""
+
+    def __init__(
+        self, pools: Mapping[str, Pool] | None = None, *, drain_timeout: float | None = 30
+    ) -> None:
+        if not isinstance(pools, Mapping | None):
+            raise TypeError(f"pools must map names to pools, like {{'thread': {pools!r}}}")
+        self._pools = dict(pools or {})
+        for name, pool in self._pools.items():
+            if not isinstance(name, str) or not isinstance(pool, Pool):
+                raise TypeError(f"pools must map names to towline's pools, not {name!r}: {pool!r}")
+            pool._label = name
+        self._drain_timeout = seconds("drain_timeout", drain_timeout)
+        self._entered = False
+        self._draining = False
+
+    def stats(self) -> dict[str, dict[str, int]]:
+        """For each pool, counts of its workers and of its tasks in each state."""
+        return {name: pool._stats() for name, pool in self._pools.copy().items()}
+
+    def _make(self, name: object) -> Pool:
+        """A built-in pool that the user did not provide."""
+        pool: Pool
+        if name == "thread":
+            pool = ThreadPool()
+        elif name == "process":
+            if getattr(sys.modules.get("towline.executors.process.codec"), "in_worker", False):
+                return self._pools.get("thread") or self._make("thread")
+            from towline.executors.process.pool import ProcessPool
+
+            pool = ProcessPool()
+        else:
+            known = ", ".join(map(repr, dict.fromkeys([*_BUILT_IN, *self._pools])))
+            raise ValueError(f"unknown pool {name!r}: `on` must be a pool, or one of {known}")
+        pool._label = name
+        pool = self._pools.setdefault(name, pool)
+        if self._draining:
+            pool._drain()
+        return pool
+
+    def _start(self) -> None:
+        try:
+            for pool in list(self._pools.values()):
+                if pool._phase == CLOSED:
+                    raise pool._closed()
+                pool._start()
+        except BaseException:
+            drain(self._pools.values, 0)
+            raise
+
+    def _claim(self) -> None:
+        if self._entered:
+            raise ShutDown("a Runtime can be entered only once; make a new one")
+        self._entered = True
+
+    def _finish(self, hurry: bool) -> None:
+        self._draining = True
+        try:
+            drain(self._pools.values, 0 if hurry else self._drain_timeout)
+        finally:
+            _make_current(self, False)
+
+    def __enter__(self) -> Self:
+        self._claim()
+        self._start()
+        _make_current(self, True)
+        return self
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        self._finish(_is_interrupt(error))
+
+    async def __aenter__(self) -> Self:
+        self._claim()
+        try:
+            await _off_loop(self._start)
+        except BaseException:
+            await _off_loop(self._finish, True)
+            raise
+        _make_current(self, True)
+        return self
+
+    async def __aexit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        self._draining = True
+        await _off_loop(self._finish, _is_interrupt(error))
+
+
+def _is_interrupt(error: BaseException | None) -> bool:
+    """Ctrl-C or a cancellation: nobody wants the unfinished work."""
+    return not isinstance(error, Exception | SystemExit | None)
+
+
+def _off_loop(fn: Callable[..., None], *args: object) -> Task[None]:
+    """Run a blocking step on a helper thread. It runs to its end even if the awaiter gives up."""
+    options = Options(on_cancel="wait", name="Runtime")
+    site = sys._getframe(1).f_code, sys._getframe(1).f_lasti
+    begun = threading.Event()
+
+    def step() -> None:
+        begun.set()
+        fn(*args)
+
+    call: Call[None] = Call(helpers.errands, step, (), {}, (Context(), ()), options, site)
+    helpers.errands._submit(call)
+    begun.wait()  # a call that is still queued would be dropped by a cancellation
+    return call
+
+
+def drain(pools: Callable[[], Iterable[Pool]], timeout: float | None) -> None:
+    """Stop admission, wait for the work that got in, cancel what is left, and stop the workers."""
+    try:
+        for pool in list(pools()):
+            pool._drain()
+        _wait_for(pools, timeout, lambda pool: all(task.done() for task in pool._unfinished()))
+    finally:
+        left = [task for pool in list(pools()) for task in pool._unfinished() if not task.done()]
+        if left and timeout != 0:
+            names = [f"{task._name()!r} from {describe_site(task._site)}" for task in left[:20]]
+            log().warning("shutdown cancelled %d unfinished tasks: %s", len(left), "; ".join(names))
+        for task in reversed(left):  # the queued ones first, so that none starts in between
+            task.cancel()
+        try:
+            _wait_for(pools, _GRACE, Pool._is_empty)
+        finally:
+            for pool in list(pools()):
+                pool._close()
+            for pool in list(pools()):
+                pool._join(_GRACE if pool._is_empty() else 0)
+
+
+def _wait_for(
+    pools: Callable[[], Iterable[Pool]], timeout: float | None, test: Callable[[Pool], bool]
+) -> None:
+    deadline = None if timeout is None else monotonic() + timeout
+    # Round and round, since one pool's tasks may give work to another.
+    while busy := next((pool for pool in list(pools()) if not test(pool)), None):
+        # An abandoned task ends with no notice to the pool, hence the short waits.
+        limit = monotonic() + 0.1
+        busy._changed.block_until(
+            busy._is_empty, limit if deadline is None else min(limit, deadline)
+        )
+        if deadline is not None and monotonic() >= deadline:
+            return
+
+
+_default = Runtime()
+_stack: list[Runtime] = []
+_stack_lock = threading.RLock()
+current = _default
+exiting = False
+
+
+def _make_current(runtime: Runtime, entering: bool) -> None:
+    global current
+    with _stack_lock:
+        if entering:
+            _stack.append(runtime)
+        elif runtime in _stack:
+            _stack.remove(runtime)
+        current = _stack[-1] if _stack else _default
+
+
+def pool_for(on: str | Pool) -> Pool:
+    if isinstance(on, str):
+        return current._pools.get(on) or current._make(on)
+    if not isinstance(on, Pool):
+        raise TypeError(f"`on` must be a pool's name or one of towline's pools, not {on!r}")
+    return on
+
+
+def finish_late(task: Task[Any]) -> None:
+    """A task launched after the last drain, by another exit handler, has to finish at once."""
+    if here.job is None and not task.done():
+        try:
+            task._block(_default._drain_timeout)
+        except TimeoutError:
+            task.cancel()
+
+
+@atexit.register
+def _at_exit() -> None:
+    global _default, current, exiting
+    interrupted = isinstance(getattr(sys, "last_value", None), KeyboardInterrupt)
+    current._draining = True
+    try:
+        drain(
+            lambda: [pool for pool in everywhere if not isinstance(pool, helpers.Helpers)],
+            0 if interrupted else current._drain_timeout,
+        )
+        helpers.errands._changed.block_until(helpers.errands._is_empty, monotonic() + _GRACE)
+    finally:
+        _stack.clear()
+        current = _default = Runtime()
+        exiting = True
+
+
+def run(main: Callable[[*Ts], Awaitable[T]], /, *args: *Ts) -> T:
+    """Run `main(*args)` on uvloop, inside a new `Runtime`."""
+    import anyio
+
+    check_callable(main, "main")
+
+    async def inside() -> T:
+        async with Runtime():
+            return await main(*args)
+
+    return anyio.run(inside, backend_options={"use_uvloop": True})
