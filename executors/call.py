@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from towline.executors.pool import Pool
 
 T = TypeVar("T")
+_UNFLAGGED = (0,)  # saves a list for each call; only a loop's chunk needs a flag of its own
 _NO_STATE: Any = (None, ())
 
 
@@ -56,7 +57,7 @@ class Call(Task[T]):
         self._args = args
         self._kwargs = kwargs
         self._snapshot = state
-        self._flag = [0]
+        self._flag: Any = _UNFLAGGED
         self._started = 0.0
         self._late: Failure | None = None
         self._on_stop: list[Callable[[], object]] | None = None
@@ -94,7 +95,10 @@ class Call(Task[T]):
         return self._stop(Failure(error, cancelled=True), only_queued=True)
 
     def _interrupt(self) -> None:
-        self._flag[0] = STOP
+        if self._flag is _UNFLAGGED:
+            self._flag = (STOP,)
+        else:
+            self._flag[0] = STOP
         self._pool._interrupt(self)
         for action in tuple(self._on_stop or ()):
             action()
@@ -135,10 +139,3 @@ class Call(Task[T]):
 
     def _about_to_wait(self, loop: Any) -> None:
         self._pool._expect_waiter(loop)
-
-    def _kind(self) -> str:
-        """Which count of `stats()` this finished call belongs to."""
-        outcome = self._outcome
-        if type(outcome) is Failure:
-            return "cancelled" if outcome.cancelled else "failed"
-        return "done"

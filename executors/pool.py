@@ -170,7 +170,8 @@ class Pool(Executor):
             raise self._closed()
 
     def _retire(self, call: Call[Any], started: bool) -> None:
-        kind = call._kind()
+        outcome = call._outcome
+        kind = "done" if type(outcome) is not Failure else outcome.kind
         with self._lock:
             self._counts[kind] += 1
         self._calls.pop(call, None)

@@ -53,6 +53,10 @@ class Failure:
         self.traceback = error.__traceback__
         self.seen = self.cancelled = cancelled
 
+    @property
+    def kind(self) -> str:
+        return "cancelled" if self.cancelled else "failed"
+
     def look(self) -> BaseException:
         self.seen = True
         return self.error.with_traceback(self.traceback)
@@ -266,10 +270,14 @@ class Task(Generic[T]):
 
     def __await__(self) -> Generator[Any, Any, T]:
         if self._state < ABANDONED:
-            unfollow = self._follow_parent()
+            unfollow = None
             try:
-                self._about_to_wait(waiting.asyncio_loop())
-                yield from waiting.suspend(self._subscribe, self._unsubscribe)
+                if future := self._promise():
+                    yield future
+                else:
+                    unfollow = self._follow_parent()
+                    self._about_to_wait(None)
+                    yield from waiting.suspend(self._subscribe, self._unsubscribe)
             except GeneratorExit:
                 self.cancel()
                 raise
@@ -281,6 +289,14 @@ class Task(Generic[T]):
                     unfollow()
         return self._unwrap()
 
+    def _promise(self) -> Any:
+        """Fast path, which saves three generators: an asyncio future, if no worker is waiting."""
+        loop = waiting.asyncio_loop()
+        if loop is None or here.worker:
+            return None
+        self._about_to_wait(loop)
+        return waiting.promise(loop, self._subscribe)
+
     def _give_up(self) -> Generator[Any, Any, None]:
         """The awaiter has been cancelled."""
         self.cancel()
@@ -291,8 +307,10 @@ class Task(Generic[T]):
     # may drive this object at once, so each gets a generator of its own.
 
     def send(self, value: Any) -> Any:
-        if self._drivers or self._state < ABANDONED:
+        if self._drivers:
             return self._drive(value, None)
+        if self._state < ABANDONED:
+            return self._promise() or self._drive(value, None)
         raise StopIteration(self._unwrap())
 
     def throw(self, kind: Any, value: Any = None, traceback: TracebackType | None = None, /) -> Any:

@@ -10,7 +10,7 @@ from collections.abc import Callable, Generator
 from contextvars import Context
 from functools import partial
 from time import monotonic
-from types import coroutine
+from types import MethodType, coroutine
 from typing import Any
 
 from towline.executors.here import here
@@ -29,10 +29,9 @@ def asyncio_loop() -> Any:
 
 def in_trio() -> bool:
     try:
-        _modules["trio"].lowlevel.current_task()
-    except (KeyError, AttributeError, RuntimeError):
+        return bool(_modules["trio"].lowlevel.in_trio_task())
+    except (KeyError, AttributeError):  # not imported, or not yet to the end
         return False
-    return True
 
 
 def current_driver() -> object:
@@ -59,6 +58,14 @@ class Mailbox:
             except RuntimeError:  # the loop has closed, so nobody is waiting
                 self._due = False
                 self._futures.clear()
+
+    def collect(self, action: Callable[[], object]) -> None:
+        """On the loop's thread: run `action`, and resolve what it posts without a wake-up."""
+        self._due = True
+        try:
+            action()
+        finally:
+            self._deliver()
 
     def _deliver(self) -> None:
         self._due = False  # first, so that a later post is never missed
@@ -104,15 +111,19 @@ def suspend(
             worker.resume(woken)
 
 
+def promise(loop: Any, subscribe: Callable[[Wake], object]) -> Any:
+    """A future of `loop`, ready to be yielded, that the function given to `subscribe` resolves."""
+    future = loop.create_future()
+    subscribe(MethodType(mailbox(loop).post, future))
+    future._asyncio_future_blocking = True
+    return future
+
+
 def _on_asyncio(
     loop: Any, subscribe: Callable[[Wake], object], unsubscribe: Callable[[Wake], object]
 ) -> Generator[Any, Any, None]:
     future = loop.create_future()
-    post = mailbox(loop).post
-
-    def wake() -> None:
-        post(future)
-
+    wake = MethodType(mailbox(loop).post, future)
     subscribe(wake)
     try:
         yield from future

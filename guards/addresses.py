@@ -12,11 +12,14 @@ import sys
 import threading
 from collections.abc import Iterator
 from contextvars import Context, ContextVar
-from types import ModuleType
+from types import BuiltinFunctionType, FunctionType, ModuleType
 from typing import Any
 
-Address = tuple[str, tuple[str, ...]]
+Path = tuple[str, ...]
+Address = tuple[str, Path]
 Reduction = tuple[Any, tuple[Any, ...]]
+
+_BARREN = frozenset({FunctionType, BuiltinFunctionType, ModuleType, str, int, tuple})
 
 # By `id`. Each entry keeps its object alive, as a ContextVar cannot be referenced weakly.
 _found: dict[int, tuple[object, Address]] = {}
@@ -43,34 +46,40 @@ def _members(value: object) -> dict[str, Any]:
         return {}
 
 
-def _paths(owner: object, module: str, target: object, depth: int) -> Iterator[tuple[str, ...]]:
+def _holdings(owner: object, module: str, depth: int = 0) -> Iterator[tuple[Path, object]]:
+    """The variables and thread-locals in a module, its classes and its top-level objects."""
     for name, value in _members(owner).items():
         kind = type(value)
-        if value is target:
-            yield (name,)
-        elif issubclass(kind, type):
-            if depth < 3 and _members(value).get("__module__") == module:
-                yield from ((name, *rest) for rest in _paths(value, module, target, depth + 1))
-        elif not kind.__dictoffset__ or callable(value) or issubclass(kind, ModuleType):
+        if kind in _BARREN:
             continue
-        elif depth == 0 or is_wrapper(value):
-            yield from ((name, *rest) for rest in _paths(value, module, target, 3))
+        if kind is ContextVar or issubclass(kind, threading.local):
+            yield (name,), value
+            continue
+        if issubclass(kind, type):
+            inside = depth + 1 if depth < 3 and _members(value).get("__module__") == module else 0
+        else:
+            inside = 3 if kind.__dictoffset__ and (depth == 0 or is_wrapper(value)) else 0
+        for path, held in _holdings(value, module, inside) if inside else ():
+            yield (name, *path), held
 
 
 def address_of(target: object) -> Address | None:
     """Where an importable module keeps `target`."""
+    if id(target) in _tokens:
+        return None
     if known := _found.get(id(target)):
         return known[1]
     label = target.name if isinstance(target, ContextVar) else f"#{id(target)}"
-    if id(target) in _tokens or _missed.get(label) == len(sys.modules):
+    if _missed.get(label) == len(sys.modules):
         return None
     # A module moves to the end of `sys.modules` when its import ends, so the module that defines
     # an object comes before those that import it.
     for name, module in sys.modules.copy().items():
         if name not in ("__main__", "__mp_main__"):
-            for path in _paths(module, name, target, 0):
-                _found[id(target)] = target, (name, path)
-                return name, path
+            for path, held in _holdings(module, name):
+                _found.setdefault(id(held), (held, (name, path)))
+            if known := _found.get(id(target)):
+                return known[1]
     if len(_missed) > 1024:
         _missed.clear()
     _missed[label] = len(sys.modules)
@@ -79,7 +88,8 @@ def address_of(target: object) -> Address | None:
 
 def has_twin(var: ContextVar[Any]) -> bool:
     """Whether tasks can reach `var` although no importable module holds it."""
-    if id(var) not in _tokens and any(_paths(sys.modules.get("__main__"), "__main__", var, 0)):
+    script = _holdings(sys.modules.get("__main__"), "__main__")
+    if id(var) not in _tokens and any(held is var for _, held in script):
         _token(var)
     return id(var) in _tokens
 

@@ -92,7 +92,7 @@ class Exporter:
         # one immutable mapping, and that is the only thing they refer to.
         mapping = gc.get_referents(context)[-1]
         last = self._last
-        if last and last[0] is mapping and _same(last[1], captured):
+        if last and last[0] is mapping and (last[1] is captured or _same(last[1], captured)):
             return last[2]
         entries: list[Entry] = []
         reusable = immutable = True

@@ -38,7 +38,7 @@ def detach(context: Context) -> Context:
 
 def snapshot() -> Snapshot:
     """Here and now, for one use: running under it changes its context."""
-    captured = capture()
+    captured = capture() if carriers.active or not _none_to_wake() else ()
     context = copy_context()
     return detach(context) if carriers.rewritten else context, captured
 

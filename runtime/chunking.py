@@ -9,15 +9,17 @@ from typing import Any
 # Seconds that a chunk should take: long enough to hide the cost of sending it, short enough for
 # cancellation, progress and other work to get a turn.
 ON_THREADS, ON_PROCESSES = 0.01, 0.025
+LONG = 4096  # items
 _GROWTH = 16
+_MOST = 16384  # items: their copies and results then stay in the processor's cache
 
 
 def chunk_size(last_size: int, last_seconds: float, left: int, lanes: int, target: float) -> int:
     """The next chunk's size, from the last one's cost. Sizes shrink as the end draws near."""
     cost = max(last_seconds, 1e-9) / last_size
     even_share = left // (2 * lanes)
-    worth_sending = min(int(target / 16 / cost), -(-left // lanes))
-    size = min(int(target / cost), last_size * _GROWTH, max(even_share, worth_sending))
+    worth_sending = int(target / 16 / cost)
+    size = min(int(target / cost), last_size * _GROWTH, max(even_share, worth_sending), _MOST)
     return max(size, 1)
 
 

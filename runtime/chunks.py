@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import operator
 from collections.abc import Callable, Sequence
 from time import perf_counter
 from types import CoroutineType
@@ -50,7 +51,7 @@ class ChunkRunner:
                     break
                 values.append(self._one(item, index))
         else:
-            self._each(items, start, values, job._flag)
+            values = self._each(items, start, job._flag)
         done = len(items) if self.whole else len(values)
         if self.report or not (self.keep or self.catch):
             values = []
@@ -58,18 +59,21 @@ class ChunkRunner:
             values = [self._fold(self.combine, values, start)]
         return done, perf_counter() - began, values
 
-    def _each(self, items: Sequence[Any], start: int, values: list[Any], flag: Flag) -> None:
+    def _each(self, items: Sequence[Any], start: int, flag: Flag) -> list[Any]:
         fn = self.func
+        rest = iter(items if isinstance(items, list | tuple | range) else list(items))
         try:
-            for item in items:
-                value = fn(item)
-                if type(value) is CoroutineType:
-                    value = run_coroutine(value)
-                values.append(value)
-                if flag[0]:
-                    return
+            first = fn(next(rest))
+            if type(first) is CoroutineType:
+                first = run_coroutine(first)
+                values = [run_coroutine(fn(item)) for item in rest if not flag[0]]
+            else:  # A comprehension is the quickest loop. The flag never goes back to zero.
+                values = [fn(item) for item in rest if not flag[0]]
         except BaseException as error:
-            raise _located(error, start + len(values), item)  # noqa: B904
+            index = len(items) - 1 - operator.length_hint(rest)
+            raise _located(error, start + index, items[index])  # noqa: B904
+        values.insert(0, first)
+        return values
 
     def _one(self, item: object, where: int | str) -> object:
         result: tuple[object, BaseException | None]

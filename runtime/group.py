@@ -90,6 +90,7 @@ class Group(Task[T]):
         reports: bool = False,
     ) -> None:
         call: Call[Any] = Call(pool, fn, args, kwargs, again(self._snapshot), options, self._site)
+        call._flag = [0]
         if reports:
             call._reports = []
         pool._submit(call, admitted=True)

@@ -23,7 +23,7 @@ class Launcher:
     __slots__ = ("_on", "_options")
 
     def __init__(self, on: str | Pool, options: Options) -> None:
-        self._on = on
+        self._on: Any = on if isinstance(on, str) else service.pool_for(on)
         self._options = options
 
     @overload
@@ -37,7 +37,7 @@ class Launcher:
     def __call__(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Task[Any]:
         if not callable(fn):
             check_callable(fn)
-        pool = service.pool_for(self._on)
+        pool = service.current._pools.get(self._on) or service.pool_for(self._on)
         frame = sys._getframe(1)
         site = frame.f_code, frame.f_lasti
         call: Call[Any] = Call(pool, fn, args, kwargs, snapshot(), self._options, site)

@@ -45,7 +45,7 @@ class Loop(Group[Any]):
         self._keep, self._combine = keep, combine
         self._result: Any = initial if combine else [] if keep else None
         # Results that are reported one by one are also combined here, not in the worker.
-        report = plan.catch and not whole and plan.pool._takes_reports
+        report = plan.catch and not whole and self._grain != 1 and plan.pool._takes_reports
         self._runner = ChunkRunner(
             fn, combine, keep=keep, whole=whole, catch=plan.catch, report=report
         )
@@ -62,7 +62,7 @@ class Loop(Group[Any]):
     def _advance(self) -> None:
         if self._fn is None:
             self._fn = self._pool._share(self._runner)
-        while self._todo and len(self._calls) < self._plan.concurrency and self._state == RUNNING:
+        while self._todo and len(self._calls) < self._lanes() and self._state == RUNNING:
             start, stop, singly = heapq.heappop(self._todo)
             end = min(stop, start + (1 if singly else self._size()))
             if end < stop:
@@ -78,6 +78,16 @@ class Loop(Group[Any]):
             if self._result is NOTHING:
                 raise TypeError("parallel_reduce of no items needs `initial`")
             self._end(self._result)
+
+    def _lanes(self) -> int:
+        lanes = self._plan.concurrency
+        # Long chunks are slow to pickle. If the pool is the real limit, keep the next ones ready.
+        long = self._last is not None and self._last[0] >= chunking.LONG
+        return (
+            2 * lanes
+            if long and lanes >= self._pool._size and not self._pool._in_process
+            else lanes
+        )
 
     def _size(self) -> int:
         if self._grain or self._last is None:

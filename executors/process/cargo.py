@@ -14,7 +14,7 @@ import socket
 from collections import deque
 from typing import TYPE_CHECKING, Any
 
-from towline.executors.process import memory, shared, system
+from towline.executors.process import libc, shared, system
 
 if TYPE_CHECKING:
     from towline.executors.process.codec import Parcel
@@ -54,7 +54,7 @@ class Reader(io.RawIOBase):
     def readinto(self, target: Any) -> int:
         target = memoryview(target)
         piece, self._rest = self._rest[: target.nbytes], self._rest[target.nbytes :]
-        memory.copy(memory.address_of(target), piece)
+        libc.copy(libc.address_of(target), piece)
         return piece.nbytes
 
 
@@ -65,8 +65,8 @@ class Dock:
         self._socket = socket.socket(fileno=fd)
         self._socket.setblocking(False)
         self._ids = itertools.count(1)
-        self._own: dict[int, memory.Mapping] = {}
-        self._theirs: dict[int, memory.Mapping] = {}
+        self._own: dict[int, libc.Mapping] = {}
+        self._theirs: dict[int, libc.Mapping] = {}
         self._free: set[int] = set()
         self.to_release: deque[int] = deque()  # theirs, which this side has finished with
 
@@ -88,11 +88,11 @@ class Dock:
             else:
                 size = -(-(end + end // 16) // 65536) * 65536
                 key, fresh = next(self._ids), system.memory_file(size)
-                segment = memory.Mapping(fresh, size)
+                segment = libc.Mapping(fresh, size)
                 fds.append(fresh)
             for part, (at, _) in zip(parts, spans, strict=True):
                 for piece in part:
-                    memory.copy(segment.address + at, piece)
+                    libc.copy(segment.address + at, piece)
                     at += piece.nbytes
             if fds:
                 socket.send_fds(self._socket, [b"."], fds, socket.MSG_NOSIGNAL)
@@ -124,7 +124,7 @@ class Dock:
             if len(fds) < expected:
                 raise OSError("too many open files; raise the limit with `ulimit -n`")
             if fresh_size:
-                self._theirs[key] = memory.Mapping(fds[-1], fresh_size)
+                self._theirs[key] = libc.Mapping(fds[-1], fresh_size)
             for (name, size), fd in zip(blocks, fds, strict=False):
                 cargo.blocks.append(shared.blocks.get(name) or shared.Block(name, os.dup(fd), size))
             forks = _forks

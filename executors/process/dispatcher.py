@@ -25,7 +25,7 @@ from towline.guards.errors import TowlineError
 if TYPE_CHECKING:
     from towline.executors.process.supervisor import Supervisor
 
-_TRIM_AFTER = 2.0  # idle seconds before a worker's segments are given back
+_TRIM_AFTER = 20.0  # idle seconds before a worker's segments are given back
 SERVING = Life.SERVING
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import os
 import pickle
@@ -45,7 +46,7 @@ class Order:
 
     __slots__ = ("arguments", "crashes", "function", "mode", "parcel", "state")
 
-    def __init__(self, call: Call[Any]) -> None:
+    def __init__(self, call: Call[Any], in_burst: bool) -> None:
         fn, args, kwargs = call._fn, call._args, call._kwargs
         self.crashes = 0
         self.mode = ANNOUNCE if call._options.from_start else 0
@@ -59,7 +60,7 @@ class Order:
             self.parcel = _pack_call(None if self.function else fn, args, kwargs)
             self.arguments = self.parcel.wire()
         # Last, since packing the function is what reveals the variables that it closes over.
-        self.state = state_wire(call._snapshot)
+        self.state = state_wire(call._snapshot, in_burst)
 
 
 def _pack(value: object, what: str) -> Parcel:
@@ -134,19 +135,33 @@ def _unchanged(values: list[tuple[str, object]], functions: list[tuple[Any, ...]
     return True
 
 
-_last_state: tuple[Exported | None, list[str], str | None, bytes] = None, [], None, b""
+_last_state: tuple[Exported | None, list[str], bytes | None, bytes] = None, [], None, b""
 
 
-def state_wire(state: Snapshot) -> bytes:
+def _working_directory(in_burst: bool) -> bytes | None:
+    """`None` if it has been deleted."""
+    if in_burst:
+        return _libc().working_directory()  # type: ignore[no-any-return]
+    try:
+        return os.getcwdb()
+    except FileNotFoundError:
+        return None
+
+
+@functools.cache
+def _libc() -> ModuleType:
+    from towline.executors.process import libc  # not earlier: `ctypes` would slow the first call
+
+    return libc
+
+
+def state_wire(state: Snapshot, in_burst: bool) -> bytes:
     """The caller's state, `sys.path` and working directory."""
     global _last_state
     exported = exporter.export(state)
-    try:
-        folder = os.getcwd()
-    except FileNotFoundError:  # it has been deleted
-        folder = None
+    folder = _working_directory(in_burst)
     last = _last_state
-    if exported == last[0] and sys.path == last[1] and folder == last[2]:
+    if (exported is last[0] or exported == last[0]) and sys.path == last[1] and folder == last[2]:
         return last[3]
     wire = pickle.dumps((*exported, [p for p in sys.path if isinstance(p, str)], folder), 5)
     _last_state = exported, sys.path.copy(), folder, wire

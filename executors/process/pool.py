@@ -25,10 +25,6 @@ from towline.guards.errors import TowlineError, WorkerCrashed, describe
 Environment = Mapping[str, str]
 
 
-def _nothing() -> None:
-    pass
-
-
 class ProcessPool(Pool):
     """Runs tasks in fresh interpreters, any one of which can die or be killed on its own."""
 
@@ -94,6 +90,7 @@ class ProcessPool(Pool):
                 self._setup = SETUP, settings, initializer
                 try:
                     supervisor = Supervisor(self)
+                    supervisor.warm = 1  # at once: it boots while the first call is being packed
                     supervisor.thread.start()
                 except (OSError, RuntimeError) as error:
                     text = f"pool {self._label!r} cannot start: {describe(error)}"
@@ -103,8 +100,8 @@ class ProcessPool(Pool):
 
     def _enqueue(self, call: Call[Any]) -> None:
         try:
-            call._ticket = Order(call)
             supervisor = self._supervisor or self._supervise()
+            call._ticket = Order(call, bool(self._queue))
         except BaseException as error:
             if call._claim():
                 call._fail(error)
@@ -116,7 +113,7 @@ class ProcessPool(Pool):
         if call._options.priority > 0:
             supervisor.act(dispatcher.recall_ahead, wait=False)
         elif dispatcher.idle:
-            supervisor.act(_nothing, wait=False)
+            supervisor.act(None, wait=False)
         elif len(supervisor.workers) < self._size:
             supervisor.ring()
 
@@ -158,11 +155,14 @@ class ProcessPool(Pool):
 
     def _expect_waiter(self, loop: Any) -> None:
         supervisor = self._supervisor
-        if supervisor and supervisor.holder == threading.get_ident():
+        if supervisor is None:
+            return
+        if supervisor.holder == threading.get_ident():
             raise RuntimeError(
                 "waiting here would deadlock: this signal handler or finalizer interrupted "
                 "the same pool. Launch the task without waiting for it"
             )
+        supervisor.expect_waiter(loop)
 
     def _is_running(self, call: Call[Any]) -> bool:
         if call._state == QUEUED or self._supervisor is None:

@@ -9,7 +9,7 @@ import weakref
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from towline.executors.process import memory, system
+from towline.executors.process import libc, system
 from towline.guards.errors import TowlineError
 
 if TYPE_CHECKING:
@@ -18,11 +18,11 @@ if TYPE_CHECKING:
 blocks: weakref.WeakValueDictionary[bytes, Block] = weakref.WeakValueDictionary()
 
 
-class Block(memory.Mapping):
+class Block(libc.Mapping):
     """The memory of one shared array. It keeps its descriptor, to pass it to more workers."""
 
     def __init__(self, key: bytes, fd: int, size: int) -> None:
-        memory.when_dropped(self, os.close, fd)
+        libc.when_dropped(self, os.close, fd)
         super().__init__(fd, size)
         self.key, self.fd = key, fd
         blocks[key] = self

@@ -20,7 +20,7 @@ from functools import partial
 from time import monotonic
 from typing import TYPE_CHECKING, Any
 
-from towline.executors import helpers
+from towline.executors import helpers, waiting
 from towline.executors.call import Call
 from towline.executors.here import here
 from towline.executors.pool import CLOSED
@@ -29,6 +29,7 @@ from towline.executors.process import codec, policy
 from towline.executors.process.channel import Message
 from towline.executors.process.dispatcher import Dispatcher
 from towline.executors.process.handle import Handle, Life
+from towline.executors.process.helm import TICK, Helm
 from towline.executors.process.orders import open_error
 from towline.executors.task import RUNNING
 from towline.guards.errors import WorkerCrashed, describe, log
@@ -53,12 +54,16 @@ class Supervisor:
         self.start_error: Callable[[], BaseException] | None = None
         self._failed_starts = 0
         self._no_starts_before = 0.0
-        self._next_review = math.inf
+        self._next_review = 0.0
         self._requests: deque[Callable[[], object]] = deque()
         self._rung = False
         self._bell, self._rope = _socket.socketpair()
         self._selector = selectors.DefaultSelector()
         self._selector.register(self._bell, selectors.EVENT_READ)
+        self._channels = selectors.DefaultSelector()  # apart, so that a loop can watch them too
+        self._selector.register(self._channels, selectors.EVENT_READ, self)
+        self._helm: Helm | None = None
+        self._helm_asked = False  # since the last tick
         self.thread = threading.Thread(target=self._run, name="towline-supervisor", daemon=True)
 
     # From other threads.
@@ -76,17 +81,20 @@ class Supervisor:
         self._requests.append(action)
         self.ring()
 
-    def act(self, action: Callable[[], object], wait: bool = True, dispatch: bool = True) -> None:
-        """Run `action` under the lock, here and now if that is possible."""
+    def act(
+        self, action: Callable[[], object] | None, wait: bool = True, dispatch: bool = True
+    ) -> None:
+        """Run `action` under the lock and dispatch, here and now if that is possible."""
         me = threading.get_ident()
         # Held by this very thread: we are in a signal handler or a finalizer.
         if self.holder == me or not self.lock.acquire(wait):
-            self.request(action)
+            self.request(action) if action else self.ring()
             return
         serving = here.serving
         try:
             self.holder, here.serving = me, True
-            action()
+            if action:
+                action()
             if not dispatch:
                 self.ring()
             elif self.pool._queue:
@@ -95,7 +103,40 @@ class Supervisor:
             self.holder, here.serving = 0, serving
             self.lock.release()
 
+    def expect_waiter(self, loop: Any) -> None:
+        helm = self._helm
+        if loop is not None and helm is None:
+            self.act(partial(self._give_helm, loop), wait=False)
+        elif helm is not None and helm.loop() is loop:
+            self._helm_asked = True
+        elif loop is None and helm is not None:  # the helm's loop may be what is about to block
+            self.request(self._take_helm)
+
+    def _read_for_helm(self) -> None:
+        self._helm_asked = True
+        self.act(self._read_replies)
+
     # Under the lock.
+
+    def _give_helm(self, loop: Any) -> None:
+        if self._helm is None and self.pool._phase != CLOSED and waiting.asyncio_loop() is loop:
+            try:
+                self._helm = Helm(loop, self._channels.fileno(), self._read_for_helm)
+            except (OSError, NotImplementedError):  # the supervisor goes on reading, as ever
+                return
+            self._selector.unregister(self._channels)
+            self._helm_asked = True
+            self.review_at(monotonic() + TICK)
+
+    def _take_helm(self) -> None:
+        if self._helm is not None:
+            self._helm.leave()
+            self._helm = None
+            self._selector.register(self._channels, selectors.EVENT_READ, self)
+
+    def _read_replies(self) -> None:
+        for key, mask in self._channels.select(0) if self.workers else ():
+            self._serve(key.data, mask)
 
     def review_at(self, when: float) -> None:
         if when < self._next_review:
@@ -119,11 +160,11 @@ class Supervisor:
 
     def _listen(self, worker: Handle, events: int) -> None:
         socket = worker.channel.socket
-        if socket in self._selector.get_map():
+        if socket in self._channels.get_map():
             if events:
-                self._selector.modify(socket, events, worker)
+                self._channels.modify(socket, events, worker)
             else:
-                self._selector.unregister(socket)
+                self._channels.unregister(socket)
 
     def _run(self) -> None:
         here.serving = True
@@ -138,20 +179,20 @@ class Supervisor:
                     log().exception("the supervisor of pool %r failed", self.pool._label)
                 self.holder = 0
             del events
-        self.close_descriptors()
+        with self.lock:
+            self._take_helm()
+            self.close_descriptors()
 
     def _turn(self, events: list[tuple[selectors.SelectorKey, int]]) -> None:
-        for key, mask in events:
+        for key, _ in events:
             worker = key.data
             if worker is None:
                 self._bell.recv(4096)
                 self._rung = False
-            elif worker.life is Life.DEAD:
-                continue
-            elif key.fd == worker.exit_fd:
+            elif worker is self:
+                self._read_replies()
+            elif worker.life is not Life.DEAD:
                 self._bury(worker)
-            else:
-                self._serve(worker, mask)
         while self._requests:
             self._requests.popleft()()
         self.dispatcher.dispatch()
@@ -205,6 +246,12 @@ class Supervisor:
         """Do what has come due."""
         self._next_review = math.inf
         now = monotonic()
+        if self._helm:
+            self._read_replies()
+            if not self._helm_asked:
+                self._take_helm()
+            self._helm_asked = False
+            self.review_at(now + TICK)
         for worker in self.workers.copy():
             if worker.exit_fd is None:
                 if worker.process.poll() is not None:
@@ -285,7 +332,7 @@ class Supervisor:
             self._start_failed(describe(error), error)
             return
         self.workers.append(worker)
-        self._selector.register(worker.channel.socket, selectors.EVENT_READ, worker)
+        self._channels.register(worker.channel.socket, selectors.EVENT_READ, worker)
         if worker.exit_fd is not None:
             self._selector.register(worker.exit_fd, selectors.EVENT_READ, worker)
         self.write(worker, [self.pool._setup])
@@ -354,5 +401,6 @@ class Supervisor:
             worker.process.returncode = 0  # not this process's child to wait for
         self.workers.clear()
         self._selector.close()
+        self._channels.close()
         self._rope.close()
         self._bell.close()

@@ -1,6 +1,7 @@
 """What one call costs: alone, in a crowd, and as a program's first."""
 
 import asyncio
+import compileall
 import subprocess
 import sys
 import time
@@ -12,6 +13,8 @@ import peers
 import work
 from rows import OURS, Bench, Contenders, Row, Sample, faster, on_both_loops, within
 from trials import MS, US, check, timed
+
+import towline
 
 TENTH = "a tenth of the tasks"
 
@@ -46,6 +49,8 @@ async def scaling(on: str, count: int, bench: Bench) -> Contenders:
 
 async def start_up(bench: Bench) -> Contenders:
     loop = type(asyncio.get_running_loop()).__module__.partition(".")[0]
+    # As pip does for an installed package. The peer's modules are compiled too.
+    compileall.compile_dir(towline.__path__[0], quiet=1)
 
     async def trial(name: str) -> Sample:
         command = [sys.executable, first_result.__file__, name, loop]

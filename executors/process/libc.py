@@ -1,4 +1,4 @@
-"""Mapping and copying memory through libc.
+"""Calls into libc, where the standard library's own would hold the wrong things.
 
 `mmap.mmap` would keep a descriptor open for each mapping, and copy with the GIL held.
 """
@@ -21,6 +21,8 @@ _python = ctypes.PyDLL(None)
 _python.PyObject_GetBuffer.argtypes = ctypes.py_object, c_void_p, c_int
 _python.PyBuffer_Release.argtypes = (c_void_p,)
 _python.PyBuffer_Release.restype = None
+_python.getcwd.restype = ctypes.c_char_p
+_Path = ctypes.c_char * 4096
 
 
 class Mapping:
@@ -59,3 +61,10 @@ def address_of(view: memoryview) -> int:
 def copy(address: int, source: memoryview) -> None:
     """Copy with the GIL released, so that the event loop goes on."""
     ctypes.memmove(address, address_of(source), source.nbytes)
+
+
+def working_directory() -> bytes | None:
+    """`os.getcwdb` without letting go of the GIL, which would halve the rate of launches."""
+    buffer = _Path()
+    path: bytes | None = _python.getcwd(buffer, 4096)
+    return path
