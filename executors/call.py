@@ -36,7 +36,6 @@ class Call(Task[T]):
         "_on_stop",
         "_pool",
         "_reports",
-        "_snapshot",
         "_started",
         "_ticket",
     )

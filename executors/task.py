@@ -24,8 +24,9 @@ from towline.executors.here import here
 from towline.executors.options import Options, check_callable, seconds
 from towline.executors.timers import Timer, after
 from towline.executors.waiting import Wake
+from towline.guards import debug
 from towline.guards.errors import TaskCancelled, log, note
-from towline.guards.state import run_under, snapshot
+from towline.guards.state import Snapshot, run_under, snapshot
 
 T = TypeVar("T", covariant=True)
 Site = tuple[CodeType, int]  # the caller's code and instruction: a line number costs more
@@ -97,10 +98,12 @@ class Task(Generic[T]):
         "_outcome",
         "_parent",
         "_site",
+        "_snapshot",
         "_state",
         "_timer",
         "_waiters",
     )
+    _snapshot: Snapshot  # each kind of task sets it
 
     def __init__(self, options: Options, site: Site) -> None:
         self._options = options
@@ -201,6 +204,7 @@ class Task(Generic[T]):
 
     def _failure(self, error: BaseException) -> Failure:
         note(error, f"Task {self._name()!r} was launched at {describe_site(self._site)}")
+        debug.add_note(error, debug.info_in(self._snapshot[0]))
         return Failure(error)
 
     def _start_clock(self) -> None:
