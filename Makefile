@@ -6,7 +6,7 @@ SOURCES := $(sort $(shell find runtime executors guards -name '*.py'))
 .PHONY: demo test lint bench link clean
 
 demo: link
-	$(BIN)/python examples/code_census.py $(FOLDER)
+	$(BIN)/python examples/code_census.py $(if $(FOLDER),"$(FOLDER)")
 
 test: lint
 	$(BIN)/pytest $(ARGS)

@@ -78,4 +78,13 @@ def check_callable(fn: Any, role: str = "fn") -> None:
     raise TypeError(f"{role} must be callable, but it is of type {type(fn).__name__}")
 
 
+def check_plain(fn: Any, role: str) -> None:
+    """For a callback that nothing would await."""
+    import inspect
+
+    check_callable(fn, role)
+    if inspect.iscoroutinefunction(fn):
+        raise TypeError(f"{role} must be a plain function, not an `async def`")
+
+
 DEFAULT = Options()

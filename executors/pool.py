@@ -119,6 +119,8 @@ class Pool(Executor):
 
     def _submit(self, call: Call[Any], admitted: bool = False) -> None:
         """Take on a call. `admitted` is for the parts of a loop that got in as a whole."""
+        if call._options.device is not None:
+            self._place(call)
         if self._max_queued is None or admitted:
             self._calls[call] = None
         else:
@@ -133,6 +135,11 @@ class Pool(Executor):
         if call._options.timeout is not None and not call._options.from_start:
             call._start_clock()
         self._enqueue(call)
+
+    def _place(self, call: Call[Any]) -> None:
+        from towline.executors.placement import under_device
+
+        call._snapshot = under_device(call._snapshot, call._options.device)
 
     def _join_group(self, group: Task[Any]) -> None:
         with self._lock:

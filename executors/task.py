@@ -11,8 +11,10 @@ called under it, so it is the innermost lock and a signal handler cannot run ins
 
 from __future__ import annotations
 
+import copy
 import os
 import threading
+import weakref
 from collections.abc import Callable, Coroutine, Generator, Iterable
 from functools import partial
 from time import monotonic
@@ -47,12 +49,14 @@ def describe_site(site: Site) -> str:
 class Failure:
     """An outcome that is an error. If nobody has looked at it when it is dropped, it is logged."""
 
-    __slots__ = ("cancelled", "error", "seen", "traceback")
+    __slots__ = ("__weakref__", "cancelled", "error", "seen", "traceback")
 
     def __init__(self, error: BaseException, cancelled: bool = False) -> None:
         self.error = error
         self.traceback = error.__traceback__
         self.seen = self.cancelled = cancelled
+        if not cancelled:
+            _failures[id(self)] = self
 
     @property
     def kind(self) -> str:
@@ -62,9 +66,22 @@ class Failure:
         self.seen = True
         return self.error.with_traceback(self.traceback)
 
-    def __del__(self) -> None:
+    def report(self) -> None:
         if not self.seen:
             log().error("a task failed, and nobody looked at its error", exc_info=self.look())
+
+    __del__ = report
+
+
+_failures: weakref.WeakValueDictionary[int, Failure] = weakref.WeakValueDictionary()
+os.register_at_fork(after_in_child=_failures.clear)  # they are the parent's to report
+
+
+def report_unseen() -> None:
+    """Log the errors of tasks that are still held at exit, while logging still works."""
+    for reference in _failures.valuerefs():
+        if failure := reference():
+            failure.report()
 
 
 class Deferred:
@@ -190,6 +207,13 @@ class Task(Generic[T]):
         if before != ABANDONED:
             self._release()
 
+    def _insist(self) -> None:
+        """Work that was told to stop, but spared, has now been cancelled or run out of time."""
+        if self._state in (STOPPING, ABANDONED) and not self._options.kill:
+            self._options = copy.copy(self._options)
+            self._options.kill = True
+            self._interrupt()
+
     def _release(self) -> None:
         if self._timer:
             self._timer.cancel()
@@ -218,7 +242,8 @@ class Task(Generic[T]):
         text = (
             f"task {self._name()!r} did not finish within its {limit} of {self._options.timeout} s"
         )
-        self._stop(self._failure(TimeoutError(text)))
+        if not self._stop(self._failure(TimeoutError(text))):
+            self._insist()
 
     # Waiting.
 

@@ -14,31 +14,12 @@ from types import MethodType, coroutine
 from typing import Any
 
 from towline.executors.here import here
+from towline.guards.drivers import asyncio_loop as asyncio_loop
+from towline.guards.drivers import current_driver as current_driver
+from towline.guards.drivers import in_trio as in_trio
 
 Wake = Callable[[], object]
 _modules = sys.modules
-
-
-def asyncio_loop() -> Any:
-    """The asyncio loop that is running the current task, or `None`."""
-    asyncio = _modules.get("asyncio")
-    if asyncio is None or ("trio" in _modules and in_trio()):  # trio may be a guest of asyncio
-        return None
-    return asyncio._get_running_loop()
-
-
-def in_trio() -> bool:
-    try:
-        return bool(_modules["trio"].lowlevel.in_trio_task())
-    except (KeyError, AttributeError):  # not imported, or not yet to the end
-        return False
-
-
-def current_driver() -> object:
-    """The asyncio or trio task that is running."""
-    if loop := asyncio_loop():
-        return _modules["asyncio"].current_task(loop)
-    return _modules["trio"].lowlevel.current_task() if in_trio() else None
 
 
 class Mailbox:

@@ -8,18 +8,16 @@ from __future__ import annotations
 
 import sys
 import threading
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from contextvars import Context, ContextVar
-from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 from towline.guards import carriers, libraries
 from towline.guards.carriers import Carrier, Undo
 from towline.guards.errors import describe
+from towline.guards.imports import ImportWatcher
 
 if TYPE_CHECKING:
-    from importlib.machinery import ModuleSpec
-
     from towline.guards.state import Snapshot
 
 # (name, module to wait for, pickled (function, arguments) that sets it)
@@ -46,7 +44,7 @@ class Arrivals(Carrier):
         global _installed
         _installed = self
         carriers.activate(self)
-        sys.meta_path.insert(0, self)
+        ImportWatcher(self._is_awaited, self.catch_up).install()
 
     def rebuild(self, entries: Iterable[Entry]) -> Snapshot:
         libraries.wake()
@@ -98,34 +96,8 @@ class Arrivals(Carrier):
             for carrier, value in filter(None, map(self._load, ready)):
                 waiting.undos.append(carrier.apply(value))
 
-    def find_spec(
-        self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
-    ) -> ModuleSpec | None:
-        if not any(entry[1] == name for entry in self._waiting.entries):
-            return None
-        for finder in sys.meta_path:
-            spec = None if finder is self else finder.find_spec(name, path, target)
-            if spec is not None:
-                if spec.loader is not None:
-                    spec.loader = _Watched(spec, self)  # type: ignore[assignment]
-                return spec
-        return None
-
-
-class _Watched:
-    """Stands in for a module's loader until the module runs, to catch up right after."""
-
-    def __init__(self, spec: ModuleSpec, arrivals: Arrivals) -> None:
-        self._spec, self._arrivals = spec, arrivals
-        self._loader: Any = spec.loader
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._loader, name)
-
-    def exec_module(self, module: ModuleType) -> None:
-        module.__loader__ = self._spec.loader = self._loader
-        self._loader.exec_module(module)
-        self._arrivals.catch_up(self._spec.name)
+    def _is_awaited(self, module: str) -> bool:
+        return any(entry[1] == module for entry in self._waiting.entries)
 
 
 _installed: Arrivals

@@ -14,6 +14,8 @@ from typing import Any, TypeVar
 
 T = TypeVar("T")
 Undo = Callable[[], object]
+# How to set a value again in another process: (module to wait for, function, its arguments).
+Recipe = tuple[str, Callable[..., object], tuple[Any, ...]]
 
 
 class Carrier:
@@ -34,25 +36,51 @@ class Carrier:
         """The part of `value` that means something in another process."""
         return value
 
+    def recipes(self, value: Any) -> list[Recipe] | None:
+        """How another process gets a (carrier, value), if not by this carrier's name."""
+        return None
 
-class UserCarrier(Carrier):
+
+class Settable(Carrier):
+    """State that can be set outright, so that tasks can own it and end in any order."""
+
+    blank: Any  # if it has one: its value on a new thread
+
+    def set(self, value: Any) -> None:
+        raise NotImplementedError
+
+    def swap(self, value: Any) -> Any:
+        """Set `value`, and return what was there."""
+        before = self.capture()
+        if before != value:
+            self.set(value)
+        return before
+
+    def apply(self, value: Any) -> Undo:
+        return partial(self.swap, self.swap(value))
+
+
+class UserCarrier(Settable):
     """A thread-local behind the getter and setter given to `register_state`."""
 
     def __init__(
         self, name: str, module: str, get: Callable[[], Any], set: Callable[[Any], object]
     ) -> None:
-        self.name, self.module, self.get, self.set = name, module, get, set
+        self.name, self.module, self._get, self._set = name, module, get, set
 
     def capture(self) -> Any:
         try:
-            return self.get()
+            return self._get()
         except AttributeError:  # a `threading.local` that this thread has never set
             return None
 
-    def apply(self, value: Any) -> Undo:
+    def set(self, value: Any) -> None:
+        self._set(value)
+
+    def swap(self, value: Any) -> Any:
         before = self.capture()
-        self.set(value)
-        return partial(self.set, before)
+        self._set(value)  # users' values may have no `!=`, or a surprising one
+        return before
 
 
 Captured = tuple[tuple[Carrier, Any], ...]
@@ -60,6 +88,7 @@ Captured = tuple[tuple[Carrier, Any], ...]
 active: tuple[Carrier, ...] = ()
 # Variables whose value a task must not share with its caller, each with what the task gets.
 rewritten: tuple[tuple[ContextVar[Any], Callable[[Any], Any]], ...] = ()
+stays_home: set[ContextVar[Any]] = set()  # our own variables that mean nothing elsewhere
 _lock = threading.RLock()
 
 

@@ -9,9 +9,7 @@ from contextvars import Context, ContextVar
 from typing import Any
 
 from towline.guards import carriers
-
-# How to set a value again in another process: (module to wait for, function, its arguments).
-Recipe = tuple[str, Callable[..., object], tuple[Any, ...]]
+from towline.guards.carriers import Recipe
 
 _lock = threading.RLock()
 _decimal_var: ContextVar[Any] | None = None
@@ -20,8 +18,14 @@ _decimal_var: ContextVar[Any] | None = None
 def _torch() -> None:
     from towline.guards import torch_state
 
-    carriers.activate(torch_state.GradMode())
-    carriers.activate(torch_state.Modes())
+    torch_state.activate()
+
+
+def _cupy() -> None:
+    from towline.guards import devices
+    from towline.guards.cupy_devices import CuPyDevices
+
+    devices.install_real(CuPyDevices())
 
 
 def _decimal() -> None:
@@ -46,6 +50,7 @@ def _thread_bound(module: str, attribute: str) -> Callable[[], None]:
 
 dormant: dict[str, Callable[[], None]] = {
     "torch": _torch,
+    "cupy": _cupy,
     "decimal": _decimal,
     "sniffio": _thread_bound("sniffio", "current_async_library_cvar"),
     "distributed.client": _thread_bound("distributed.client", "_current_client"),

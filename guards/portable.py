@@ -10,9 +10,8 @@ from typing import Any, NamedTuple
 
 from towline.guards import addresses, arrival, carriers, libraries
 from towline.guards.arrival import Entry
-from towline.guards.carriers import Carrier, UserCarrier
+from towline.guards.carriers import Carrier, Recipe, UserCarrier
 from towline.guards.errors import describe, log
-from towline.guards.libraries import Recipe
 from towline.guards.state import Snapshot
 
 LIMIT = 64 * 1024
@@ -22,6 +21,7 @@ TOO_LARGE = f"its value is over {LIMIT // 1024} KiB"
 # Pickles a value, or raises `OverflowError` as soon as it has passed the limit.
 Dumps = Callable[[object, int], bytes]
 
+_BUILT_IN = ("torch.grad_mode", "torch.autocast_and_default_device", "cuda.device")
 _kept: set[object] = set()
 _warned: set[str] = set()
 
@@ -45,6 +45,10 @@ def keep_local(var: ContextVar[Any] | str) -> None:
     var = getattr(var, "context_var", var)
     if not isinstance(var, ContextVar | str):
         raise TypeError(f"keep_local needs a ContextVar or a carrier's name, not {var!r}")
+    if isinstance(var, str) and var not in _BUILT_IN and not carriers.named(var):
+        raise ValueError(
+            f"no carrier is named {var!r}; call register_state first, or pass the ContextVar itself"
+        )
     _kept.add(var)
 
 
@@ -111,6 +115,8 @@ class Exporter:
         context, captured = state
         sources: tuple[tuple[Any, Any], ...] = (*context.items(), *captured)
         for source, value in sources:
+            if source in carriers.stays_home:
+                continue
             known = self._verdicts.get(source)
             if known and known[0]() is value and value is not None:
                 yield value, known[1]
@@ -142,6 +148,8 @@ class Exporter:
     def _judge_carrier(self, carrier: Carrier, value: object) -> Verdict:
         if carrier.name in _kept:
             return Verdict(carrier.name, stays="keep_local was called on it", expected=True)
+        if (recipes := carrier.recipes(value)) is not None:
+            return self._pack(carrier.name, recipes)
         arguments = carrier.name, carrier.portable(value), self._accessors_of(carrier)
         return self._pack(carrier.name, [(carrier.module, arrival.find_carrier, arguments)])
 

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import functools
 import sys
-from collections.abc import Callable
-from contextvars import Context, ContextVar, Token, copy_context
+from collections.abc import Awaitable, Callable, Generator
+from contextvars import Context, ContextVar, copy_context
+from types import AsyncGeneratorType, CoroutineType, GeneratorType
 from typing import Any, NoReturn, ParamSpec, Self, TypeVar, cast
 
 from towline.guards import carriers, libraries
-from towline.guards.carriers import Captured, Undo, apply_all, undo_all
+from towline.guards.carriers import Captured, Carrier, Settable, Undo, apply_all, undo_all
+from towline.guards.drivers import current_driver
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -18,13 +20,27 @@ Snapshot = tuple[Context, Captured]
 _none_to_wake = functools.partial(libraries.dormant.keys().isdisjoint, sys.modules.keys())
 
 
-def capture() -> Captured:
-    """The value of every active carrier on this thread."""
+def active_carriers() -> tuple[Carrier, ...]:
     if not _none_to_wake():
         libraries.wake()
-    if not carriers.active:
-        return ()
-    return tuple([(carrier, carrier.capture()) for carrier in carriers.active])
+    return carriers.active
+
+
+def capture() -> Captured:
+    """The value of every active carrier on this thread."""
+    return tuple([(carrier, carrier.capture()) for carrier in active_carriers()])
+
+
+def set_var(var: ContextVar[T], value: T) -> Undo:
+    token = var.set(value)
+
+    def undo() -> None:
+        try:
+            var.reset(token)
+        except ValueError:  # a dropped coroutine is being closed by some other task or thread
+            pass
+
+    return undo
 
 
 def detach(context: Context) -> Context:
@@ -78,7 +94,37 @@ class ThreadLocalState:
 
     def run(self, fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
         """Call `fn` under this state: on any thread, many at once, any number of times."""
-        return run_under(self._snapshot, fn, *args, **kwargs)
+        state = context, captured = again(self._snapshot)
+        result: Any = context.run(call_with, captured, fn, *args, **kwargs)
+        if type(result) is CoroutineType:
+            result = self._awaiting(result)
+        elif type(result) is GeneratorType:
+            result = _iterating(state, result)
+        elif type(result) is AsyncGeneratorType:
+            raise TypeError(
+                "an async generator cannot be bound to a state; "
+                "put `with ThreadLocalStateGuard(state):` around the loop that reads it"
+            )
+        return cast("T", result)
+
+    async def _awaiting(self, coroutine: Awaitable[T]) -> T:
+        with ThreadLocalStateGuard(self):
+            return await coroutine
+
+
+def _iterating(state: Snapshot, generator: Generator[Any, Any, T]) -> Generator[Any, Any, T]:
+    context, captured = state
+    resume: Callable[[Any], Any] = generator.send
+    value: Any = None
+    while True:
+        try:
+            item = context.run(call_with, captured, resume, value)
+        except StopIteration as stop:
+            return cast("T", stop.value)
+        try:
+            resume, value = generator.send, (yield item)
+        except BaseException as error:
+            resume, value = generator.throw, error
 
 
 class Guard:
@@ -97,29 +143,44 @@ class ThreadLocalStateGuard(Guard):
         if not isinstance(state, ThreadLocalState):
             raise TypeError(f"expected a ThreadLocalState, not {type(state).__name__}")
         self._state = state
-        self._entered: list[list[Undo]] = []
+        self._entered: list[tuple[object, list[Undo]]] = []
 
     def __enter__(self) -> Self:
+        from towline.guards import local, stepping
+
         context, captured = again(self._state._snapshot)
-        undos = apply_all(captured)
-        tokens: list[tuple[ContextVar[Any], Token[Any]]] = [
-            (var, var.set(value)) for var, value in context.items()
-        ]
-        self._entered.append([*undos, *(functools.partial(v.reset, t) for v, t in tokens)])
+        hold = stepping.Hold(c for c, _ in captured if isinstance(c, Settable))
+        try:
+            undos = apply_all(captured)
+        except BaseException:
+            hold.release()
+            raise
+        hold.changed()
+        undos = [u for u, (c, _) in zip(undos, captured, strict=True) if c not in hold.originals]
+        undos += [set_var(var, value) for var, value in context.items() if var is not local.held]
+        self._entered.append((current_driver(), [hold.release, *undos]))
         return self
 
     def __exit__(self, *exc_info: object) -> None:
-        undo_all(self._entered.pop())
+        # Several tasks may be inside at once. A dropped coroutine is closed by none of them.
+        task = current_driver()
+        mine = [i for i, (owner, _) in enumerate(self._entered) if owner is task]
+        undo_all(self._entered.pop(mine[-1] if mine else -1)[1])
 
 
 def propagate(fn: Callable[P, T]) -> Callable[P, T]:
     """`fn`, bound to the state of this moment."""
     if not callable(fn):
         raise TypeError(f"propagate needs a function, not {type(fn).__name__}")
-    state = snapshot()
+    import inspect
 
-    @functools.wraps(fn)
+    state = ThreadLocalState()
+
     def bound(*args: P.args, **kwargs: P.kwargs) -> T:
-        return run_under(state, fn, *args, **kwargs)
+        return state.run(fn, *args, **kwargs)
 
-    return cast("Callable[P, T]", bound)
+    async def bound_async(*args: P.args, **kwargs: P.kwargs) -> Any:
+        return await cast("Awaitable[Any]", bound(*args, **kwargs))
+
+    wrapper = bound_async if inspect.iscoroutinefunction(fn) else bound
+    return cast("Callable[P, T]", functools.wraps(fn)(wrapper))

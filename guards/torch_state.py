@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-from functools import partial
 from typing import Any
 
 import torch
 from torch._C import _len_torch_function_stack
 
-from towline.guards.carriers import Carrier, Undo
+from towline.guards import carriers, grad_mode
+from towline.guards.carriers import Settable
+from towline.guards.grad_mode import GRAD, INFERENCE
 
-GRAD, INFERENCE = 1, 2
 _AUTOCAST_DEVICES = ("cpu", "cuda", "xpu", "mps")
 
 _is_grad = torch.is_grad_enabled
@@ -20,57 +20,39 @@ _deeper = torch.autocast_increment_nesting
 _shallower = torch.autocast_decrement_nesting
 
 
-class _Settable(Carrier):
-    """State that can be set outright, so that blocks may end in any order."""
+def activate() -> None:
+    grad_mode.mode.hand_over(_get_grad_mode, _set_grad_mode)
+    carriers.activate(grad_mode.mode)
+    carriers.activate(Modes())
+    if torch.backends.cuda.is_built():
+        from towline.guards import torch_cuda
 
-    module = "torch"
-    blank: Any = None  # its value on a new thread
-
-    def set(self, value: Any) -> None:
-        raise NotImplementedError
-
-    def apply(self, value: Any) -> Undo:
-        before = self.capture()
-        if before != value:
-            self.set(value)
-        return partial(self._restore, before)
-
-    def _restore(self, value: Any) -> None:
-        if self.capture() != value:
-            self.set(value)
+        torch_cuda.activate()
 
 
-class GradMode(_Settable):
-    """Grad mode and inference mode, as the bits `GRAD` and `INFERENCE`."""
+def _get_grad_mode() -> int:
+    return int(_is_grad() + 2 * _is_inference())
 
-    name = "torch.grad_mode"
-    is_grad_mode = True
-    blank = GRAD
 
-    def capture(self) -> int:
-        return int(_is_grad() + 2 * _is_inference())
-
-    def set(self, value: int) -> None:
-        inference = bool(value & INFERENCE)
-        if inference != _is_inference():
-            self._set_inference(inference)
-        torch._C._set_grad_enabled(bool(value & GRAD))
-
-    @staticmethod
-    def _set_inference(mode: bool) -> None:
+def _set_grad_mode(value: int) -> None:
+    inference = bool(value & INFERENCE)
+    if inference != _is_inference():
         # Inference mode has no setter, only a scope that restores what it found. The inner scope
         # finds the mode we want, so leaving it last sets that mode with no scope left open.
-        outer, inner = torch._C._InferenceMode(mode), torch._C._InferenceMode(mode)
+        outer, inner = torch._C._InferenceMode(inference), torch._C._InferenceMode(inference)
         outer.__enter__()
         inner.__enter__()
         outer.__exit__(None, None, None)
         inner.__exit__(None, None, None)
+    torch._C._set_grad_enabled(bool(value & GRAD))
 
 
-class Modes(_Settable):
+class Modes(Settable):
     """Autocast and the default device: `None` while neither is in use."""
 
     name = "torch.autocast_and_default_device"
+    module = "torch"
+    blank = None
 
     def __init__(self) -> None:
         self._off = (0, True, tuple((False, _default_dtype(d)) for d in _AUTOCAST_DEVICES))

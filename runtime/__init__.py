@@ -9,6 +9,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from towline.executors.device import DevicePool
     from towline.executors.here import cancelled, checkpoint
     from towline.executors.process.pool import ProcessPool
     from towline.executors.process.shared import shared_array
@@ -16,6 +17,9 @@ if TYPE_CHECKING:
     from towline.executors.threads import ThreadPool
     from towline.explaining import explain
     from towline.guards.carriers import register_state
+    from towline.guards.cuda import CUDAGuard, CUDAStreamGuard, OptionalCUDAGuard
+    from towline.guards.debug import debug_info
+    from towline.guards.devices import current_device
     from towline.guards.errors import (
         DeviceError,
         Overloaded,
@@ -24,7 +28,13 @@ if TYPE_CHECKING:
         TowlineError,
         WorkerCrashed,
     )
+    from towline.guards.grad import enable_grad, inference_mode, is_grad_enabled, no_grad
+    from towline.guards.keys import exclude_keys, include_keys
     from towline.guards.portable import keep_local
+    from towline.guards.profile import profile
+    from towline.guards.record import add_callback, record_function
+    from towline.guards.registry import ThreadDataRegistry
+    from towline.guards.scopes import DebugInfoGuard, isolate
     from towline.guards.state import ThreadLocalState, ThreadLocalStateGuard, propagate
     from towline.launching import launch
     from towline.loops import parallel_for, parallel_map, parallel_reduce
@@ -32,27 +42,45 @@ if TYPE_CHECKING:
     from towline.streaming import stream
 
 __all__ = [
+    "CUDAGuard",
+    "CUDAStreamGuard",
+    "DebugInfoGuard",
     "DeviceError",
+    "DevicePool",
+    "OptionalCUDAGuard",
     "Overloaded",
     "ProcessPool",
     "Runtime",
     "RuntimeClosed",
     "Task",
     "TaskCancelled",
+    "ThreadDataRegistry",
     "ThreadLocalState",
     "ThreadLocalStateGuard",
     "ThreadPool",
     "TowlineError",
     "WorkerCrashed",
+    "add_callback",
     "cancelled",
     "checkpoint",
+    "current_device",
+    "debug_info",
+    "enable_grad",
+    "exclude_keys",
     "explain",
+    "include_keys",
+    "inference_mode",
+    "is_grad_enabled",
+    "isolate",
     "keep_local",
     "launch",
+    "no_grad",
     "parallel_for",
     "parallel_map",
     "parallel_reduce",
+    "profile",
     "propagate",
+    "record_function",
     "register_state",
     "run",
     "shared_array",
@@ -60,6 +88,7 @@ __all__ = [
 ]
 
 _HOMES = {
+    ".executors.device": "DevicePool",
     ".executors.here": "cancelled checkpoint",
     ".executors.process.pool": "ProcessPool",
     ".executors.process.shared": "shared_array",
@@ -67,10 +96,19 @@ _HOMES = {
     ".executors.threads": "ThreadPool",
     ".explaining": "explain",
     ".guards.carriers": "register_state",
+    ".guards.cuda": "CUDAGuard CUDAStreamGuard OptionalCUDAGuard",
+    ".guards.debug": "debug_info",
+    ".guards.devices": "current_device",
     ".guards.errors": (
         "DeviceError Overloaded RuntimeClosed TaskCancelled TowlineError WorkerCrashed"
     ),
+    ".guards.grad": "enable_grad inference_mode is_grad_enabled no_grad",
+    ".guards.keys": "exclude_keys include_keys",
     ".guards.portable": "keep_local",
+    ".guards.profile": "profile",
+    ".guards.record": "add_callback record_function",
+    ".guards.registry": "ThreadDataRegistry",
+    ".guards.scopes": "DebugInfoGuard isolate",
     ".guards.state": "ThreadLocalState ThreadLocalStateGuard propagate",
     ".launching": "launch",
     ".loops": "parallel_for parallel_map parallel_reduce",

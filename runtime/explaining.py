@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 from towline import service
 from towline.executors.pool import Pool
-from towline.guards.carriers import Carrier
+from towline.guards.carriers import Carrier, stays_home
 from towline.guards.state import snapshot
 
 _PROCESS_WIDE = (
@@ -19,7 +21,7 @@ def explain(on: str | Pool = "process") -> str:
     pool = service.pool_for(on)
     state = context, captured = snapshot()
     if pool._in_process:
-        sources = [*context, *(carrier for carrier, _ in captured)]
+        sources: list[Any] = [*(set(context) - stays_home), *(c for c, _ in captured)]
         travels = [s.name + (" (carrier)" if isinstance(s, Carrier) else "") for s in sources]
         return _section("Travels", travels) + "Nothing stays: a thread shares this process."
     from towline.executors.process.orders import exporter

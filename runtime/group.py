@@ -124,6 +124,15 @@ class Group(Task[T]):
         self._cancel_calls()  # at once, so that nothing queued starts after `cancel` returns
         in_user_thread(partial(self._step, self._cancel_calls))
 
+    def cancel(self) -> bool:
+        if self._state > RUNNING:
+            self._insist()
+        return super().cancel()
+
+    def _insist(self) -> None:
+        for call in self._calls.copy():
+            call._insist()
+
     def _cancel_calls(self) -> None:
         for call in reversed(self._calls.copy()):
             call.cancel()

@@ -37,7 +37,7 @@ class Launcher:
     def __call__(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Task[Any]:
         if not callable(fn):
             check_callable(fn)
-        pool = service.current._pools.get(self._on) or service.pool_for(self._on)
+        pool = service.quick.get(self._on) or service.pool_for(self._on)
         frame = sys._getframe(1)
         site = frame.f_code, frame.f_lasti
         call: Call[Any] = Call(pool, fn, args, kwargs, snapshot(), self._options, site)
@@ -50,15 +50,23 @@ class Launcher:
         self,
         *,
         on: str | Pool = "thread",
+        device: object = None,
         timeout: float | None = None,
         priority: float = 0,
         name: str | None = None,
         on_cancel: OnCancel = "abandon",
+        retries: int = 0,
     ) -> Launcher:
         """A `launch` with these options. It can be kept and used any number of times."""
-        return Launcher(
-            on, Options(timeout=timeout, priority=priority, name=name, on_cancel=on_cancel)
+        options = Options(
+            device=device,
+            timeout=timeout,
+            priority=priority,
+            name=name,
+            on_cancel=on_cancel,
+            retries=retries,
         )
+        return Launcher(on, options)
 
 
 launch = Launcher("thread", DEFAULT)

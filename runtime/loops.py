@@ -7,7 +7,7 @@ from typing import Any, TypeVar, Unpack, overload
 
 from towline import service
 from towline.executors.call import name_of
-from towline.executors.options import check_callable
+from towline.executors.options import check_callable, check_plain
 from towline.executors.task import Task
 from towline.looping import NOTHING, Loop
 from towline.plans import LoopOptions, Plan
@@ -56,7 +56,7 @@ def parallel_reduce(
 ) -> Task[T]:
     """Combine `initial` and every `fn(item)`, in order. `combine` must be associative."""
     check_callable(fn)
-    check_callable(combine, "combine")
+    check_plain(combine, "combine")
     plan = Plan(options, LoopOptions, name_of(fn))
     return _begin(Loop(plan, options, fn, items, keep=True, combine=combine, initial=initial))
 

@@ -14,6 +14,8 @@ from towline.progress import ProgressOption
 
 class StreamOptions(TypedDict, total=False):
     on: str | Pool
+    device: object
+    retries: int
     timeout: float | None
     priority: float
     name: str | None
@@ -51,7 +53,14 @@ class Plan:
         self.whole = Options(
             timeout=given.get("timeout"), priority=priority, name=name, on_cancel=on_cancel
         )
+        device = given.get("device")
+        if device is not None:
+            from towline.guards.devices import index_of
+
+            device = index_of(device)
         self.part = Options(
+            device=device,
+            retries=given.get("retries", 0),
             timeout=self.item_timeout,
             from_start=self.item_timeout is not None,
             priority=priority,

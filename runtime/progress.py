@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
+from towline.executors.options import check_plain
+
 ProgressOption = bool | str | Callable[[int, int], object]
 
 
@@ -18,6 +20,8 @@ class Progress:
         self._callback = option if callable(option) else None
         if not isinstance(option, bool | str) and self._callback is None:
             raise TypeError(f"progress must be True, a label or fn(done, total), not {option!r}")
+        if self._callback:
+            check_plain(option, "progress")
         if option and self._callback is None:
             from tqdm import tqdm
 

@@ -6,7 +6,7 @@ import atexit
 import sys
 import threading
 from collections.abc import Awaitable, Callable, Iterable, Mapping
-from contextvars import Context
+from contextvars import Context, ContextVar
 from time import monotonic
 from types import TracebackType
 from typing import Any, Self, TypeVar, TypeVarTuple
@@ -16,14 +16,15 @@ from towline.executors.call import Call
 from towline.executors.here import here
 from towline.executors.options import Options, check_callable, seconds
 from towline.executors.pool import CLOSED, Pool, ShutDown, everywhere
-from towline.executors.task import Task, describe_site
+from towline.executors.task import Task, describe_site, report_unseen
 from towline.executors.threads import ThreadPool
+from towline.guards import carriers
 from towline.guards.errors import log
 
 T = TypeVar("T")
 Ts = TypeVarTuple("Ts")
 
-_BUILT_IN = ("thread", "process")
+_BUILT_IN = ("thread", "process", "cuda")
 _GRACE = 1.0  # seconds for cancelled work to end, before its worker is killed or left behind
 
 
@@ -59,9 +60,27 @@ class Runtime:
             from towline.executors.process.pool import ProcessPool
 
             pool = ProcessPool()
+        elif name == "cuda":
+            return self._make_cuda()
         else:
             known = ", ".join(map(repr, dict.fromkeys([*_BUILT_IN, *self._pools])))
             raise ValueError(f"unknown pool {name!r}: `on` must be a pool, or one of {known}")
+        return self._adopt(name, pool)
+
+    def _make_cuda(self) -> Pool:
+        from towline.executors.device import DevicePool
+
+        pool = DevicePool()
+
+        def forget() -> None:
+            if self._pools.get("cuda") is pool:
+                del self._pools["cuda"]
+            pool.shutdown(wait=False)
+
+        pool._driver.when_gone.append(forget)  # the next simulation has other devices
+        return self._adopt("cuda", pool)
+
+    def _adopt(self, name: str, pool: Pool) -> Pool:
         pool._label = name
         pool = self._pools.setdefault(name, pool)
         if self._draining:
@@ -94,6 +113,7 @@ class Runtime:
         self._claim()
         self._start()
         _make_current(self, True)
+        _enclosing.set((*_enclosing.get(), self))
         return self
 
     def __exit__(
@@ -102,7 +122,11 @@ class Runtime:
         error: BaseException | None,
         traceback: TracebackType | None,
     ) -> None:
+        self._leave_context()
         self._finish(_is_interrupt(error))
+
+    def _leave_context(self) -> None:
+        _enclosing.set(tuple(other for other in _enclosing.get() if other is not self))
 
     async def __aenter__(self) -> Self:
         self._claim()
@@ -112,6 +136,7 @@ class Runtime:
             await _off_loop(self._finish, True)
             raise
         _make_current(self, True)
+        _enclosing.set((*_enclosing.get(), self))
         return self
 
     async def __aexit__(
@@ -121,6 +146,7 @@ class Runtime:
         traceback: TracebackType | None,
     ) -> None:
         self._draining = True
+        self._leave_context()
         await _off_loop(self._finish, _is_interrupt(error))
 
 
@@ -186,22 +212,32 @@ _default = Runtime()
 _stack: list[Runtime] = []
 _stack_lock = threading.RLock()
 current = _default
+# While several are open, a launch inside one's block goes to that one. `quick` is then empty.
+_enclosing: ContextVar[tuple[Runtime, ...]] = ContextVar("towline.runtime", default=())
+carriers.stays_home.add(_enclosing)
+quick = current._pools
 exiting = False
 
 
 def _make_current(runtime: Runtime, entering: bool) -> None:
-    global current
+    global current, quick
     with _stack_lock:
         if entering:
             _stack.append(runtime)
         elif runtime in _stack:
             _stack.remove(runtime)
         current = _stack[-1] if _stack else _default
+        quick = current._pools if len(_stack) < 2 else {}
+
+
+def here_and_now() -> Runtime:
+    return next((runtime for runtime in reversed(_enclosing.get()) if runtime in _stack), current)
 
 
 def pool_for(on: str | Pool) -> Pool:
     if isinstance(on, str):
-        return current._pools.get(on) or current._make(on)
+        runtime = here_and_now()
+        return runtime._pools.get(on) or runtime._make(on)
     if not isinstance(on, Pool):
         raise TypeError(f"`on` must be a pool's name or one of towline's pools, not {on!r}")
     return on
@@ -218,10 +254,14 @@ def finish_late(task: Task[Any]) -> None:
 
 @atexit.register
 def _at_exit() -> None:
-    global _default, current, exiting
+    global _default, current, quick, exiting
     interrupted = isinstance(getattr(sys, "last_value", None), KeyboardInterrupt)
     current._draining = True
     try:
+        if not interrupted and hasattr(sys, "last_value"):  # after a traceback, it looks hung
+            left = sum(not task.done() for pool in everywhere for task in pool._unfinished())
+            if left:
+                log().warning("waiting for %d unfinished tasks; Ctrl-C cancels them", left)
         drain(
             lambda: [pool for pool in everywhere if not isinstance(pool, helpers.Helpers)],
             0 if interrupted else current._drain_timeout,
@@ -230,7 +270,8 @@ def _at_exit() -> None:
     finally:
         _stack.clear()
         current = _default = Runtime()
-        exiting = True
+        quick, exiting = current._pools, True
+        report_unseen()
 
 
 def run(main: Callable[[*Ts], Awaitable[T]], /, *args: *Ts) -> T:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import sys
 from collections.abc import AsyncIterable, Callable, Iterable, Iterator
 from contextvars import copy_context
+from time import monotonic
 from typing import Any, Generic, Self, TypeVar, Unpack
 
 from towline.executors import waiting
@@ -15,6 +16,7 @@ from towline.flow import Flow
 from towline.plans import Plan, StreamOptions
 
 T = TypeVar("T")
+_SLOW = 0.001  # seconds to read one item
 
 
 def stream(
@@ -48,6 +50,7 @@ class Stream(Generic[T]):
         self._reading: Iterator[Any] | None = None if hasattr(source, "__aiter__") else source
         self._window = window
         self._taken = 0
+        self._slow = False
         self._entered = False
         self._raised = False
         self._room = waiting.Signal()
@@ -67,12 +70,16 @@ class Stream(Generic[T]):
             raise RuntimeError("use `with stream(...) as results:`, so that its work is stopped")
         flow = self._flow
         while self._reading and self._has_room() and flow._state == RUNNING:
+            if self._slow and flow.out:  # results that are due must not wait for a slow source
+                return
+            began = monotonic()
             try:
                 item = next(self._reading)
             except Exception as error:
                 self._reading = None
                 flow.seal(None if isinstance(error, StopIteration) else error)
             else:
+                self._slow = monotonic() - began > _SLOW
                 flow.feed(item)
 
     async def _read_async(self) -> None:

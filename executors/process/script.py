@@ -149,7 +149,7 @@ def _update_one(name: str) -> None:
         if data and name not in space:
             raise TowlineError(
                 f"it uses the global {name!r}, which cannot be pickled ({data}); "
-                "create that in the pool's initializer instead"
+                "create that in the pool's initializer, or move it to an importable module"
             )
         return
     # A name that is here although it never came from the parent is the worker's own.

@@ -1,5 +1,6 @@
 """Snapshots, guards and carriers, within a process."""
 
+import asyncio
 import contextvars
 import threading
 import uuid
@@ -218,3 +219,28 @@ def test_registering_a_name_again_replaces_its_carrier():
     towline.keep_local(name)
     found = launch(lambda: [getattr(local, "value", None) for local in (old, new)]).result()
     assert found == [None, "here"]
+
+
+async def test_a_bound_coroutine_or_generator_runs_its_body_under_the_state():
+    async def later():
+        await asyncio.sleep(0)
+        return work.request.get()
+
+    def twice():
+        yield work.request.get()
+        yield work.request.get()
+
+    with work.bound(work.request, "then"):
+        bound, lazy, state = (
+            towline.propagate(later),
+            towline.propagate(twice),
+            towline.ThreadLocalState(),
+        )
+    with work.bound(work.request, "now"):
+        assert [await bound(), await state.run(later), *lazy()] == ["then"] * 4
+        assert work.request.get() == "now"
+
+
+def test_keep_local_refuses_a_misspelt_carrier():
+    with pytest.raises(ValueError, match="no carrier is named 'tennant'"):
+        towline.keep_local("tennant")

@@ -13,6 +13,16 @@ PUBLIC = [
     *["Runtime", "run", "ThreadPool", "ProcessPool"],
     *["ThreadLocalState", "ThreadLocalStateGuard", "propagate"],
     *["register_state", "keep_local", "explain"],
+    *["CUDAGuard", "OptionalCUDAGuard", "CUDAStreamGuard"],
+    *["current_device"],
+    *["isolate", "DebugInfoGuard"],
+    *["debug_info"],
+    *["include_keys", "exclude_keys"],
+    *["no_grad", "enable_grad", "inference_mode", "is_grad_enabled"],
+    *["DevicePool"],
+    *["ThreadDataRegistry"],
+    *["record_function", "add_callback"],
+    *["profile"],
     *["TowlineError", *ERRORS],
 ]
 HEAVY = {"numpy", "torch", "cupy", "llvmlite", "dask", "distributed"}

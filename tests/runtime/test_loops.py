@@ -323,3 +323,35 @@ def test_a_size_below_one_is_refused_at_the_call(loop, option, value):
 def test_items_that_are_not_iterable_are_refused_at_the_call():
     with pytest.raises(TypeError, match="iterable"):
         parallel_map(abs, 42)
+
+
+def fail_or_hang(gate, item):
+    if item:
+        gate.hold()
+    gate.reached()
+    raise ValueError("first")
+
+
+@pytest.mark.parametrize("limit", ["timeout", "item_timeout", "cancel"])
+def test_a_limit_still_ends_a_hung_item_after_another_has_failed(make_processes, gate, limit):
+    pool = make_processes(2, kill_after=0)
+    towline.Runtime({"warm": pool})._start()
+    options = {} if limit == "cancel" else {limit: 1.5}
+    task = towline.parallel_map(partial(fail_or_hang, gate), [0, 1], on=pool, grain=1, **options)
+    if limit == "cancel":
+        until(lambda: "stopping" in repr(task))
+        task.cancel()
+    with pytest.raises((ValueError, TimeoutError)):
+        task.result()
+    assert not gate.is_open()
+    assert "gave up" not in str(getattr(task.exception(), "__notes__", ""))
+
+
+def test_callbacks_that_nothing_would_await_are_refused():
+    async def add(a, b):
+        return a + b
+
+    with pytest.raises(TypeError, match="combine must be a plain function"):
+        towline.parallel_reduce(abs, [1, 2], add)
+    with pytest.raises(TypeError, match="progress must be a plain function"):
+        towline.parallel_for(abs, [1, 2], progress=add)

@@ -144,3 +144,29 @@ def test_a_forked_child_gets_its_own_runtime_and_spares_the_parents(script, kind
         print(os.waitpid(child, 0)[1], call({kind!r}, abs, -1))
     """)
     assert done.stdout == "0 1\n"
+
+
+async def test_overlapping_runtimes_each_get_the_work_of_their_own_block():
+    barrier = asyncio.Barrier(2)
+
+    async def use(name):
+        async with towline.Runtime({name: towline.ThreadPool(1)}) as runtime:
+            await barrier.wait()
+            await towline.launch.options(on=name)(int)
+            await towline.launch(int)
+            await barrier.wait()
+        return {pool: counts["done"] for pool, counts in runtime.stats().items()}
+
+    assert await asyncio.gather(use("a"), use("b")) == [
+        {"a": 1, "thread": 1},
+        {"b": 1, "thread": 1},
+    ]
+
+
+def test_an_unseen_error_that_is_still_held_at_exit_is_logged(script):
+    done = script("""
+        import towline
+        held = towline.launch(lambda: 1 / 0)
+    """)
+    assert "nobody looked" in done.stderr and "ZeroDivisionError" in done.stderr
+    assert "Exception ignored" not in done.stderr

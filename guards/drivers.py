@@ -1,0 +1,30 @@
+"""Which event loop, and which of its tasks, is running on this thread."""
+
+from __future__ import annotations
+
+import sys
+from typing import Any
+
+_modules = sys.modules
+
+
+def asyncio_loop() -> Any:
+    """The asyncio loop that is running the current task, or `None`."""
+    asyncio = _modules.get("asyncio")
+    if asyncio is None or ("trio" in _modules and in_trio()):  # trio may be a guest of asyncio
+        return None
+    return asyncio._get_running_loop()
+
+
+def in_trio() -> bool:
+    try:
+        return bool(_modules["trio"].lowlevel.in_trio_task())
+    except (KeyError, AttributeError):  # not imported, or not yet to the end
+        return False
+
+
+def current_driver() -> object:
+    """The asyncio or trio task that is running."""
+    if loop := asyncio_loop():
+        return _modules["asyncio"].current_task(loop)
+    return _modules["trio"].lowlevel.current_task() if in_trio() else None

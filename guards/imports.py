@@ -1,0 +1,50 @@
+"""Acting right after a module has been imported, on the thread that imported it."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Sequence
+from types import ModuleType
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from importlib.machinery import ModuleSpec
+
+
+class ImportWatcher:
+    """A finder for `sys.meta_path` that calls `then(name)` after each module that is `wanted`."""
+
+    def __init__(self, wanted: Callable[[str], bool], then: Callable[[str], object]) -> None:
+        self._wanted, self._then = wanted, then
+
+    def install(self) -> None:
+        sys.meta_path.insert(0, self)
+
+    def find_spec(
+        self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
+    ) -> ModuleSpec | None:
+        if not self._wanted(name):
+            return None
+        for finder in sys.meta_path[sys.meta_path.index(self) + 1 :]:
+            spec = finder.find_spec(name, path, target)
+            if spec is not None:
+                if spec.loader is not None:
+                    spec.loader = _Watched(spec, self._then)  # type: ignore[assignment]
+                return spec
+        return None
+
+
+class _Watched:
+    """Stands in for a module's loader until the module runs."""
+
+    def __init__(self, spec: ModuleSpec, then: Callable[[str], object]) -> None:
+        self._spec, self._then = spec, then
+        self._loader: Any = spec.loader
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._loader, name)
+
+    def exec_module(self, module: ModuleType) -> None:
+        module.__loader__ = self._spec.loader = self._loader
+        self._loader.exec_module(module)
+        self._then(self._spec.name)
