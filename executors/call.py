@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from towline.executors.here import GIVE_WAY, STOP, here
-from towline.executors.invoke import deliverable, invoke
+from towline.executors.invoke import deliverable, invoke, recorded
+from towline.executors.invoke import name_of as name_of
 from towline.executors.options import Options
 from towline.executors.task import QUEUED, RUNNING, Failure, Site, Task
+from towline.guards import record
 from towline.guards.errors import TaskCancelled
 from towline.guards.state import Snapshot
 
@@ -20,10 +23,11 @@ _UNFLAGGED = (0,)  # saves a list for each call; only a loop's chunk needs a fla
 _NO_STATE: Any = (None, ())
 
 
-def name_of(fn: object) -> str:
-    fn = getattr(fn, "func", fn)  # through `functools.partial`
-    name = getattr(fn, "__qualname__", None)
-    return name if isinstance(name, str) else type(fn).__qualname__
+@functools.cache
+def _helpers() -> type:
+    from towline.executors.helpers import Helpers  # not earlier, since that module imports this
+
+    return Helpers
 
 
 class Call(Task[T]):
@@ -33,6 +37,7 @@ class Call(Task[T]):
         "_fn",
         "_kwargs",
         "_late",
+        "_launch",
         "_on_stop",
         "_pool",
         "_reports",
@@ -62,6 +67,12 @@ class Call(Task[T]):
         self._on_stop: list[Callable[[], object]] | None = None
         self._reports: list[Any] | None = None  # a list, if the launcher wants early results
         self._ticket: Any = None  # the pool's own record of this call
+        if record.ceiling:
+            self._launch = record.here_and_now()
+
+    def _launched(self) -> tuple[int, int, str, float] | None:
+        """Where and when, if a record callback existed at the time."""
+        return getattr(self, "_launch", None)
 
     def _name(self) -> str:
         return self._options.name or name_of(self._fn)
@@ -73,12 +84,19 @@ class Call(Task[T]):
             if self._options.from_start:
                 self._start_clock()
             context, captured = self._snapshot
+            if record.ceiling and not self._is_chore():
+                parts = self._name(), self._launched(), self._fn, self._args, self._kwargs
+                return invoke(context, captured, recorded, parts, {})
             return invoke(context, captured, self._fn, self._args, self._kwargs)
         except BaseException as error:
             return self._failure(deliverable(error))
         finally:
             here.job = outer
             del self  # a traceback keeps this frame, and the cycle would delay the error's log
+
+    def _is_chore(self) -> bool:
+        """Whether this is towline's own work, which is no record."""
+        return isinstance(self._pool, _helpers())
 
     def _fail(self, error: BaseException) -> None:
         """End a call that could not be made."""

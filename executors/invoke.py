@@ -9,6 +9,7 @@ from types import CoroutineType
 from typing import Any
 
 from towline.executors.here import cancelled, here
+from towline.guards import record
 from towline.guards.carriers import Captured, apply_all, undo_all
 from towline.guards.errors import TaskCancelled
 
@@ -39,6 +40,31 @@ def _invoke_carrying(
         return run_coroutine(result) if type(result) is CoroutineType else result
     finally:
         undo_all(undos)
+
+
+def recorded(
+    name: str, launch: Any, fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> Any:
+    """What `invoke` is given in place of `fn` while callbacks exist: the task as a record."""
+    opened = record.begin(name, "task", launch)
+    if opened is None:
+        return fn(*args, **kwargs)
+    try:
+        result = fn(*args, **kwargs)
+        if type(result) is CoroutineType:
+            result = run_coroutine(result)
+    except BaseException as error:
+        record.end(opened, error)
+        del opened  # the traceback keeps this frame, and the cycle would delay the error's log
+        raise
+    record.end(opened)
+    return result
+
+
+def name_of(fn: object) -> str:
+    fn = getattr(fn, "func", fn)  # through `functools.partial`
+    name = getattr(fn, "__qualname__", None)
+    return name if isinstance(name, str) else type(fn).__qualname__
 
 
 def deliverable(error: BaseException) -> BaseException:

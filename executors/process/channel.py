@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 Message = tuple[Any, ...]
 
 # To the worker.
-RUN = 0  # (RUN, ticket, function, state, arguments, mode)
+RUN = 0  # (RUN, ticket, function, state, arguments, mode, what it needs to be recorded or None)
 SETUP = 1  # (SETUP, settings, initializer)
 KEEP = 2  # (KEEP, key, function): a loop's function, which later calls name by its key
 FORGET = 3  # (FORGET, key)
@@ -31,9 +31,11 @@ REPORT = 10  # (REPORT, ticket, kind, part of the result)
 READY = 11  # (READY,)
 UNFIT = 12  # (UNFIT, the initializer's error, as in FAILED)
 LEAVING = 13  # (LEAVING,)
-HOME = 14  # (HOME, ticket or 0, pickled errands for the parent)
+HOME = 14  # (HOME, ticket or 0, errands for the parent, each pickled)
 # Either way.
 RELEASED = 15  # (RELEASED, segments)
+# To the worker, between tasks.
+TOLD = 16  # (TOLD, a pickled function and its arguments)
 
 # Bits of a RUN's mode.
 ANNOUNCE = 1  # send STARTED

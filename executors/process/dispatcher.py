@@ -95,7 +95,7 @@ class Dispatcher:
                 if call._flag[0]:
                     worker.flag(ticket, call._flag[0])
                 wire = arguments or order.arguments
-                messages.append((RUN, ticket, function, order.state, wire, order.mode))
+                messages.append((RUN, ticket, function, order.state, wire, order.mode, order.brief))
             self._supervisor.write(worker, messages)
         except BaseException:  # Ctrl-C in a launching thread: the frame may be torn
             worker.kill_group()
@@ -140,7 +140,8 @@ class Dispatcher:
             self._send(worker, [call], arguments)
             return
         if arguments:
-            self._supervisor.write(worker, [(RUN, worker.void_ticket(), None, b"", arguments, 0)])
+            void = RUN, worker.void_ticket(), None, b"", arguments, 0, None
+            self._supervisor.write(worker, [void])
         call._end(error and call._failure(error))
         self.idle.append(worker)
 
@@ -212,7 +213,7 @@ class Dispatcher:
                 call._started = began
                 self._cost = policy.next_cost(self._cost, ended - began)
                 replied = True
-                if kind == PLAIN and not worker.homecomings:
+                if kind == PLAIN and not worker.courier.steps:
                     call._end(wire)
                 else:
                     self._deliver(worker, call, kind, wire)
@@ -244,9 +245,9 @@ class Dispatcher:
         # An error is unpickled now, to be counted and logged; a long pickle, to spare the loop.
         long = kind == PICKLED and type(wire) is not bytes and _pickle_size(wire) >= LARGE
         if kind == FAILED or long:
-            helpers.errands.do(lambda: call._end(reply.open()))
+            worker.courier.after(partial(helpers.errands.do, lambda: call._end(reply.open())))
         else:
-            call._end(reply)
+            worker.courier.after(partial(call._end, wire if kind == PLAIN else reply))
 
 
 def _pickle_size(cargo: Any) -> int:

@@ -15,14 +15,16 @@ import signal
 import struct
 import subprocess
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack
+from functools import partial
 from time import monotonic
 from typing import Any
 
 from towline.executors.call import Call
 from towline.executors.process import system
-from towline.executors.process.channel import FLAGS, TICKET, Channel
+from towline.executors.process.channel import FLAGS, TICKET, Channel, Message
+from towline.executors.process.homecoming import Courier
 
 # No names are bound, as this becomes the namespace of the user's script.
 _BOOT = (
@@ -41,7 +43,9 @@ class Life(enum.Enum):
 
 
 class Handle:
-    def __init__(self, index: int, env: Mapping[str, str]) -> None:
+    def __init__(
+        self, index: int, env: Mapping[str, str], write: Callable[[Handle, Message], object]
+    ) -> None:
         self.index = index
         self.life = Life.STARTING
         self.was_ready = False
@@ -51,7 +55,6 @@ class Handle:
         self.stalled = False  # in a long call, so nothing more is sent ahead to it
         self.kill_at: float | None = None
         self.trim_at: float | None = None
-        self.homecomings = 0  # errands of its that the courier has still to run
         self._next_ticket = 1
         self._flagged: set[int] = set()
         with ExitStack() as theirs, ExitStack() as ours:
@@ -83,6 +86,7 @@ class Handle:
             ours.pop_all()
         self.channel = Channel(our_socket, our_dock, blocking=False)
         self.exit_fd = system.exit_notifier(self.process.pid)
+        self.courier = Courier(self.process.pid, partial(write, self))
 
     def issue(self, calls: list[Call[Any]]) -> range:
         """Tickets for calls that are about to be sent."""

@@ -14,10 +14,11 @@ from types import BuiltinFunctionType, FunctionType, ModuleType
 from typing import Any
 
 from towline.executors.call import Call, name_of
-from towline.executors.process import codec, script
+from towline.executors.process import codec, recording, script
 from towline.executors.process.channel import ANNOUNCE, FAILED, PLAIN
 from towline.executors.process.codec import Parcel, is_plain
 from towline.executors.task import Deferred, Failure, describe_site
+from towline.guards import record
 from towline.guards.errors import TowlineError, describe, note
 from towline.guards.portable import Exported, Exporter, is_immutable
 from towline.guards.state import Snapshot
@@ -44,12 +45,13 @@ class SharedFunction:
 class Order:
     """A call, ready to be written to any worker."""
 
-    __slots__ = ("arguments", "crashes", "function", "mode", "parcel", "state")
+    __slots__ = ("arguments", "brief", "crashes", "function", "mode", "parcel", "state")
 
     def __init__(self, call: Call[Any], in_burst: bool) -> None:
         fn, args, kwargs = call._fn, call._args, call._kwargs
         self.crashes = 0
         self.mode = ANNOUNCE if call._options.from_start else 0
+        self.brief = recording.brief(call) if record.ceiling else None
         self.function: bytes | SharedFunction | None
         self.function = fn if type(fn) is SharedFunction else _fixed_function(fn)
         self.parcel: Parcel | None = None

@@ -8,6 +8,7 @@ import threading
 import weakref
 from collections.abc import Callable, Iterable, Mapping
 from functools import partial
+from time import monotonic
 from typing import Any
 
 from towline.executors.call import Call
@@ -20,6 +21,7 @@ from towline.executors.process.handle import Life
 from towline.executors.process.orders import Order, SharedFunction, open_part
 from towline.executors.process.supervisor import Supervisor
 from towline.executors.task import QUEUED
+from towline.guards import outbox
 from towline.guards.errors import TowlineError, WorkerCrashed, describe
 
 Environment = Mapping[str, str]
@@ -192,8 +194,11 @@ class ProcessPool(Pool):
             supervisor.request(partial(supervisor.review_at, 0))
 
     def _join(self, timeout: float | None) -> None:
-        if self._supervisor:
-            self._supervisor.thread.join()  # it kills the workers that are slow to leave
+        if supervisor := self._supervisor:
+            supervisor.thread.join()  # it kills the workers that are slow to leave
+            if outbox.sender() is None:  # an errand would be waiting for itself
+                deadline = None if timeout is None else monotonic() + timeout
+                self._changed.block_until(lambda: not supervisor.buried, deadline)
 
     def _worker_count(self) -> int:
         workers = self._supervisor.workers.copy() if self._supervisor else []

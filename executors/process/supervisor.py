@@ -25,7 +25,7 @@ from towline.executors.call import Call
 from towline.executors.here import here
 from towline.executors.pool import CLOSED
 from towline.executors.process import channel as words
-from towline.executors.process import codec, policy
+from towline.executors.process import policy
 from towline.executors.process.channel import Message
 from towline.executors.process.dispatcher import Dispatcher
 from towline.executors.process.handle import Handle, Life
@@ -47,6 +47,7 @@ class Supervisor:
     def __init__(self, pool: ProcessPool) -> None:
         self.pool = pool
         self.workers: list[Handle] = []
+        self.buried: set[Handle] = set()  # dead workers whose errands are still to run
         self.dispatcher = Dispatcher(self)
         self.lock = threading.Lock()
         self.holder = 0  # the thread that holds the lock
@@ -111,6 +112,9 @@ class Supervisor:
             self._helm_asked = True
         elif loop is None and helm is not None:  # the helm's loop may be what is about to block
             self.request(self._take_helm)
+
+    def _write_soon(self, worker: Handle, message: Message) -> None:
+        self.request(lambda: None if worker.life is Life.DEAD else self.write(worker, [message]))
 
     def _read_for_helm(self) -> None:
         self._helm_asked = True
@@ -231,7 +235,7 @@ class Supervisor:
             self._let_go(worker)
             self.dispatcher.recall(worker)
         elif message[0] == words.HOME:
-            helpers.errands.do(lambda: [fn(*args) for fn, args in codec.unpack(message[2])])
+            worker.courier.carry(message[2], worker.sent.get(message[1]))
 
     def _let_go(self, worker: Handle) -> None:
         if worker.life is Life.LEAVING:
@@ -327,7 +331,7 @@ class Supervisor:
     def _start_worker(self) -> None:
         index = min(set(range(self.pool._size)) - {worker.index for worker in self.workers})
         try:
-            worker = Handle(index, self.pool._environment(index))
+            worker = Handle(index, self.pool._environment(index), self._write_soon)
         except Exception as error:
             self._start_failed(describe(error), error)
             return
@@ -380,19 +384,26 @@ class Supervisor:
         self.warm += bool(started)
         if unstarted and not started and worker.process.returncode:
             # Perhaps it died of reading this call, which must not go round for ever.
-            self._after_crash(unstarted.pop(0), cause, _TRIES)
+            self._after_crash(worker, unstarted.pop(0), cause, _TRIES)
         self.dispatcher.requeue(unstarted)
         for call in started:
-            self._after_crash(call, cause, call._options.retries)
+            self._after_crash(worker, call, cause, call._options.retries)
+        self.buried.add(worker)
+        worker.courier.dismiss(partial(self._laid_to_rest, worker))
 
-    def _after_crash(self, call: Call[Any], cause: str, retries: int) -> None:
+    def _laid_to_rest(self, worker: Handle) -> None:
+        self.buried.discard(worker)
+        self.pool._changed.notify()
+
+    def _after_crash(self, worker: Handle, call: Call[Any], cause: str, retries: int) -> None:
         if call._state != RUNNING:
-            call._end(None)
+            worker.courier.after(partial(call._end, None))
         elif call._ticket.crashes < retries:
             call._ticket.crashes += 1
             self.dispatcher.requeue([call])
         else:
-            call._fail(WorkerCrashed(f"task {call._name()!r} was lost: {cause}"))
+            error = WorkerCrashed(f"task {call._name()!r} was lost: {cause}")
+            worker.courier.after(partial(call._fail, error))
 
     def close_descriptors(self) -> None:
         """When the pool has closed, or in a forked child."""

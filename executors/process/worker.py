@@ -5,6 +5,7 @@ Only the main thread reads. Any thread may write, under `_writing`.
 
 from __future__ import annotations
 
+import atexit
 import faulthandler
 import mmap
 import os
@@ -18,11 +19,11 @@ from time import monotonic
 from typing import Any
 
 from towline.executors.here import STOP, here
-from towline.executors.invoke import deliverable, invoke
+from towline.executors.invoke import deliverable, invoke, name_of, recorded
 from towline.executors.process import channel as words
-from towline.executors.process import codec, script, system
+from towline.executors.process import codec, recording, script, system
 from towline.executors.process.channel import FAILED, FLAGS, PICKLED, PLAIN, RUN, Channel, Message
-from towline.guards import carriers
+from towline.guards import carriers, outbox, record
 from towline.guards.arrival import Arrivals
 from towline.guards.errors import TowlineError, describe
 from towline.guards.state import Snapshot, again
@@ -60,7 +61,9 @@ class Job:
 
     def _report(self, value: Any) -> None:
         result, error = value
-        self._worker.send((words.REPORT, self._ticket, *self._worker.pack(result, error)))
+        report = words.REPORT, self._ticket, *self._worker.pack(result, error)
+        outbox.collect()  # the item now counts as done, even if the worker dies on the next
+        self._worker.send(report)
 
 
 class Worker:
@@ -72,6 +75,7 @@ class Worker:
         self._inbox: deque[Message] = deque()
         self._fixed: dict[bytes, Any] = {}  # functions that hold nothing mutable
         self._generation = 0
+        self._ticket = 0  # of the latest call
         self._shared: dict[int, list[Any]] = {}  # a loop's function: [wire, function once loaded]
         self._state_wire = b""
         self._state: tuple[Any, ...] = ()
@@ -118,10 +122,10 @@ class Worker:
         for message in self._channel.receive():
             kind = message[0]
             if kind == RUN:
-                _, ticket, function, state, arguments, mode = message
+                _, ticket, function, state, arguments, mode, brief = message
                 if type(function) is int or type(arguments) is tuple:
                     function = self._shared[function] if type(function) is int else function
-                    message = RUN, ticket, function, state, self._unload(arguments), mode
+                    message = RUN, ticket, function, state, self._unload(arguments), mode, brief
                 self._inbox.append(message)
             elif kind == words.KEEP:
                 self._shared[message[1]] = [self._unload(message[2]), None]
@@ -131,6 +135,9 @@ class Worker:
                 self._channel.open_dock().released(message[1])
             elif kind == words.TRIM:
                 self._channel.open_dock().forget()
+            elif kind == words.TOLD:
+                fn, args = pickle.loads(message[1])
+                fn(*args)
             elif kind == words.SETUP:
                 self._set_up(*message[1:])
             else:
@@ -151,6 +158,7 @@ class Worker:
         except BaseException as error:
             self.send((words.UNFIT, _pack_error(error)))
             raise EOFError from None
+        outbox.collect()
         self.send((words.READY,))
 
     # Running.
@@ -158,6 +166,7 @@ class Worker:
     def _run(self, ticket: int) -> None:
         began = monotonic()
         here.job = Job(self, ticket)
+        self._ticket = ticket
         try:
             kind, wire = self.pack(self._call(self._inbox.popleft()), None)
         except BaseException as error:
@@ -165,6 +174,8 @@ class Worker:
         here.job = None
         if os.getpid() != self._pid:  # the task forked, and the child has returned here too
             os._exit(0)
+        if outbox.collectors:
+            outbox.collect()
         try:
             sys.stdout.flush()
         except (AttributeError, OSError, ValueError):
@@ -178,9 +189,11 @@ class Worker:
             raise EOFError
 
     def _call(self, message: Message) -> Any:
-        _, ticket, function, state, arguments, mode = message
+        _, ticket, function, state, arguments, mode, brief = message
         del message
         self._enter(state)
+        # First, so that the globals which come with the function are the ones that stay.
+        hooks = brief and recording.load(brief[2], self._refuse)
         try:
             fn = self._function(function)
             if type(arguments) is list:
@@ -192,7 +205,14 @@ class Worker:
             raise TowlineError(
                 f"the function or an argument cannot be unpickled in the worker: {describe(error)}"
             ) from error
+        if hooks:
+            record.variable()  # its module brings state of its own, which the snapshot must see
         context, captured = self._snapshot()
+        if hooks:
+            record.adopt(context, hooks)
+        if record.ceiling:
+            name, launch = brief[:2] if brief else (name_of(fn), None)
+            fn, args, kwargs = recorded, [name, launch, fn, args, kwargs], _NO_KEYWORDS
         if mode & words.ANNOUNCE:
             self.send((words.STARTED, ticket))
         return invoke(context, captured, fn, args, kwargs)  # type: ignore[arg-type]
@@ -231,7 +251,7 @@ class Worker:
     def _refuse(self, name: str, reason: str) -> None:
         from towline.guards.portable import warn_once
 
-        self.send((words.HOME, 0, codec.dumps([(warn_once, (name, reason))])))
+        outbox.post(warn_once, name, reason, now=True)
 
     # Writing.
 
@@ -252,8 +272,22 @@ class Worker:
             return FAILED, _pack_error(error)
 
     def send(self, *messages: Message) -> None:
+        """Write `messages`, behind the errands that have been posted."""
         with self._writing:
-            self._channel.send([*messages])
+            if outbox.posted:
+                self._channel.send([(words.HOME, self._ticket, outbox.take()), *messages])
+            elif messages:
+                self._channel.send([*messages])
+
+    def flush(self) -> None:
+        try:
+            self.send()
+        except OSError:  # the parent has gone, and this process is about to
+            pass
+
+    def retire(self) -> None:
+        outbox.collect(retiring=True)
+        self.flush()
 
 
 def _pack_error(error: BaseException) -> tuple[str, str, bytes | str]:
@@ -283,6 +317,8 @@ def main() -> None:
     faulthandler.enable(page)
     codec.in_worker = True
     worker = here.worker = Worker(socket, dock, tickets, page)
+    outbox.connect(codec.dumps, worker.flush)
+    atexit.register(worker.retire)  # the first, so it runs last: after the subtasks have drained
     try:
         worker.serve()
     except (EOFError, ConnectionError):
