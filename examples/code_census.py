@@ -1,6 +1,9 @@
 """Parse every Python file in a folder on the process pool, from an async application.
 
-Usage: python examples/code_census.py [FOLDER]    (default: the standard library)
+The workers count through a registry, and are replaced every 50 tasks. The totals are then checked
+against a serial run's.
+
+Usage: python examples/code_census.py [FOLDER] [--retire-every TASKS]
 """
 
 import argparse
@@ -8,18 +11,19 @@ import ast
 import asyncio
 import contextlib
 import os
+import sys
 import sysconfig
 import time
 import uuid
 import warnings
 from collections import Counter
 from contextvars import ContextVar
-from functools import partial
 from pathlib import Path
 
 import towline
 
 request_id: ContextVar[str] = ContextVar("request_id", default="(none)")
+counts = towline.ThreadDataRegistry(Counter[str], name="census")
 
 KINDS = {
     "functions": ("FunctionDef", "AsyncFunctionDef"),
@@ -30,8 +34,8 @@ KINDS = {
 }
 
 
-def survey(path: Path) -> tuple[Counter[str], str, int]:
-    """Count what one file holds, and say for which request and in which process."""
+def survey(path: Path) -> Counter[str]:
+    """Count what one file holds."""
     source = path.read_bytes()
     with warnings.catch_warnings():
         # Bad escape sequences and the like are the parsed file's business.
@@ -39,17 +43,24 @@ def survey(path: Path) -> tuple[Counter[str], str, int]:
         warnings.simplefilter("ignore", DeprecationWarning)
         tree = ast.parse(source, filename=path.name)
     nodes = Counter(type(node).__name__ for node in ast.walk(tree))
-    counts = Counter(files=1, lines=len(source.splitlines()))
-    counts.update({kind: sum(nodes[name] for name in names) for kind, names in KINDS.items()})
-    return counts, request_id.get(), os.getpid()
+    found = Counter(files=1, lines=len(source.splitlines()))
+    found.update({kind: sum(nodes[name] for name in names) for kind, names in KINDS.items()})
+    return found
 
 
-def time_serial_run(paths: list[Path]) -> float:
+def tally(path: Path) -> tuple[str, int]:
+    """Add one file to the census, and say for which request and in which process."""
+    counts.add(survey(path))
+    return request_id.get(), os.getpid()
+
+
+def serial_run(paths: list[Path]) -> tuple[Counter[str], float]:
+    totals: Counter[str] = Counter()
     start = time.perf_counter()
     for path in paths:
         with contextlib.suppress(Exception):  # The parallel run has listed these.
-            survey(path)
-    return time.perf_counter() - start
+            totals.update(survey(path))
+    return totals, time.perf_counter() - start
 
 
 async def watch_loop(stalls: list[float]) -> None:
@@ -60,7 +71,7 @@ async def watch_loop(stalls: list[float]) -> None:
         stalls.append(time.perf_counter() - due)
 
 
-async def census(folder: Path, paths: list[Path]) -> None:
+async def census(folder: Path, paths: list[Path], retire_every: int) -> bool:
     request_id.set(f"req-{uuid.uuid4().hex[:8]}")
     print(f"Request {request_id.get()}: {len(paths):,} files in {folder}", flush=True)
     stalls = [0.0]
@@ -68,39 +79,46 @@ async def census(folder: Path, paths: list[Path]) -> None:
     await asyncio.sleep(0)  # Let the watcher start, so that it sees the launch too.
 
     start = time.perf_counter()
-    results = await towline.parallel_map(
-        survey, paths, on="process", progress=True, return_exceptions=True
-    )
-    parallel = time.perf_counter() - start
+    async with towline.Runtime({"process": towline.ProcessPool(max_tasks_per_worker=retire_every)}):
+        results = await towline.parallel_map(
+            tally, paths, on="process", progress=True, return_exceptions=True
+        )
+        parallel = time.perf_counter() - start
+        totals = counts.total()  # Exact as soon as the loop has been awaited.
     await asyncio.sleep(0.002)  # A stall is recorded only after it ends.
     watcher.cancel()
 
-    totals: Counter[str] = Counter()
-    requests, workers = set(), set()
+    requests, workers, skipped = set(), set(), 0
     for path, result in zip(paths, results, strict=True):
         if isinstance(result, BaseException):
             print(f"  skipped {path.relative_to(folder)}: {type(result).__name__}: {result}")
-            totals["skipped"] += 1
+            skipped += 1
         else:
-            counts, request, worker = result
-            totals += counts
+            request, worker = result
             requests.add(request)
             workers.add(worker)
 
     print("\nCensus")
-    for name in ("files", "lines", *KINDS, "skipped"):
+    for name in ("files", "lines", *KINDS):
         print(f"  {name:<10}{totals[name]:>12,}")
+    print(f"  {'skipped':<10}{skipped:>12,}")
     print(f"\nRequest id in {len(workers)} worker(s): {', '.join(requests) or 'no file parsed'}")
     print(f"Event loop's worst stall: {max(stalls) * 1000:.1f} ms")
     print("Timing a serial run...", flush=True)
-    serial = await towline.launch(time_serial_run, paths)
+    expected, serial = await towline.launch(serial_run, paths)
     print(f"Speed-up: {serial / parallel:.2f}x ({serial:.2f} s serial, {parallel:.2f} s parallel)")
+    print("The totals equal the serial run's." if totals == expected else f"Serial: {expected}")
+    return totals == expected
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description="Take a census of a folder's Python code.")
     parser.add_argument("folder", nargs="?", type=Path, help="default: the standard library")
-    named = parser.parse_args().folder
+    parser.add_argument("--retire-every", type=int, default=50, metavar="TASKS", help="default: 50")
+    options = parser.parse_args()
+    if options.retire_every < 1:
+        parser.error("--retire-every must be at least 1")
+    named = options.folder
     folder = named or Path(sysconfig.get_path("stdlib"))
     if not folder.is_dir():
         parser.error(f"{folder} {'is not a folder' if folder.exists() else 'does not exist'}")
@@ -111,7 +129,8 @@ def main() -> None:
         paths += [Path(parent, name) for name in names if name.endswith(".py")]
     if not paths:
         parser.error(f"{folder} holds no .py files")
-    towline.run(partial(census, folder, sorted(paths)))
+    if not towline.run(census, folder, sorted(paths), options.retire_every):
+        sys.exit("The totals differ from the serial run's.")
 
 
 if __name__ == "__main__":

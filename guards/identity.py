@@ -1,0 +1,196 @@
+"""One identity for a registry across processes.
+
+A registry that an import makes is known by its whereabouts, since every process makes its own. Any
+other is known by a token: a worker makes a twin when it first meets the token, and keeps the twin
+until the parent's registry has been collected.
+
+`_lock` guards the tables of tokens, and nothing is called under it.
+"""
+
+from __future__ import annotations
+
+import os
+import threading
+import weakref
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from towline.guards import ledger as ledgers
+from towline.guards import outbox, remittance, whereabouts
+from towline.guards.errors import TowlineError, describe, log
+from towline.guards.ledger import Ledger
+from towline.guards.whereabouts import Birth, Whereabouts
+
+Name = str | Whereabouts
+
+_by_token: weakref.WeakValueDictionary[str, Identity] = weakref.WeakValueDictionary()
+_of_ledger: weakref.WeakKeyDictionary[Ledger, weakref.ref[Identity]] = weakref.WeakKeyDictionary()
+_twins: dict[str, Any] = {}  # in a worker
+_guests: dict[outbox.Sender, set[str]] = {}  # in a parent: the registries that each worker knows
+_lock = threading.RLock()
+os.register_at_fork(
+    before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release
+)
+os.register_at_fork(after_in_child=_guests.clear)
+
+
+class Identity:
+    def __init__(self, registry: object, ledger: Ledger, born: Birth) -> None:
+        self.registry = weakref.ref(registry)
+        self.ledger = ledger
+        self.token = os.urandom(8).hex()
+        self.home: Name | None = None  # what the parent knows it by
+        self._born = born
+        self._where: Whereabouts | None = None
+        self._looked = self._published = self._warned = False
+        if outbox.is_away():
+            with _lock:
+                _of_ledger[ledger] = weakref.ref(self)
+            outbox.add_collector(_collect)
+
+    def reduce(self, make: Callable[..., Any], *recipe: Any) -> tuple[Any, ...]:
+        """How to pickle the registry. `make(*recipe)` makes a twin."""
+        registry = self.registry()
+        if self._born.importing:
+            if not (self._where and whereabouts.follow(self._where) is registry):
+                self._where = whereabouts.locate(registry, self._born)
+            if self._where:
+                return _imported, (self._where,)
+        self.publish()
+        return _twin, (self.token, make, recipe)
+
+    def publish(self) -> None:
+        with _lock:
+            if not self._published:
+                self._published = True
+                _by_token[self.token] = self
+                weakref.finalize(self, _collected, self.token).atexit = False
+
+    def send_home(self, retiring: bool) -> None:
+        if not (self.home or self._looked):
+            self._looked, self.home = True, whereabouts.locate(self.registry(), self._born)
+            if self._born.importing and not self.home:
+                self._warn(
+                    f"no global of module {self._born.importing!r} leads to it",
+                    "Keep it in one, or pass it to the task",
+                )
+        if self.home:
+            try:
+                post = partial(outbox.post, _receive, self.home, self.token)
+                remittance.remit(self.ledger, retiring, post)
+            except Exception as error:
+                # A value that another thread was changing goes with the next reply.
+                if retiring or "during iteration" not in str(error):
+                    self._warn(
+                        f"a value cannot be pickled ({describe(error)})",
+                        "If it is meant to stay there, make the registry with fold=False",
+                    )
+
+    def _warn(self, reason: str, remedy: str) -> None:
+        if not self._warned:
+            self._warned = True
+            outbox.post(_warn_once, self.ledger.label, reason, remedy)
+
+
+# In a worker.
+
+
+def _imported(where: Whereabouts) -> Any:
+    registry = whereabouts.follow(where)
+    if _identity(registry) is None:
+        path = ".".join(map(str, (where.holder, *where.path)))
+        raise TowlineError(f"importing {where.importing!r} here does not make the registry {path}")
+    return registry
+
+
+def _twin(token: str, make: Callable[..., Any], recipe: tuple[Any, ...]) -> Any:
+    with _lock:
+        known = _by_token.get(token)
+    if registry := known and known.registry():
+        return registry
+    registry = make(*recipe)
+    identity: Identity = registry._identity
+    if not outbox.is_away() and identity.ledger.folds:
+        raise TowlineError(
+            f"{identity.ledger.label} belongs to another process, which could not learn what is "
+            "added here. Only towline's workers can be given a registry; otherwise pass its total()"
+        )
+    identity.token = identity.home = token
+    identity._born = Birth((), None)
+    if (first := _twins.setdefault(token, registry)) is registry:
+        identity.publish()
+        if outbox.is_away():
+            outbox.post(_enrol, token)
+    return first
+
+
+def _release(token: str) -> None:
+    _twins.pop(token, None)
+
+
+def _collect(retiring: bool) -> None:
+    if not (ledgers.changed or retiring):
+        return
+    with _lock:
+        due = [(k, _of_ledger.get(k)) for k in (_of_ledger if retiring else ledgers.changed.copy())]
+    for ledger, reference in due:
+        ledgers.changed.pop(ledger, None)
+        identity = reference and reference()
+        if identity and ledger.folds and (not retiring or ledger.was_used()):
+            identity.send_home(retiring)
+
+
+# In the parent, as errands.
+
+_warned: set[tuple[str, str]] = set()
+
+
+def _warn_once(label: str, reason: str, remedy: str) -> None:
+    if (label, reason) not in _warned and len(_warned) < 1024:
+        _warned.add((label, reason))
+        log().warning("%s stays in its worker, and is not counted: %s. %s.", label, reason, remedy)
+
+
+def _identity(registry: object) -> Identity | None:
+    found = whereabouts.parts(registry).get("_identity")
+    return found if isinstance(found, Identity) else None
+
+
+def _enrol(name: Name) -> Identity | None:
+    """Note that the sender knows this registry."""
+    sender = outbox.sender()
+    assert sender is not None
+    if isinstance(name, str):
+        with _lock:
+            identity = _by_token.get(name)
+        if identity is None:
+            sender.tell(_release, name)
+    else:  # one that no import makes may well be the worker's alone
+        identity = _identity(_imported(name) if name.importing else whereabouts.follow(name))
+    if identity:
+        identity.publish()
+        _guests.setdefault(sender, set()).add(identity.token)
+        sender.on_leave(_farewell)
+    return identity
+
+
+def _receive(name: Name, source: str, statement: remittance.Statement) -> None:
+    sender = outbox.sender()
+    if sender and (identity := _enrol(name)):
+        remittance.receive(identity.ledger, sender, source, statement)
+
+
+def _farewell(sender: outbox.Sender) -> None:
+    for token in _guests.pop(sender, set()).copy():
+        with _lock:
+            identity = _by_token.get(token)
+        if identity:
+            remittance.close_account(identity.ledger, sender)
+
+
+def _collected(token: str) -> None:
+    for sender, tokens in _guests.copy().items():
+        if token in tokens:
+            tokens.discard(token)
+            sender.tell(_release, token)
