@@ -8,14 +8,14 @@ import sys
 import threading
 
 SIGKILL = 9  # `signal` is slow to import, and every worker would pay
+_MFD_CLOEXEC = 1
 LINUX = sys.platform == "linux"
 
 
 def memory_file(size: int) -> int:
     """A nameless file in memory. It is not under /dev/shm, so that mount's size is no limit."""
-    if LINUX:
-        fd = os.memfd_create("towline")
-    else:
+    fd = _memfd() if LINUX else None
+    if fd is None:
         import tempfile
 
         with tempfile.TemporaryFile() as file:
@@ -28,6 +28,21 @@ def memory_file(size: int) -> int:
     except BaseException:
         os.close(fd)
         raise
+    return fd
+
+
+def _memfd() -> int | None:
+    if hasattr(os, "memfd_create"):
+        return os.memfd_create("towline")
+    # A Python built against an old libc, as conda's are, lacks the call even where libc has it.
+    import ctypes
+
+    create = getattr(ctypes.CDLL(None, use_errno=True), "memfd_create", None)
+    if create is None:
+        return None
+    fd: int = create(b"towline", _MFD_CLOEXEC)
+    if fd < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
     return fd
 
 
