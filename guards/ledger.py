@@ -39,6 +39,7 @@ class Slot:
 
     __slots__ = (
         "added",
+        "bare",
         "due",
         "exposed",
         "lent",
@@ -55,6 +56,7 @@ class Slot:
         self.lock = threading.RLock()
         self.due = False  # the estate is waiting for this slot's thread
         self.quick = False  # `add` has nothing to do but `+=`
+        self.bare = False  # nor even to lock: the value is a number, and no worker has to send it
         self.exposed = False  # `get` has nothing to do but return the value
         self.lent = False  # users' code has had the value itself, at some time
         self.news = True  # it has changed since it was sent home
@@ -134,8 +136,9 @@ class Ledger:
         slot.value = self.fold(slot.value, x)
         if added is not None:
             slot.added = plus(added, slot.value[size:] if type(added) is list else x)
-        else:
-            slot.quick = self.fold is plus and not folding.counts_like_counter(slot.value)
+        elif self.fold is plus:
+            slot.bare = type(slot.value) in folding.NUMBERS and not outbox.is_away()
+            slot.quick = not (slot.bare or folding.counts_like_counter(slot.value))
 
     def expose(self, slot: Slot) -> None:
         """Users' code has the value itself, and may change it in any way."""
@@ -198,7 +201,7 @@ class Ledger:
 
     def _absorb(self, into: Slot, other: Slot) -> bool:
         with into.lock:
-            into.added, into.quick = None, False
+            into.added, into.quick, into.bare = None, False, False
             self._mark(into)
             try:
                 merge(self.fold, into, other)

@@ -72,8 +72,13 @@ class ThreadDataRegistry(Generic[T]):
             slot = None
         if slot is None:
             slot = self._ledger.join(self._local, self._ledger.factory())
+        # Two fast paths, which touch nothing shared. The first saves the lock, since a number is
+        # replaced in one store. The second saves two calls.
+        if slot.bare and (type(x) is int or type(x) is float):
+            slot.value += x
+            return
         with slot.lock:
-            if slot.quick:  # Fast path, which saves two calls and touches nothing shared.
+            if slot.quick:
                 slot.value += x
             else:
                 self._ledger.add(slot, x)
@@ -82,7 +87,7 @@ class ThreadDataRegistry(Generic[T]):
         """Replace this thread's value. What it has yet to inherit is kept."""
         slot = getattr(self._local, "slot", None) or self._ledger.join(self._local, x)
         with slot.lock:
-            slot.value, slot.quick = x, False
+            slot.value, slot.quick, slot.bare = x, False, False
             self._ledger.expose(slot)
 
     def refs(self) -> dict[threading.Thread, T]:
