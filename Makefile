@@ -3,13 +3,31 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 SOURCES := $(sort $(shell find runtime executors guards -name '*.py'))
 
-.PHONY: demo test lint bench link clean
+.PHONY: demo serve test test-gpu test-all lint bench link clean
 
 demo: link
 	$(BIN)/python examples/code_census.py $(if $(FOLDER),"$(FOLDER)")
 
+serve: $(VENV)/serve.stamp link
+	$(BIN)/python examples/embedding_server.py $(ARGS)
+
 test: lint
 	$(BIN)/pytest $(ARGS)
+
+# CUDA=13 for the other driver. Tests that need torch skip unless its CUDA build is installed.
+CUDA ?= 12
+test-gpu:
+	$(MAKE) VENV=.venv-gpu .venv-gpu/light.stamp link
+	.venv-gpu/bin/pip install -q "cupy-cuda$(CUDA)x[ctk]"
+	.venv-gpu/bin/pytest -m gpu $(ARGS)
+
+# The newest Python, with and without the GIL, from conda-forge.
+test-all: test test-on-python test-on-python-freethreading
+
+test-on-%:
+	[ -d .venv-conda-$* ] || micromamba create -q -y -p $(CURDIR)/.venv-conda-$* -c conda-forge $* pip
+	$(MAKE) PYTHON=.venv-conda-$*/bin/python VENV=.venv-$* .venv-$*/light.stamp link
+	.venv-$*/bin/pytest $(ARGS)
 
 lint: $(VENV)/test.stamp link
 	$(BIN)/ruff check .
