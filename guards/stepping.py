@@ -203,6 +203,9 @@ def _step_of(task: object) -> Step | None:
 
 
 def _open_midway(task: object) -> Step:
+    stale: Any = _thread.step
+    if stale and stale.unwatch and stale.task.done():  # it ended inside a guard
+        stale.close(save=False)
     step = Step(task)
     if values := held.get():
         step.base = {carrier: carrier.capture() for carrier in values}

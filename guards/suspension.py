@@ -43,6 +43,7 @@ if sys.version_info >= (3, 12):
         def __init__(self) -> None:
             self.by_frame: dict[FrameType, Callable[[], object]] = {}
 
+    _events = sys.monitoring.events
     _watches = _Watches()
     _lock = threading.Lock()
     _tools: list[int] = []
@@ -53,15 +54,18 @@ if sys.version_info >= (3, 12):
             if action:
                 action()
 
+    def _on_return(code: CodeType, offset: int, value: object) -> None:
+        if _watches.by_frame and _coroutine_frames() == [frame := sys._getframe(1)]:
+            _watches.by_frame.get(frame, int)()  # the task is ending inside its guard
+
     def _tool() -> int:
         with _lock:
             # 0, 1, 2 and 5 are set aside for debuggers, coverage, profilers and optimisers.
             for tool in () if _tools else (4, 3, 5):
                 if sys.monitoring.get_tool(tool) is None:
                     sys.monitoring.use_tool_id(tool, "towline")
-                    sys.monitoring.register_callback(
-                        tool, sys.monitoring.events.PY_YIELD, _on_yield
-                    )
+                    sys.monitoring.register_callback(tool, _events.PY_YIELD, _on_yield)
+                    sys.monitoring.register_callback(tool, _events.PY_RETURN, _on_return)
                     _tools.append(tool)
                     break
         if not _tools:
@@ -74,8 +78,11 @@ if sys.version_info >= (3, 12):
         frames, by_frame = _coroutine_frames(), _watches.by_frame
         outer = {frame: by_frame[frame] for frame in frames if frame in by_frame}
         for frame in frames:
-            # The event stays on: switching it makes the interpreter rebuild the code each time.
-            sys.monitoring.set_local_events(tool, frame.f_code, sys.monitoring.events.PY_YIELD)
+            # Events stay on: switching them makes the interpreter rebuild the code each time.
+            before = sys.monitoring.get_local_events(tool, frame.f_code)
+            events = before | _events.PY_YIELD | (_events.PY_RETURN if frame is frames[-1] else 0)
+            if events != before:
+                sys.monitoring.set_local_events(tool, frame.f_code, events)
             by_frame[frame] = action
 
         def unwatch() -> None:

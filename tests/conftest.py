@@ -12,6 +12,7 @@ import textwrap
 from pathlib import Path
 
 import pytest
+from support.cuda import gpu, gpus, sim  # noqa: F401
 from support.sync import Gate
 
 import towline

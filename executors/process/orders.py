@@ -18,7 +18,7 @@ from towline.executors.process import codec, recording, script
 from towline.executors.process.channel import ANNOUNCE, FAILED, PLAIN
 from towline.executors.process.codec import Parcel, is_plain
 from towline.executors.task import Deferred, Failure, describe_site
-from towline.guards import record
+from towline.guards import debug, record
 from towline.guards.errors import TowlineError, describe, note
 from towline.guards.portable import Exported, Exporter, is_immutable
 from towline.guards.state import Snapshot
@@ -201,7 +201,7 @@ def open_error(wire: tuple[str, str, bytes | str]) -> BaseException:
 class Reply(Deferred):
     """A pickled result or error. Whoever first asks for it unpickles it."""
 
-    __slots__ = ("_keep", "_kind", "_lock", "_origin", "_value", "_wire")
+    __slots__ = ("_info", "_keep", "_kind", "_lock", "_origin", "_value", "_wire")
 
     def __init__(self, call: Call[Any], kind: int, wire: Any) -> None:
         self._kind, self._wire = kind, wire
@@ -210,6 +210,7 @@ class Reply(Deferred):
         self._keep = order.parcel and order.parcel.classes
         self._lock = threading.RLock()
         self._value: object = self
+        self._info = debug.info_in(call._snapshot[0])
 
     def open(self) -> object:
         with self._lock:
@@ -219,6 +220,7 @@ class Reply(Deferred):
                     name, site = self._origin
                     name = name if isinstance(name, str) else name_of(name)
                     note(error, f"Task {name!r} was launched at {describe_site(site)}")
+                    debug.add_note(error, self._info)
                     value = Failure(error)
                 self._value, self._wire, self._keep = value, None, None
             return self._value

@@ -1,0 +1,51 @@
+"""Two requests on one event loop, each on its own GPU: with a plain switch, and with a guard."""
+
+import asyncio
+import contextlib
+
+import towline
+from towline.testing import simulated_devices
+
+
+@contextlib.contextmanager
+def two_devices():
+    """Yields what they are, and the driver's own `get` and `set`."""
+    try:
+        with towline.CUDAGuard(1):
+            pass
+    except towline.DeviceError:
+        with simulated_devices(2) as simulation:
+            yield "two simulated devices", simulation.current, simulation.set
+    else:
+        from cupy.cuda import runtime
+
+        yield "two real devices", runtime.getDevice, runtime.setDevice
+
+
+async def main():
+    with two_devices() as (kind, get_device, set_device):
+
+        @contextlib.contextmanager
+        def plain_switch(index):  # what `cupy.cuda.Device` and `torch.cuda.device` do
+            before = get_device()
+            set_device(index)
+            try:
+                yield
+            finally:
+                set_device(before)
+
+        async def request(switch, index):
+            with switch(index):
+                await asyncio.sleep(0)  # the other request runs here
+                return get_device()
+
+        print(f"On {kind}:")
+        for name, switch in [("plain switch", plain_switch), ("CUDAGuard", towline.CUDAGuard)]:
+            set_device(0)
+            got = await asyncio.gather(request(switch, 1), request(switch, 0))
+            verdict = "right" if (got, get_device()) == ([1, 0], 0) else "LEAKED"
+            print(f"  {name}: asked for [1, 0], ran on {got}, left on {get_device()}: {verdict}")
+
+
+if __name__ == "__main__":
+    asyncio.run(main())
