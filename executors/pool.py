@@ -10,10 +10,12 @@ import os
 import sys
 import threading
 import weakref
+from collections import OrderedDict
 from collections.abc import Callable, Iterable
 from concurrent.futures import Executor, Future
 from typing import Any, ParamSpec, TypeVar
 
+from towline.executors import homes
 from towline.executors.call import Call
 from towline.executors.future import CallFuture
 from towline.executors.here import here
@@ -74,6 +76,7 @@ class Pool(Executor):
         self._counts = {"done": 0, "failed": 0, "cancelled": 0, "rejected": 0}
         self._lock = threading.RLock()
         self._changed = Signal()
+        self._lines: dict[object, OrderedDict[Signal, None]] = {}  # each loop's callers of `ready`
 
     # What each kind of pool provides.
 
@@ -172,9 +175,28 @@ class Pool(Executor):
 
     async def ready(self) -> None:
         """Wait until the pool has room, so that a `launch` right after is not refused."""
-        await self._changed.until(lambda: self._has_room() or self._phase != OPEN)
+        if here.job is None and (self._lines or not self._has_room()):
+            await self._wait_in_line()
         if self._refuses(False):
             raise self._closed()
+
+    async def _wait_in_line(self) -> None:
+        """Only the first in line watches the pool, so a finished task wakes one caller, not all.
+
+        Each event loop has a line of its own, so that one that has stopped holds up no other.
+        """
+        home, turn, lines = homes.current(), Signal(), self._lines
+        line = lines.setdefault(home, OrderedDict())
+        line[turn] = None
+        try:
+            await turn.until(lambda: next(iter(line)) is turn)
+            await self._changed.until(lambda: self._has_room() or self._phase != OPEN)
+        finally:
+            del line[turn]
+            if line:
+                next(iter(line)).notify()
+            else:
+                del lines[home]
 
     def _retire(self, call: Call[Any], started: bool) -> None:
         outcome = call._outcome
@@ -230,7 +252,7 @@ class Pool(Executor):
             for call in self._calls.copy():
                 call._withdraw()
         if wait:
-            self._changed.block_until(self._is_empty)
+            homes.stalls(self._changed.block_until)(self._is_empty)
         self._close_when_empty()
         if wait:
             self._join(None)

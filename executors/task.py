@@ -23,6 +23,8 @@ from typing import Any, Generic, Self, TypeVar
 
 from towline.executors import waiting
 from towline.executors.here import here
+from towline.executors.homes import current as current_home
+from towline.executors.homes import patron, stalls
 from towline.executors.options import Options, check_callable, seconds
 from towline.executors.timers import Timer, after
 from towline.executors.waiting import Wake
@@ -111,6 +113,7 @@ class Task(Generic[T]):
         "__weakref__",
         "_born",
         "_drivers",
+        "_home",
         "_options",
         "_outcome",
         "_parent",
@@ -130,7 +133,8 @@ class Task(Generic[T]):
         self._waiters: list[Wake] = []
         self._drivers: dict[object, Generator[Any, Any, T]] | None = None
         self._timer: Timer | None = None
-        self._parent = here.job
+        self._parent = parent = here.job
+        self._home: Any = (parent and getattr(parent, "_home", None)) or current_home()
         self._born = monotonic()
 
     # What kinds of task differ in.
@@ -279,9 +283,15 @@ class Task(Generic[T]):
         job = here.job
         return job._when_stopped(self.cancel) if job is not None and job is self._parent else None
 
+    def _tell_patron(self) -> None:
+        """A task's own children are left to that task, which may want to clean up with them."""
+        if (waiter := patron.get()) and here.job is None:
+            waiter.waits_for(self)
+
     def _block(self, timeout: float | None) -> None:
         timeout = seconds("timeout", timeout)
         unfollow = self._follow_parent()
+        self._tell_patron()
         here.blocked += 1
         try:
             if here.worker and timeout is None and self._options.timeout is None:
@@ -293,6 +303,7 @@ class Task(Generic[T]):
             if unfollow:
                 unfollow()
 
+    @stalls
     def _sleep(self, timeout: float | None) -> bool:
         self._about_to_wait(None)
         return waiting.block(self._subscribe, self._unsubscribe, timeout)
@@ -320,6 +331,8 @@ class Task(Generic[T]):
 
     def _promise(self) -> Any:
         """Fast path, which saves three generators: an asyncio future, if no worker is waiting."""
+        if patron.get():
+            self._tell_patron()
         loop = waiting.asyncio_loop()
         if loop is None or here.worker:
             return None

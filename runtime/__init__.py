@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from towline.executors.process.shared import shared_array
     from towline.executors.task import Task
     from towline.executors.threads import ThreadPool
+    from towline.executors.visits import on_loop
     from towline.explaining import explain
     from towline.guards.carriers import register_state
     from towline.guards.cuda import CUDAGuard, CUDAStreamGuard, OptionalCUDAGuard
@@ -75,6 +76,7 @@ __all__ = [
     "keep_local",
     "launch",
     "no_grad",
+    "on_loop",
     "parallel_for",
     "parallel_map",
     "parallel_reduce",
@@ -94,6 +96,7 @@ _HOMES = {
     ".executors.process.shared": "shared_array",
     ".executors.task": "Task",
     ".executors.threads": "ThreadPool",
+    ".executors.visits": "on_loop",
     ".explaining": "explain",
     ".guards.carriers": "register_state",
     ".guards.cuda": "CUDAGuard CUDAStreamGuard OptionalCUDAGuard",

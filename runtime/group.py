@@ -54,6 +54,8 @@ class Group(Task[T]):
         self._pool._join_group(self)
         self._claim()
         self._start_clock()
+        if self._waiters:  # a stream, whose consumer waits for it from the start
+            self._tell_patron()
         self._step(lambda: None)
 
     def _step(self, action: Callable[[], object]) -> None:
@@ -90,7 +92,7 @@ class Group(Task[T]):
         reports: bool = False,
     ) -> None:
         call: Call[Any] = Call(pool, fn, args, kwargs, again(self._snapshot), options, self._site)
-        call._flag = [0]
+        call._flag, call._home = [0], self._home
         if reports:
             call._reports = []
         pool._submit(call, admitted=True)

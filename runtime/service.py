@@ -11,15 +11,16 @@ from time import monotonic
 from types import TracebackType
 from typing import Any, Self, TypeVar, TypeVarTuple
 
-from towline.executors import helpers
+from towline.executors import helpers, homes
 from towline.executors.call import Call
 from towline.executors.here import here
 from towline.executors.options import Options, check_callable, seconds
 from towline.executors.pool import CLOSED, Pool, ShutDown, everywhere
-from towline.executors.task import Task, describe_site, report_unseen
+from towline.executors.task import Task, report_unseen
 from towline.executors.threads import ThreadPool
 from towline.guards import carriers
 from towline.guards.errors import log
+from towline.inspection import TaskInfo, roll_call, survey
 
 T = TypeVar("T")
 Ts = TypeVarTuple("Ts")
@@ -44,10 +45,22 @@ class Runtime:
         self._drain_timeout = seconds("drain_timeout", drain_timeout)
         self._entered = False
         self._draining = False
+        self._on_pool: tuple[Callable[[Pool], object], ...] = ()
 
     def stats(self) -> dict[str, dict[str, int]]:
         """For each pool, counts of its workers and of its tasks in each state."""
         return {name: pool._stats() for name, pool in self._pools.copy().items()}
+
+    def tasks(self) -> list[TaskInfo]:
+        """The unfinished tasks, oldest first: name, pool, state, age, site and debug info."""
+        return survey(self._pools.copy().values())
+
+    def _for_each_pool(self, action: Callable[[Pool], object]) -> None:
+        """Call `action`, at least once, on every pool that this runtime has or goes on to make."""
+        if action not in self._on_pool:
+            self._on_pool += (action,)
+        for pool in self._pools.copy().values():
+            action(pool)
 
     def _make(self, name: object) -> Pool:
         """A built-in pool that the user did not provide."""
@@ -83,6 +96,8 @@ class Runtime:
     def _adopt(self, name: str, pool: Pool) -> Pool:
         pool._label = name
         pool = self._pools.setdefault(name, pool)
+        for action in self._on_pool:
+            action(pool)
         if self._draining:
             pool._drain()
         return pool
@@ -94,7 +109,7 @@ class Runtime:
                     raise pool._closed()
                 pool._start()
         except BaseException:
-            drain(self._pools.values, 0)
+            drain(self._pools.values, 0, quietly=True)
             raise
 
     def _claim(self) -> None:
@@ -105,7 +120,7 @@ class Runtime:
     def _finish(self, hurry: bool) -> None:
         self._draining = True
         try:
-            drain(self._pools.values, 0 if hurry else self._drain_timeout)
+            drain(self._pools.values, 0 if hurry else self._drain_timeout, quietly=hurry)
         finally:
             _make_current(self, False)
 
@@ -171,26 +186,41 @@ def _off_loop(fn: Callable[..., None], *args: object) -> Task[None]:
     return call
 
 
-def drain(pools: Callable[[], Iterable[Pool]], timeout: float | None) -> None:
+@homes.stalls
+def drain(pools: Callable[[], Iterable[Pool]], timeout: float | None, quietly: bool) -> None:
     """Stop admission, wait for the work that got in, cancel what is left, and stop the workers."""
     try:
         for pool in list(pools()):
             pool._drain()
         _wait_for(pools, timeout, lambda pool: all(task.done() for task in pool._unfinished()))
     finally:
-        left = [task for pool in list(pools()) for task in pool._unfinished() if not task.done()]
-        if left and timeout != 0:
-            names = [f"{task._name()!r} from {describe_site(task._site)}" for task in left[:20]]
-            log().warning("shutdown cancelled %d unfinished tasks: %s", len(left), "; ".join(names))
-        for task in reversed(left):  # the queued ones first, so that none starts in between
-            task.cancel()
         try:
+            left = [] if quietly else survey(list(pools()))
+            _cancel_all(pools)
+            if left := [info for info in left if info.state != "stopping"]:
+                text = "shutdown cancelled %d unfinished tasks:\n%s"
+                log().warning(text, len(left), roll_call(left))
             _wait_for(pools, _GRACE, Pool._is_empty)
         finally:
             for pool in list(pools()):
                 pool._close()
+            _cancel_all(pools)  # subtasks launched since, which no worker would ever take
+            deaf = [] if quietly else survey(list(pools()))
             for pool in list(pools()):
                 pool._join(_GRACE if pool._is_empty() else 0)
+            if deaf:
+                log().warning(
+                    "shutdown gave up on %d tasks that went on running after their cancellation; "
+                    "have long work call towline.checkpoint():\n%s",
+                    len(deaf),
+                    roll_call(deaf),
+                )
+
+
+def _cancel_all(pools: Callable[[], Iterable[Pool]]) -> None:
+    left = [task for pool in list(pools()) for task in pool._unfinished() if not task.done()]
+    for task in reversed(left):  # the queued ones first, so that none starts in between
+        task.cancel()
 
 
 def _wait_for(
@@ -265,6 +295,7 @@ def _at_exit() -> None:
         drain(
             lambda: [pool for pool in everywhere if not isinstance(pool, helpers.Helpers)],
             0 if interrupted else current._drain_timeout,
+            quietly=interrupted,
         )
         helpers.errands._changed.block_until(helpers.errands._is_empty, monotonic() + _GRACE)
     finally:

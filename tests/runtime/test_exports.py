@@ -23,6 +23,7 @@ PUBLIC = [
     *["ThreadDataRegistry"],
     *["record_function", "add_callback"],
     *["profile"],
+    *["on_loop"],
     *["TowlineError", *ERRORS],
 ]
 HEAVY = {"numpy", "torch", "cupy", "llvmlite", "dask", "distributed"}

@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+from concurrent.futures import ThreadPoolExecutor
 
 import anyio
 import pytest
@@ -170,3 +171,117 @@ def test_an_unseen_error_that_is_still_held_at_exit_is_logged(script):
     """)
     assert "nobody looked" in done.stderr and "ZeroDivisionError" in done.stderr
     assert "Exception ignored" not in done.stderr
+
+
+def test_ready_lets_callers_in_by_turns_and_none_is_refused(run, make_pool):
+    pool, order = make_pool(1, max_queued=1), []
+
+    async def caller(number, task_status):
+        task_status.started()
+        await pool.ready()
+        order.append(number)
+        await launch.options(on=pool)(int)
+
+    async def main():
+        async with anyio.create_task_group() as group:
+            for number in range(50):
+                await group.start(caller, number)
+
+    run(main)
+    assert sorted(order) == list(range(50)) and not pool._lines
+
+
+async def test_ready_survives_a_caller_that_gives_up_and_ends_with_the_pool(make_pool, gate):
+    pool = make_pool(1, max_queued=0)
+    launch.options(on=pool)(gate.hold)
+    first, *rest = [asyncio.create_task(pool.ready()) for _ in range(3)]
+    await asyncio.sleep(0)
+    first.cancel()
+    pool.shutdown(wait=False)
+    errors = await asyncio.gather(*rest, return_exceptions=True)
+    assert [isinstance(error, RuntimeClosed) for error in errors] == [True, True]
+
+
+def test_a_task_need_not_wait_for_the_room_that_it_takes_itself(pool_factory):
+    pool = pool_factory("thread", 1, max_queued=0)
+    assert launch.options(on=pool, timeout=PATIENCE)(pool.ready).result() is None
+
+
+def test_a_high_priority_task_overtakes_a_loop_at_its_next_chunk(make_pool, gate):
+    pool = make_pool(1)
+    loop = towline.parallel_for(gate.hold, range(10), on=pool, grain=1, concurrency=4)
+    gate.reached()
+    urgent = launch.options(on=pool, priority=1)(gate.mark, "urgent")
+    until(lambda: pool._stats()["queued"] == 4)
+    gate.open()
+    loop.result(), urgent.result()
+    assert gate.marks.index("urgent") == 1
+
+
+def test_two_loops_share_a_pool(make_pool, gate):
+    pool = make_pool(1)
+    loops = [towline.parallel_for(gate.hold, [name] * 40, on=pool, grain=1) for name in "ab"]
+    gate.open()
+    for loop in loops:
+        loop.result()
+    assert 15 <= gate.marks[:40].count("a") <= 25
+
+
+def test_a_drain_admits_subtasks_and_nothing_else(kind, make_pool, gate):
+    def parent():
+        gate.hold()
+        return work.call(kind, abs, -1)
+
+    def outsider():
+        until(lambda: pool._phase)
+        with pytest.raises(RuntimeClosed):
+            work.call(pool, int)
+        gate.open()
+
+    pool = make_pool(1)
+    with ThreadPoolExecutor(1) as outside, Runtime({kind: pool}):
+        task, refused = launch.options(on=kind)(parent), outside.submit(outsider)
+    assert (task.result(0), refused.result()) == (1, None)
+
+
+@pytest.mark.parametrize("timeout", [0, 0.01])
+def test_shutdown_names_what_was_still_running_first(make_pool, gate, caplog, timeout):
+    with Runtime({"p": make_pool(1)}, drain_timeout=timeout), towline.DebugInfoGuard(request="r1"):
+        launch.options(on="p", name="slow")(work.until_cancelled, gate)
+        gate.reached()
+        for _ in range(30):
+            launch.options(on="p")(int)
+    head, first, *_, last = caplog.messages[0].splitlines()
+    assert "cancelled 31 " in head and "11 more" in last
+    assert all(part in first for part in ("'slow', running on 'p'", __file__, "request='r1'"))
+
+
+def test_shutdown_names_a_deaf_task_and_ends_the_subtasks_that_it_went_on_to_launch(gate, caplog):
+    def deaf():
+        work.until_cancelled(gate)
+        late.append(launch.options(on="p")(int))
+        gate.hold()
+
+    late = []
+    with Runtime({"p": ThreadPool(1)}, drain_timeout=0):
+        launch.options(on="p", name="deaf")(deaf)
+        gate.reached()
+    assert "'deaf', stopping" in caplog.messages[-1] and late[0].cancelled()
+
+
+def test_tasks_lists_unfinished_work_with_a_loop_as_one(make_pool, gate):
+    with Runtime({"p": make_pool(1)}) as runtime:
+        with towline.DebugInfoGuard(request="r1"):
+            launch.options(on="p", name="first")(gate.hold)
+        gate.reached()
+        launch.options(on="p")(int)
+        towline.parallel_for(abs, range(9), on="p", concurrency=3)
+        tasks = runtime.tasks()
+        gate.open()
+    assert [(t.name, t.pool, t.state, dict(t.debug_info)) for t in tasks] == [
+        ("first", "p", "running", {"request": "r1"}),
+        ("int", "p", "queued", {}),
+        ("abs", "p", "running", {}),
+    ]
+    assert all(t.site.startswith(__file__) for t in tasks) and tasks[0].age > tasks[1].age
+    assert runtime.tasks() == []

@@ -1,0 +1,167 @@
+"""Showing a runtime to Prometheus, and its tasks to OpenTelemetry.
+
+Process workers import this module for the span hooks, so both libraries load only when used.
+"""
+
+from __future__ import annotations
+
+import importlib
+import threading
+from bisect import bisect_left
+from collections.abc import Iterator
+from itertools import accumulate
+from time import monotonic
+from typing import TYPE_CHECKING, Any
+
+from towline.guards.record import CallbackHandle, Record, add_callback
+
+if TYPE_CHECKING:
+    from towline.executors.call import Call
+    from towline.executors.pool import Pool
+    from towline.service import Runtime
+
+__all__ = ["PrometheusCollector", "trace_tasks"]
+
+_BOUNDS = (*(float(f"{m}e{e}") for e in range(-4, 2) for m in (1, 2.5, 5)), 100.0)  # seconds
+_OUTCOMES = ("done", "failed", "cancelled", "rejected")
+_GAUGES = {
+    "workers": "Workers that are alive.",
+    "max_workers": "The most tasks that run at once.",
+    "queued": "Tasks that wait for a worker.",
+    "running": "Tasks that hold a worker.",
+}
+
+
+def _require(module: str, feature: str) -> None:
+    try:
+        importlib.import_module(module)
+    except ImportError as error:
+        raise ImportError(f"{feature} needs {module}: install towline's `metrics` extra") from error
+
+
+class _Histogram:
+    def __init__(self) -> None:
+        self._counts = [0] * (len(_BOUNDS) + 1)
+        self._sum = 0.0
+
+    def add(self, seconds: float) -> None:
+        seconds = max(seconds, 0.0)
+        self._counts[bisect_left(_BOUNDS, seconds)] += 1
+        self._sum += seconds
+
+    def read(self) -> tuple[list[tuple[str, int]], float]:
+        edges = [*map(str, _BOUNDS), "+Inf"]
+        return list(zip(edges, accumulate(self._counts), strict=True)), self._sum
+
+
+class _Timings:
+    """A pool's observer. It uses the pool's lock, which a forked child gets afresh."""
+
+    def __init__(self) -> None:
+        self.wait, self.run = _Histogram(), _Histogram()
+
+    def __call__(self, call: Call[Any]) -> None:
+        if started := call._started:
+            now = monotonic()
+            with call._pool._lock:
+                self.wait.add(started - call._born)
+                self.run.add(now - started)
+
+
+def _timings_of(pool: Pool) -> _Timings:
+    with pool._lock:
+        for observer in pool._observers:
+            if isinstance(observer, _Timings):
+                return observer
+        timings = _Timings()
+        pool._observers += (timings,)
+        return timings
+
+
+class PrometheusCollector:
+    """A runtime's counts and timings, for a `prometheus_client` registry. Timing starts now."""
+
+    def __init__(self, runtime: Runtime) -> None:
+        from towline.service import Runtime
+
+        if not isinstance(runtime, Runtime):
+            raise TypeError(f"PrometheusCollector needs a towline.Runtime, not {runtime!r}")
+        _require("prometheus_client", "PrometheusCollector")
+        self._runtime = runtime
+        runtime._for_each_pool(_timings_of)
+
+    def collect(self) -> Iterator[Any]:
+        from prometheus_client import core
+
+        tasks = core.CounterMetricFamily(
+            "towline_tasks", "Tasks that have ended, or were refused.", labels=["pool", "outcome"]
+        )
+        waits = core.HistogramMetricFamily(
+            "towline_queue_wait_seconds", "From a task's launch to its start.", labels=["pool"]
+        )
+        runs = core.HistogramMetricFamily(
+            "towline_run_seconds", "From a task's start to its end.", labels=["pool"]
+        )
+
+        def gauge(key: str) -> Any:
+            text = _GAUGES.get(key, f"{key!r} in the pool's stats.")
+            return core.GaugeMetricFamily(f"towline_{key}", text, labels=["pool"])
+
+        gauges = {key: gauge(key) for key in _GAUGES}
+        for name, pool in self._runtime._pools.copy().items():
+            for key, value in pool._stats().items():
+                if key in _OUTCOMES:
+                    tasks.add_metric([name, key], value)
+                else:
+                    gauges.setdefault(key, gauge(key)).add_metric([name], value)
+            timings = _timings_of(pool)
+            with pool._lock:
+                waited, ran = timings.wait.read(), timings.run.read()
+            waits.add_metric([name], *waited)
+            runs.add_metric([name], *ran)
+        yield from (*gauges.values(), tasks, waits, runs)
+
+
+_switch = threading.Lock()
+_tracing: CallbackHandle | None = None
+_spans: dict[Record, tuple[Any, Any]] = {}
+
+
+def trace_tasks(enabled: bool = True) -> None:
+    """Give every task an OpenTelemetry span, as a child of the span that launched it."""
+    global _tracing
+    if not isinstance(enabled, bool):
+        raise TypeError(f"trace_tasks takes True or False, not {enabled!r}")
+    with _switch:
+        if enabled and _tracing is None:
+            _require("opentelemetry.trace", "trace_tasks")
+            _tracing = add_callback(_start_span, _end_span)
+        elif _tracing and not enabled:
+            _tracing.remove()
+            _tracing = None
+
+
+def _start_span(record: Record) -> None:
+    if record.kind != "task":
+        return
+    from opentelemetry import context, trace
+
+    span = trace.get_tracer("towline").start_span(record.name)
+    if record.launch:
+        span.set_attribute("towline.queue_wait", max(record.began - record.launch.time, 0.0))
+    _spans[record] = span, context.attach(trace.set_span_in_context(span))
+
+
+def _end_span(record: Record) -> None:
+    if record.kind != "task":
+        return
+    from opentelemetry import context, trace
+
+    span, token = _spans.pop(record)
+    context.detach(token)
+    try:
+        if record.error is not None:
+            span.set_status(trace.StatusCode.ERROR, type(record.error).__name__)
+            span.record_exception(record.error)
+    finally:
+        span.end()
