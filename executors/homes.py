@@ -6,18 +6,21 @@ A home is an asyncio loop or a trio token. Only a loop's own thread changes its 
 from __future__ import annotations
 
 import functools
+import os
 import sys
 from collections.abc import Callable, Coroutine
 from contextvars import Context, ContextVar
 from typing import Any, ParamSpec, Protocol, TypeVar
 
 from towline.guards import carriers
-from towline.guards.drivers import in_trio
+from towline.guards.drivers import asyncio_loop, in_trio
 
 P = ParamSpec("P")
 T = TypeVar("T")
 _modules = sys.modules
 _stalled: set[object] = set()
+_UNKNOWN: tuple[object, Any] = None, None
+_latest = _UNKNOWN
 
 
 class Patron(Protocol):
@@ -31,22 +34,29 @@ patron: ContextVar[Patron | None] = ContextVar("towline.patron", default=None)
 carriers.stays_home.add(patron)
 
 
-def _running_loop() -> Any:
-    """Stands in for asyncio's own function until the application imports it."""
-    global _running_loop
-    found = getattr(_modules.get("_asyncio"), "_get_running_loop", None)
-    if found is None:
-        return None
-    _running_loop = found
-    return found()
-
-
 def current() -> Any:
     """The home that is running on this thread, if any."""
-    loop = _running_loop()
-    if loop is not None or "trio" not in _modules:
-        return loop
-    return _modules["trio"].lowlevel.current_trio_token() if in_trio() else None
+    global _latest
+    # Fast path, which saves the system call in Python 3.11's `get_running_loop`: for the length of
+    # each run, a loop gives its thread a new hook for async generators.
+    hook = sys.get_asyncgen_hooks()[0]
+    if hook is None:
+        return None
+    known, home = _latest
+    if hook is known:
+        return home
+    home = asyncio_loop() or (_modules["trio"].lowlevel.current_trio_token() if in_trio() else None)
+    if home:
+        _latest = hook, home
+    return home
+
+
+def _after_fork() -> None:
+    global _latest
+    _latest = _UNKNOWN
+
+
+os.register_at_fork(after_in_child=_after_fork)
 
 
 def stalls(fn: Callable[P, T]) -> Callable[P, T]:

@@ -38,7 +38,7 @@ def on_loop(fn: Callable[[*Ts], Coroutine[Any, Any, T]], /, *args: *Ts) -> T: ..
 def on_loop(fn: Callable[[*Ts], T], /, *args: *Ts) -> T: ...
 
 
-def on_loop(fn: Any, /, *args: Any) -> Any:
+def on_loop(fn: Callable[[*Ts], Any], /, *args: *Ts) -> Any:
     """In a thread task: run `fn(*args)` on the loop that launched it, and return the result."""
     check_callable(fn)
     home = getattr(here.job, "_home", None)

@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 import os
+import random
 import re
+from contextvars import Token
+from typing import Any
 
 from towline import service
 from towline.exchange import Exchange
-from towline.executors.homes import patron
+from towline.executors import homes
 from towline.executors.options import check_callable
-from towline.guards.scopes import DebugInfoGuard, isolate
-from towline.guards.state import set_var
-from towline.guards.stepping import stepped
+from towline.guards import debug
+from towline.guards.local import debug_info
+from towline.isolation import isolated
 from towline.lifespan import App, Host, Receive, Scope, Send
 from towline.service import Runtime
 
@@ -19,6 +22,8 @@ __all__ = ["TowlineMiddleware"]
 
 # An id goes into log lines as it is, so it gets no spaces, quotes or control characters.
 _is_plain = re.compile(rb"[\w.:@=+/-]{1,128}").fullmatch
+_dice = random.Random()  # our own, so that ids do not disturb a seeded program
+os.register_at_fork(after_in_child=_dice.seed)
 
 
 class TowlineMiddleware:
@@ -42,35 +47,44 @@ class TowlineMiddleware:
             return await self._host.lifespan(self.app, scope, receive, send)
         if not self._host.ready:
             await self._host.open_late()
-        await stepped(self._serve(scope, receive, send))
-
-    async def _serve(self, scope: Scope, receive: Receive, send: Send) -> None:
-        runtime = self._host.runtime
-        exchange = Exchange(scope, receive, send) if scope["type"] == "http" else None
-        # A server's requests do not inherit the lifespan's context, which names the runtime.
-        leave = set_var(service._enclosing, (runtime,)) if runtime else None
-        forget = set_var(patron, exchange if self._cancels else None)
-        if exchange:
-            receive, send = exchange.receive if self._cancels else receive, exchange.send
-        info = DebugInfoGuard(
-            request=_request_id(scope), method=scope.get("method", "GET"), path=scope.get("path")
-        )
+        home, runtime, exchange = homes.current(), self._host.runtime, None
+        if scope["type"] == "http":
+            exchange = Exchange(scope, receive, send, home)
+            send = exchange.send
+            if self._cancels:
+                receive = exchange.receive
+        # The variables are set by hand, since guards would double the cost of an empty request.
+        info = _describe(scope)
+        tokens: list[Token[Any]] = [
+            debug_info.set(info),
+            homes.patron.set(exchange if self._cancels else None),
+        ]
+        if runtime:  # a server's requests do not inherit the lifespan's context, which names it
+            tokens.append(service._enclosing.set((runtime,)))
         try:
-            with isolate(), info:
-                await self.app(scope, receive, send)
+            await isolated(self.app(scope, receive, send), home)
         except Exception as error:
             if not (exchange and await exchange.settle(error)):
+                debug.add_note(error, dict(info))
                 raise
         finally:
             if exchange:
                 exchange.close()
-            forget()
-            if leave:
-                leave()
+            try:
+                for token in tokens:
+                    token.var.reset(token)
+            except ValueError:  # a dropped coroutine is being closed by some other task or thread
+                pass
 
 
-def _request_id(scope: Scope) -> str:
+def _describe(scope: Scope) -> tuple[tuple[str, object], ...]:
+    """A request's debug info. What an enclosing guard or middleware has said of it stands."""
     for name, value in scope.get("headers", ()):
         if name == b"x-request-id" and _is_plain(value):
-            return str(value, "ascii")
-    return os.urandom(8).hex()
+            request = str(value, "ascii")
+            break
+    else:
+        request = _dice.randbytes(8).hex()
+    info = ("request", request), ("method", scope.get("method", "GET")), ("path", scope.get("path"))
+    outer = debug_info.get()
+    return tuple(dict([*info, *outer]).items()) if outer else info

@@ -42,9 +42,9 @@ class Exchange:
     _tasks: set[Task[Any]] | None = None
     _stop_listening: Any = None
 
-    def __init__(self, scope: Scope, receive: Receive, send: Send) -> None:
+    def __init__(self, scope: Scope, receive: Receive, send: Send, home: Any) -> None:
         self._scope, self._receive, self._send = scope, receive, send
-        self._home = homes.current()
+        self._home = home
 
     # The response.
 

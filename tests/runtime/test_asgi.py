@@ -281,12 +281,12 @@ def test_each_request_keeps_its_own_thread_local_state(run):
     async def inner(scope, receive, send):
         local.value = name = towline.debug_info()["request"]
         seen[name] = None
-        await async_until(lambda: len(seen) == 2)
+        await async_until(lambda: len(seen) == 3)
         seen[name] = local.value
 
     async def main():
         async with anyio.create_task_group() as group:
-            for name in (b"a", b"b"):
+            for name in (b"a", b"b", b"c"):
                 group.start_soon(
                     Peer(headers=[(b"x-request-id", name)]).visit, TowlineMiddleware(inner)
                 )
@@ -295,4 +295,28 @@ def test_each_request_keeps_its_own_thread_local_state(run):
         run(main)
     finally:
         towline.guards.carriers.deactivate("asgi")
-    assert seen == {"a": "a", "b": "b"} and local.value is None
+    assert seen == {"a": "a", "b": "b", "c": "c"} and local.value is None
+
+
+@pytest.mark.parametrize("suspends", [False, True])
+def test_a_requests_state_ends_with_it_however_it_ends(run, suspends):
+    torch = pytest.importorskip("torch")
+
+    async def inner(scope, receive, send):
+        torch.set_grad_enabled(False)
+        with towline.inference_mode():
+            if suspends:
+                await anyio.sleep(0)
+                assert await launch(torch.is_inference_mode_enabled)
+        assert not torch.is_grad_enabled()
+        raise KeyError
+
+    async def main():
+        for _ in range(3):
+            with pytest.raises(KeyError, match="path='/'"):
+                await Peer().visit(TowlineMiddleware(inner))
+            assert torch.is_grad_enabled()
+            await anyio.sleep(0)
+            assert torch.is_grad_enabled() and not towline.guards.local.held.get()
+
+    run(main)
