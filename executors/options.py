@@ -40,6 +40,13 @@ class Options:
         self.device = device
         self.kill = True  # a loop that stops for an error lets its other items finish
 
+    def copy(self) -> Options:
+        """For a part of a group, which may change `kill`."""
+        twin = Options()
+        for name in self.__slots__:
+            setattr(twin, name, getattr(self, name))
+        return twin
+
 
 def seconds(name: str, value: float | None) -> float | None:
     if value is None or value == float("inf"):

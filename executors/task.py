@@ -11,7 +11,6 @@ called under it, so it is the innermost lock and a signal handler cannot run ins
 
 from __future__ import annotations
 
-import copy
 import os
 import threading
 import weakref
@@ -214,7 +213,7 @@ class Task(Generic[T]):
     def _insist(self) -> None:
         """Work that was told to stop, but spared, has now been cancelled or run out of time."""
         if self._state in (STOPPING, ABANDONED) and not self._options.kill:
-            self._options = copy.copy(self._options)
+            self._options = self._options.copy()
             self._options.kill = True
             self._interrupt()
 

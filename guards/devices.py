@@ -279,6 +279,11 @@ def carried_device() -> CurrentDevice:
     return carrier
 
 
+def selector() -> CurrentDevice:
+    """The device's carrier, for code that has seen an array on one."""
+    return current.device if current else carried_device()
+
+
 def torch_streams_of(devices: Devices) -> Any:
     """The carrier of torch's streams, if torch uses these devices."""
     return _torch_streams if devices is _real else None

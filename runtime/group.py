@@ -90,12 +90,18 @@ class Group(Task[T]):
         kwargs: dict[str, Any],
         options: Options,
         reports: bool = False,
-    ) -> None:
+        ticket: object = None,
+    ) -> Call[Any]:
         call: Call[Any] = Call(pool, fn, args, kwargs, again(self._snapshot), options, self._site)
         call._flag, call._home = [0], self._home
         if reports:
             call._reports = []
-        pool._submit(call, admitted=True)
+        call._ticket = ticket
+        self._adopt(tag, call)
+        return call
+
+    def _adopt(self, tag: Any, call: Call[Any]) -> None:
+        call._pool._submit(call, admitted=True)
         self._calls[call] = tag
         call._subscribe(partial(in_user_thread, partial(self._step, partial(self._reap, call))))
 
