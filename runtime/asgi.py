@@ -84,7 +84,7 @@ def _describe(scope: Scope) -> tuple[tuple[str, object], ...]:
             request = str(value, "ascii")
             break
     else:
-        request = _dice.randbytes(8).hex()
+        request = _dice.getrandbits(64).to_bytes(8).hex()
     info = ("request", request), ("method", scope.get("method", "GET")), ("path", scope.get("path"))
     outer = debug_info.get()
     return tuple(dict([*info, *outer]).items()) if outer else info

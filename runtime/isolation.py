@@ -33,16 +33,19 @@ async def _plainly(work: Awaitable[None]) -> None:
 @coroutine
 def _quickly(work: Generator[Any, Any, None]) -> Generator[Any, Any, None]:
     values: dict[Settable, Any] = {EVERYTHING: None}
-    for carrier in active_carriers():
+    active = active_carriers()
+    for carrier in active:
         if isinstance(carrier, Settable):
             values[carrier] = carrier.capture()
     token = held.set(values)
     try:
         first = Step(None)
-        first.base = values.copy()
+        first.base, first.known = values.copy(), active
         try:
             awaited = work.send(None)
         finally:
+            if len(first.base) == 1 and active_carriers() is active:  # nothing to put back
+                first.base.clear()
             first.close()
         while True:
             try:

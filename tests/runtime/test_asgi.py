@@ -1,5 +1,6 @@
 """`TowlineMiddleware`, driven by a scripted server on every event loop."""
 
+import asyncio
 import contextlib
 import math
 import threading
@@ -320,3 +321,49 @@ def test_a_requests_state_ends_with_it_however_it_ends(run, suspends):
             assert torch.is_grad_enabled() and not towline.guards.local.held.get()
 
     run(main)
+
+
+async def test_streams_websockets_and_background_work_pass_through_a_real_server(gate):
+    fastapi, uvicorn = pytest.importorskip("fastapi"), pytest.importorskip("uvicorn")
+    connect = pytest.importorskip("websockets").connect
+    app = fastapi.FastAPI()
+
+    @app.get("/")
+    async def streamed(background: fastapi.BackgroundTasks):
+        async def parts():
+            yield await launch(str, "first")
+            yield await launch(gate.hold, "second")
+
+        async def afterwards():
+            await launch(gate.meet, 3, "background")
+            gate.mark("finished")
+
+        background.add_task(afterwards)
+        return fastapi.responses.StreamingResponse(parts())
+
+    @app.websocket("/")
+    async def shout(socket: fastapi.WebSocket):
+        await socket.accept()
+        async for text in socket.iter_text():
+            await socket.send_text(await launch(str.upper, text))
+
+    server = uvicorn.Server(uvicorn.Config(TowlineMiddleware(app), port=0, log_config=None))
+    with anyio.fail_after(PATIENCE):
+        async with anyio.create_task_group() as group:
+            group.start_soon(server.serve)
+            await async_until(lambda: server.started)
+            port = server.servers[0].sockets[0].getsockname()[1]
+            async with connect(f"ws://127.0.0.1:{port}/", proxy=None) as socket:
+                await socket.send("ahoy")
+                assert await socket.recv() == "AHOY"
+            reader, writer = await asyncio.open_connection("127.0.0.1", port)
+            writer.write(b"GET / HTTP/1.1\r\nhost: localhost\r\n\r\n")
+            await reader.readuntil(b"first")  # before the second part exists
+            gate.open()
+            await reader.readuntil(b"second\r\n0\r\n\r\n")
+            await gate.async_reached(2)
+            writer.close()
+            await async_until(lambda: not server.server_state.connections)
+            gate.mark("left")
+            server.should_exit = True
+    assert gate.marks == ["second", "background", "left", "finished"]
