@@ -17,6 +17,9 @@ if TYPE_CHECKING:
     from towline.executors.threads import ThreadPool
     from towline.executors.visits import on_loop
     from towline.explaining import explain
+    from towline.graph.building import TaskGraph
+    from towline.graph.dask import dask_get
+    from towline.graph.nodes import Node
     from towline.guards.carriers import register_state
     from towline.guards.cuda import CUDAGuard, CUDAStreamGuard, OptionalCUDAGuard
     from towline.guards.debug import debug_info
@@ -48,6 +51,7 @@ __all__ = [
     "DebugInfoGuard",
     "DeviceError",
     "DevicePool",
+    "Node",
     "OptionalCUDAGuard",
     "Overloaded",
     "ProcessPool",
@@ -55,6 +59,7 @@ __all__ = [
     "RuntimeClosed",
     "Task",
     "TaskCancelled",
+    "TaskGraph",
     "ThreadDataRegistry",
     "ThreadLocalState",
     "ThreadLocalStateGuard",
@@ -65,6 +70,7 @@ __all__ = [
     "cancelled",
     "checkpoint",
     "current_device",
+    "dask_get",
     "debug_info",
     "enable_grad",
     "exclude_keys",
@@ -98,6 +104,9 @@ _HOMES = {
     ".executors.threads": "ThreadPool",
     ".executors.visits": "on_loop",
     ".explaining": "explain",
+    ".graph.building": "TaskGraph",
+    ".graph.dask": "dask_get",
+    ".graph.nodes": "Node",
     ".guards.carriers": "register_state",
     ".guards.cuda": "CUDAGuard CUDAStreamGuard OptionalCUDAGuard",
     ".guards.debug": "debug_info",

@@ -24,6 +24,9 @@ PUBLIC = [
     *["record_function", "add_callback"],
     *["profile"],
     *["on_loop"],
+    *["TaskGraph"],
+    *["Node"],
+    *["dask_get"],
     *["TowlineError", *ERRORS],
 ]
 HEAVY = {"numpy", "torch", "cupy", "llvmlite", "dask", "distributed"}

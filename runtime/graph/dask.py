@@ -1,0 +1,65 @@
+"""`dask_get`: a scheduler for Dask's collections."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Hashable, Iterator, Mapping
+from functools import partial
+from typing import Any
+
+from towline import service
+from towline.executors.cpus import usable_cpus
+from towline.executors.options import optional_count
+from towline.graph.building import begin
+from towline.graph.nodes import Node
+from towline.graph.running import Run
+from towline.graph.schedule import Schedule
+
+
+def dask_get(graph: Any, keys: Any, *, num_workers: int | None = None, **ignored: Any) -> Any:
+    """Compute a Dask graph on the thread pool, with the caller's state: pass it as `scheduler=`."""
+    import dask.config
+    from dask._task_spec import convert_legacy_graph, cull
+    from dask.order import order
+
+    wanted = list(_flat(keys))
+    tasks = convert_legacy_graph(graph if isinstance(graph, Mapping) else graph.__dask_graph__())
+    for key in wanted:
+        if key not in tasks:
+            raise KeyError(f"{key!r} is not a key of the Dask graph")
+    tasks = cull(tasks, wanted)
+    frame = sys._getframe(1)
+    site = frame.f_code, frame.f_lasti
+    nodes: dict[Hashable, Node] = {}
+    # Dask's own order, which it has tuned to keep the memory of its collections low.
+    for key in sorted(tasks, key=order(tasks).__getitem__):
+        task = tasks[key]
+        needs = tuple(task.dependencies)
+        args = tuple([nodes[other] for other in needs])
+        node = nodes[key] = Node(None, partial(_call, task, needs), args, {}, site, str(key))
+        node._index = len(nodes) - 1
+    schedule = Schedule(list(nodes.values()), [nodes[key] for key in wanted])
+    pool = service.pool_for("thread")
+    lanes = optional_count("num_workers", num_workers or dask.config.get("num_workers", None))
+    lanes = lanes or (pool._size if pool._sized else usable_cpus())
+    run = begin(Run(schedule, {}, lambda values: _nested(keys, iter(values)), site, lanes=lanes))
+    try:
+        return run.result()
+    finally:
+        run.cancel()  # after Ctrl-C
+
+
+def _call(task: Any, needs: tuple[Hashable, ...], *values: Any) -> Any:
+    return task(dict(zip(needs, values, strict=True)))
+
+
+def _flat(keys: Any) -> Iterator[Hashable]:
+    if isinstance(keys, list):
+        for member in keys:
+            yield from _flat(member)
+    else:
+        yield keys
+
+
+def _nested(keys: Any, values: Iterator[Any]) -> Any:
+    return tuple(_nested(key, values) for key in keys) if isinstance(keys, list) else next(values)

@@ -1,0 +1,149 @@
+"""The keys and the device that a call's arguments bring."""
+
+from __future__ import annotations
+
+import sys
+import weakref
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from towline.guards import devices
+from towline.kernels import keys, tables
+from towline.kernels.keys import CPU, CUDA, META, NAMED, DispatchError, DispatchKey, Tier
+from towline.kernels.tables import Registration, Table
+
+Rule = int | Callable[[Any], int]  # a type's keys as a mask, or how to get them from a value
+
+# Objects with a `_forget` method, whose caches depend on the process-wide tables.
+dependents: weakref.WeakSet[Any] = weakref.WeakSet()
+_rules: dict[type, Rule] = {}
+
+
+def forget_all() -> None:
+    global _rules
+    _rules = {}
+    for dependent in list(dependents):
+        dependent._forget()
+
+
+user_types: Table[type, DispatchKey | Callable[[Any], DispatchKey]] = Table(forget_all)
+
+
+def register_array_type(
+    kind: type, key: DispatchKey | Callable[[Any], DispatchKey]
+) -> Registration:
+    """Give arguments of a type, and of its subclasses, a key, or the key `key(value)`."""
+    if not isinstance(kind, type):
+        raise TypeError(f"register_array_type needs a class, not {kind!r}")
+    if not callable(key):
+        _bit(key)
+    return user_types.add(kind, key)
+
+
+def _bit(key: object) -> int:
+    key = keys.checked(key)
+    if key._tier is Tier.ALIAS:
+        raise ValueError(f"{key} is an alias, which only kernels can be registered for")
+    return key._bit
+
+
+def _with_autograd(tensor: Any, backend: DispatchKey) -> int:
+    wanted = tensor.requires_grad and sys.modules["torch"].is_grad_enabled()
+    return _bit(backend) | (keys.autograd_key(backend)._bit if wanted else 0)
+
+
+def _tensor(tensor: Any) -> int:
+    if tensor.is_cpu and not tensor.requires_grad:
+        return CPU._bit
+    backend = {"cpu": CPU, "cuda": CUDA, "meta": META}.get(tensor.device.type)
+    if backend is None:
+        raise DispatchError(
+            f"no back end is known for tensors on {tensor.device}; "
+            "name one with register_array_type(torch.Tensor, fn)"
+        )
+    return _with_autograd(tensor, backend)
+
+
+def _dataset(dataset: Any) -> int:
+    return NAMED._bit | mask_of(dataset.data_vars.values())
+
+
+# By package and class name, so that none of them has to be imported.
+_BUILT_IN: dict[tuple[str, str], Rule] = {
+    ("numpy", "ndarray"): CPU._bit,
+    ("cupy", "ndarray"): lambda _: CUDA._bit,
+    ("towline", "Array"): lambda _: CUDA._bit,  # of the simulated devices
+    ("towline", "MetaArray"): META._bit,
+    ("torch", "Tensor"): _tensor,
+    ("xarray", "DataArray"): lambda array: NAMED._bit | mask_of([array.data]),
+    ("xarray", "Variable"): lambda array: NAMED._bit | mask_of([array.data]),
+    ("xarray", "Dataset"): _dataset,
+    ("builtins", "list"): lambda members: mask_of(members),
+    ("builtins", "tuple"): lambda members: mask_of(members),
+    ("builtins", "dict"): lambda members: mask_of(members.values()),
+}
+
+
+def _user_rule(kind: type, given: DispatchKey | Callable[[Any], DispatchKey]) -> Rule:
+    choose = given if callable(given) else lambda _: given
+    if any(base.__name__ == "Tensor" and base.__module__ == "torch" for base in kind.__mro__):
+        return lambda tensor: _with_autograd(tensor, choose(tensor))
+    return (lambda value: _bit(choose(value))) if callable(given) else given._bit
+
+
+def rule_of(kind: type) -> Rule:
+    rules = _rules  # first, so that an answer from an older table is not kept
+    rule = rules.get(kind)
+    if rule is None:
+        rule = 0
+        for base in kind.__mro__:
+            name = str(base.__module__).partition(".")[0], base.__name__
+            if base in user_types.now or name in _BUILT_IN:
+                given = user_types.now.get(base)
+                rule = _BUILT_IN[name] if given is None else _user_rule(kind, given)
+                break
+        if len(rules) > 4096:  # some programs make classes without end
+            rules.clear()
+        rules[kind] = rule
+    return rule
+
+
+def mask_of(values: Iterable[Any]) -> int:
+    mask = 0
+    for value in values:
+        rule = _rules.get(type(value))
+        if rule is None:
+            rule = rule_of(type(value))
+        mask |= rule if isinstance(rule, int) else rule(value)
+    return mask
+
+
+def arrays_in(values: Iterable[Any]) -> list[Any]:
+    """The arrays among `values`, in containers and under labels too."""
+    found = []
+    for value in values:
+        if isinstance(value, list | tuple | dict):
+            found += arrays_in(value.values() if isinstance(value, dict) else value)
+        elif hasattr(value, "data_vars") and mask_of([value]) & NAMED._bit:
+            found += arrays_in(value.data_vars.values())
+        elif mask := mask_of([value]):
+            labelled = mask & NAMED._bit and hasattr(value, "dims")
+            found += arrays_in([value.data]) if labelled else [value]
+    return found
+
+
+def cuda_device(args: Iterable[Any], name: str) -> int | None:
+    """The one device of a call's arrays. A host array of no dimensions counts as a number."""
+    arrays = arrays_in(args)
+    found = {index for index in map(devices.device_of, arrays) if index is not None}
+    places = [f"cuda:{index}" for index in sorted(found)]
+    if found and any(mask_of([a]) & CPU._bit and getattr(a, "ndim", 1) for a in arrays):
+        places.insert(0, "the CPU")
+    if len(places) > 1:
+        raise DispatchError(f"operator {name!r} got arrays on {' and '.join(places)}")
+    return found.pop() if found else None
+
+
+def register_dependent(dependent: object) -> None:
+    with tables.lock:
+        dependents.add(dependent)

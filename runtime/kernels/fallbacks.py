@@ -1,0 +1,80 @@
+"""The boxed fallbacks that come with towline."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from towline.guards import devices, record
+from towline.kernels import arrays, operators, resolution
+from towline.kernels.functions import KernelFunction
+from towline.kernels.keys import (
+    COPY_TO_CPU,
+    CPU,
+    CUDA,
+    META,
+    NAMED,
+    NAN_CHECK,
+    PROFILE,
+    DispatchKeySet,
+)
+from towline.kernels.operators import Operator, register_fallback
+from towline.kernels.symbols import mapped
+from towline.kernels.transfers import to_device, to_host
+
+
+def install() -> None:
+    register_fallback(PROFILE, profile)
+    register_fallback(NAN_CHECK, nan_check)
+    register_fallback(COPY_TO_CPU, copy_to_cpu)
+    register_fallback(NAMED, KernelFunction.named_not_supported())
+
+
+def profile(op: Operator, keys: DispatchKeySet, stack: list[Any]) -> None:
+    opened = record.begin(op.name, "operator")
+    try:
+        op.redispatch_boxed(keys.below(), stack)
+    except BaseException as error:
+        if opened:
+            record.end(opened, error)
+        raise
+    if opened:
+        record.end(opened)
+
+
+def _has_nan(values: list[Any]) -> bool:
+    numbers: list[Any] = []
+    mapped(values, numbers.append)
+    floats = [x for x in numbers if isinstance(x, float | complex) or getattr(x, "ndim", 1) == 0]
+    for value in (*floats, *arrays.arrays_in(values)):
+        if not hasattr(value, "dtype"):
+            value = to_host(value)  # a simulated array cannot compute
+        unequal = value != value
+        if unequal.any() if hasattr(unequal, "any") else unequal:
+            return True
+    return False
+
+
+def nan_check(op: Operator, keys: DispatchKeySet, stack: list[Any]) -> None:
+    start = len(stack) - op.arity
+    args = stack[start:]
+    clean = META not in keys and not _has_nan(args)
+    op.redispatch_boxed(keys.below(), stack)
+    if clean and _has_nan([*stack[start:], *args]):  # the arguments, in case it works in place
+        raise FloatingPointError(f"operator {op.name!r} made a NaN from arguments that had none")
+
+
+def copy_to_cpu(op: Operator, keys: DispatchKeySet, stack: list[Any]) -> None:
+    below = keys.below()
+    kernel, _ = resolution.resolve(CUDA, op._kernels.now, operators.fallbacks.now)
+    start = len(stack) - op.arity
+    index = op._device(stack[start:], keys._mask) if below.highest is CUDA else None
+    if kernel is not None or index is None:
+        op.redispatch_boxed(below, stack)
+        return
+    undo = devices.selector().apply(index)
+    try:
+        stack[start:] = mapped(stack[start:], to_host)
+        op.redispatch_boxed(DispatchKeySet([CPU]), stack)
+        stack[start:] = mapped(stack[start:], lambda value: to_device(value, index, True))
+    finally:
+        undo()

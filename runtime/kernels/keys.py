@@ -1,0 +1,172 @@
+"""Dispatch keys, their order, and sets of them."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Iterable, Iterator
+from enum import IntEnum
+from typing import Any, ClassVar
+
+from towline.guards.errors import TowlineError
+
+
+class DispatchError(TowlineError):
+    """No kernel can serve a call."""
+
+
+class Tier(IntEnum):
+    """What a key is for. A higher tier is served first."""
+
+    ALIAS = 0  # only for registration; never in a call's set
+    BACKEND = 1
+    COPY = 2
+    AUTOGRAD = 3
+    NAMED = 4
+    USER = 5
+    CHECK = 6
+
+
+known: dict[str, DispatchKey] = {}
+_lock = threading.RLock()
+
+
+class _Keys(type):
+    def __iter__(cls) -> Iterator[DispatchKey]:
+        return iter(sorted(known.copy().values(), key=lambda key: key._rank, reverse=True))
+
+
+class DispatchKey(metaclass=_Keys):
+    """A reason to choose one kernel over another. Iterating the class gives the highest first."""
+
+    CPU: ClassVar[DispatchKey]
+    CUDA: ClassVar[DispatchKey]
+    Meta: ClassVar[DispatchKey]
+    CopyToCPU: ClassVar[DispatchKey]
+    AutogradCPU: ClassVar[DispatchKey]
+    AutogradCUDA: ClassVar[DispatchKey]
+    AutogradOther: ClassVar[DispatchKey]
+    Named: ClassVar[DispatchKey]
+    NaNCheck: ClassVar[DispatchKey]
+    Profile: ClassVar[DispatchKey]
+    Autograd: ClassVar[DispatchKey]
+    Composite: ClassVar[DispatchKey]
+
+    name: str
+    _tier: Tier
+    _rank: tuple[Tier, float, str]
+    _bit: int
+
+    def __init__(self) -> None:
+        raise TypeError("make a key with DispatchKey.define(name)")
+
+    @staticmethod
+    def define(name: str, *, backend: bool = False, priority: int = 0) -> DispatchKey:
+        """Add a key, or a back end. Among users' keys the higher priority goes first."""
+        if not isinstance(name, str) or not name.isidentifier() or name[0] == "_":
+            raise ValueError(f"a key's name must be an identifier, such as 'Sparse', not {name!r}")
+        if not isinstance(priority, int):
+            raise TypeError(f"priority must be a whole number, not {priority!r}")
+        return _key(name, Tier.BACKEND if backend else Tier.USER, priority)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _key, (self.name, self._tier, self._rank[1])
+
+    def __repr__(self) -> str:
+        return self.name
+
+
+def _key(name: str, tier: Tier, priority: float) -> DispatchKey:
+    """The key of that name. The order depends on no history, so all processes agree on it."""
+    with _lock:
+        if name not in known and not hasattr(DispatchKey, name):
+            key = object.__new__(DispatchKey)
+            key.name, key._tier, key._rank = name, tier, (tier, priority, name)
+            key._bit = 1 << len(known)
+            setattr(DispatchKey, name, known.setdefault(name, key))
+    if name not in known or known[name]._rank != (tier, priority, name):
+        raise ValueError(f"DispatchKey.{name} exists, and is different; choose another name")
+    return known[name]
+
+
+_FAR = float(2**62)  # beyond any priority of users' back ends
+CPU = _key("CPU", Tier.BACKEND, -2 * _FAR)
+CUDA = _key("CUDA", Tier.BACKEND, -_FAR)
+META = _key("Meta", Tier.BACKEND, _FAR)
+COPY_TO_CPU = _key("CopyToCPU", Tier.COPY, 0)
+AUTOGRAD_CPU = _key("AutogradCPU", Tier.AUTOGRAD, 0)
+AUTOGRAD_CUDA = _key("AutogradCUDA", Tier.AUTOGRAD, 1)
+AUTOGRAD_OTHER = _key("AutogradOther", Tier.AUTOGRAD, 2)
+NAMED = _key("Named", Tier.NAMED, 0)
+NAN_CHECK = _key("NaNCheck", Tier.CHECK, 0)
+PROFILE = _key("Profile", Tier.CHECK, 1)
+AUTOGRAD = _key("Autograd", Tier.ALIAS, 0)
+COMPOSITE = _key("Composite", Tier.ALIAS, 1)
+
+
+def autograd_key(backend: DispatchKey) -> DispatchKey:
+    return {CPU: AUTOGRAD_CPU, CUDA: AUTOGRAD_CUDA}.get(backend, AUTOGRAD_OTHER)
+
+
+def checked(key: object) -> DispatchKey:
+    if not isinstance(key, DispatchKey):
+        names = ", ".join(each.name for each in DispatchKey)
+        raise TypeError(f"expected a DispatchKey, not {key!r}; the keys are {names}")
+    return key
+
+
+class DispatchKeySet:
+    """An immutable set of keys, which iterates from the highest."""
+
+    __slots__ = ("_keys", "_mask")
+
+    def __init__(self, keys: Iterable[DispatchKey] = ()) -> None:
+        self._keys = tuple(sorted(set(map(checked, keys)), key=lambda k: k._rank, reverse=True))
+        self._mask = sum(key._bit for key in self._keys)
+
+    @property
+    def highest(self) -> DispatchKey | None:
+        return self._keys[0] if self._keys else None
+
+    def below(self, key: DispatchKey | None = None) -> DispatchKeySet:
+        """The keys under `key`, by default under the highest: the set to redispatch with."""
+        limit = self.highest if key is None else checked(key)
+        return from_mask(sum(k._bit for k in self._keys if limit and k._rank < limit._rank))
+
+    def __iter__(self) -> Iterator[DispatchKey]:
+        return iter(self._keys)
+
+    def __len__(self) -> int:
+        return len(self._keys)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, DispatchKeySet) and self._mask == other._mask
+
+    def __hash__(self) -> int:
+        return self._mask
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return DispatchKeySet, (self._keys,)
+
+    def __repr__(self) -> str:
+        return f"{{{', '.join(key.name for key in self._keys)}}}"
+
+
+_sets: dict[int, DispatchKeySet] = {}
+
+
+def from_mask(mask: int) -> DispatchKeySet:
+    if mask not in _sets:
+        _sets[mask] = DispatchKeySet(key for key in DispatchKey if key._bit & mask)
+    return _sets[mask]
+
+
+def with_local(mask: int, local: tuple[frozenset[str], frozenset[str]]) -> int:
+    """`mask`, plus the context's included keys, less its excluded ones."""
+    for name in local[0] - local[1]:
+        if name not in known or known[name]._tier is Tier.ALIAS:
+            raise DispatchError(
+                f"include_keys names {name!r}, which is no key that a call can have in this "
+                "process; define it, with DispatchKey.define, in a module that is imported here"
+            )
+        mask |= known[name]._bit
+    return mask & ~sum(known[name]._bit for name in local[1] if name in known)
