@@ -44,12 +44,19 @@ def is_away() -> bool:
     return _link is not None
 
 
+def dumps(value: object) -> bytes:
+    """Pickle a part of an errand apart, so that the rest can do without it."""
+    if _link is None:
+        raise RuntimeError("only a worker can pickle for its parent")
+    return _link[0](value)
+
+
 def post(fn: Callable[..., object], /, *args: Any, now: bool = False) -> None:
     """Have the parent call `fn(*args)`. They are pickled here, and this raises if that fails."""
     if _link is None:
         raise RuntimeError("only a worker can post an errand")
-    dumps, flush = _link
-    posted.append(dumps((fn, args)))
+    pickled, flush = _link
+    posted.append(pickled((fn, args)))
     if now:
         flush()
 

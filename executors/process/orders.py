@@ -18,7 +18,7 @@ from towline.executors.process import codec, recording, script
 from towline.executors.process.channel import ANNOUNCE, FAILED, PLAIN
 from towline.executors.process.codec import Parcel, is_plain
 from towline.executors.task import Deferred, Failure, describe_site
-from towline.guards import debug, record
+from towline.guards import debug, record, terms
 from towline.guards.errors import TowlineError, describe, note
 from towline.guards.portable import Exported, Exporter, is_immutable
 from towline.guards.state import Snapshot
@@ -137,7 +137,8 @@ def _unchanged(values: list[tuple[str, object]], functions: list[tuple[Any, ...]
     return True
 
 
-_last_state: tuple[Exported | None, list[str], bytes | None, bytes] = None, [], None, b""
+_last_state: tuple[Exported | None, list[str], bytes | None, bytes, bytes]
+_last_state = None, [], None, b"", b""
 
 
 def _working_directory(in_burst: bool) -> bytes | None:
@@ -158,15 +159,17 @@ def _libc() -> ModuleType:
 
 
 def state_wire(state: Snapshot, in_burst: bool) -> bytes:
-    """The caller's state, `sys.path` and working directory."""
+    """The caller's state, `sys.path`, working directory, log levels and warning filters."""
     global _last_state
     exported = exporter.export(state)
     folder = _working_directory(in_burst)
+    drawn = terms.draw_up(state[0])
     last = _last_state
-    if (exported is last[0] or exported == last[0]) and sys.path == last[1] and folder == last[2]:
-        return last[3]
-    wire = pickle.dumps((*exported, [p for p in sys.path if isinstance(p, str)], folder), 5)
-    _last_state = exported, sys.path.copy(), folder, wire
+    same = (exported is last[0] or exported == last[0]) and sys.path == last[1]
+    if same and folder == last[2] and drawn is last[3]:
+        return last[4]
+    wire = pickle.dumps((*exported, [p for p in sys.path if isinstance(p, str)], folder, drawn), 5)
+    _last_state = exported, sys.path.copy(), folder, drawn, wire
     return wire
 
 

@@ -1,6 +1,8 @@
-"""How far ahead calls are sent to a worker."""
+"""How far ahead calls are sent to a worker, and how many threads its libraries may start."""
 
 from __future__ import annotations
+
+from collections.abc import Mapping
 
 AHEAD = 0.002  # seconds of work that a worker may have waiting
 MOST_AHEAD = 256
@@ -15,3 +17,12 @@ def depth(cost: float) -> int:
 def next_cost(cost: float, sample: float) -> float:
     """The running estimate of a call's seconds: quick to rise, slow to fall."""
     return sample if sample > 16 * cost else cost + (sample - cost) / 4
+
+
+def thread_limits(env: Mapping[str, str], cpus: int, workers: int) -> dict[str, str]:
+    """The variables that hold BLAS, OpenMP and torch to one worker's share of the cores."""
+    if env.get("OMP_NUM_THREADS"):  # the others fall back on it, and would override it if set
+        return {}
+    libraries = "OMP", "OPENBLAS", "MKL", "BLIS", "NUMEXPR"
+    names = [*(f"{library}_NUM_THREADS" for library in libraries), "VECLIB_MAXIMUM_THREADS"]
+    return {name: str(max(1, cpus // workers)) for name in names if not env.get(name)}

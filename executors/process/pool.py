@@ -7,6 +7,7 @@ import sys
 import threading
 import weakref
 from collections.abc import Callable, Iterable, Mapping
+from contextvars import copy_context
 from functools import partial
 from time import monotonic
 from typing import Any
@@ -15,13 +16,13 @@ from towline.executors.call import Call
 from towline.executors.cpus import usable_cpus
 from towline.executors.options import optional_count, seconds
 from towline.executors.pool import Pool
-from towline.executors.process import codec, script
+from towline.executors.process import codec, policy, script
 from towline.executors.process.channel import SETUP, Message
 from towline.executors.process.handle import Life
 from towline.executors.process.orders import Order, SharedFunction, open_part
 from towline.executors.process.supervisor import Supervisor
 from towline.executors.task import QUEUED
-from towline.guards import outbox
+from towline.guards import outbox, terms
 from towline.guards.errors import TowlineError, WorkerCrashed, describe
 
 Environment = Mapping[str, str]
@@ -71,7 +72,8 @@ class ProcessPool(Pool):
         super()._after_fork()
 
     def _environment(self, index: int) -> Environment:
-        return {**os.environ, **self._env[index]}
+        given = {**os.environ, **self._env[index]}
+        return given | policy.thread_limits(given, usable_cpus(), self._size)
 
     def _supervise(self) -> Supervisor:
         """Start the supervisor on first use."""
@@ -86,6 +88,7 @@ class ProcessPool(Pool):
             "package": script.namespace().get("__package__"),
             "max_tasks": self._max_tasks,
             "max_memory": self._max_memory,
+            "terms": terms.draw_up(copy_context()),
         }
         with self._lock:
             if self._supervisor is None:

@@ -23,7 +23,7 @@ from towline.executors.invoke import deliverable, invoke, name_of, recorded
 from towline.executors.process import channel as words
 from towline.executors.process import codec, recording, script, system
 from towline.executors.process.channel import FAILED, FLAGS, PICKLED, PLAIN, RUN, Channel, Message
-from towline.guards import carriers, outbox, record
+from towline.guards import carriers, outbox, record, relay, relay_warnings
 from towline.guards.arrival import Arrivals
 from towline.guards.errors import TowlineError, describe
 from towline.guards.state import Snapshot, again
@@ -72,6 +72,7 @@ class Worker:
         self._channel = Channel(socket, dock, blocking=True)
         self._tickets = tickets
         self._writing = threading.RLock()
+        self._mid_frame = False
         self._inbox: deque[Message] = deque()
         self._fixed: dict[bytes, Any] = {}  # functions that hold nothing mutable
         self._generation = 0
@@ -79,6 +80,7 @@ class Worker:
         self._shared: dict[int, list[Any]] = {}  # a loop's function: [wire, function once loaded]
         self._state_wire = b""
         self._state: tuple[Any, ...] = ()
+        self._terms: relay.Terms
         self._built: tuple[Snapshot, int, object] | None = None
         self._calls_left = sys.maxsize
         self._max_memory: int | None = None
@@ -100,6 +102,8 @@ class Worker:
 
     def serve(self) -> None:
         self._arrivals.install()
+        relay.install()
+        relay_warnings.install()
         inbox = self._inbox
         while True:
             while not inbox:
@@ -151,9 +155,11 @@ class Worker:
         script.namespace()["__package__"] = settings["package"]
         self._calls_left = settings["max_tasks"] or sys.maxsize
         self._max_memory = settings["max_memory"]
+        terms = relay.assume(settings["terms"])
         try:
             if initializer:
-                fn, args = codec.unpack(initializer)
+                relay_warnings.obey(terms)
+                fn, args = _unpack_quietly(initializer)
                 invoke(Context(), (), fn, args, {})
         except BaseException as error:
             self.send((words.UNFIT, _pack_error(error)))
@@ -199,7 +205,7 @@ class Worker:
             if type(arguments) is list:
                 args, kwargs = arguments, _NO_KEYWORDS
             else:
-                own, args, kwargs = codec.unpack(arguments)
+                own, args, kwargs = _unpack_quietly(arguments)
                 fn = own if function is None else fn
         except Exception as error:
             raise TowlineError(
@@ -220,7 +226,7 @@ class Worker:
     def _function(self, wire: bytes | list[Any] | None) -> Any:
         if type(wire) is list:
             if wire[1] is None:
-                wire[1] = codec.unpack(wire[0])
+                wire[1] = _unpack_quietly(wire[0])
             return wire[1]
         if type(wire) is not bytes:
             return None
@@ -228,20 +234,22 @@ class Worker:
             self._generation, self._fixed = script.generation, {}
         fn = self._fixed.get(wire)
         if fn is None:
-            fn = self._fixed[wire] = codec.unpack(wire)
+            fn = self._fixed[wire] = _unpack_quietly(wire)
         return fn
 
     def _enter(self, wire: bytes) -> None:
         if wire != self._state_wire:
             self._state_wire, self._state, self._built = wire, pickle.loads(wire), None
-        _, _, path, folder = self._state
+            self._terms = relay.assume(self._state[4])
+        relay_warnings.obey(self._terms)
+        _, _, path, folder, _ = self._state
         if sys.path != path:
             sys.path[:] = path
         if folder:
             os.chdir(folder)
 
     def _snapshot(self) -> Snapshot:
-        entries, immutable, _, _ = self._state
+        entries, immutable, _, _, _ = self._state
         built = self._built
         if not built or built[1] != len(sys.modules) or built[2] is not carriers.active:
             built = self._arrivals.rebuild(entries), len(sys.modules), carriers.active
@@ -274,10 +282,18 @@ class Worker:
     def send(self, *messages: Message) -> None:
         """Write `messages`, behind the errands that have been posted."""
         with self._writing:
-            if outbox.posted:
-                self._channel.send([(words.HOME, self._ticket, outbox.take()), *messages])
-            elif messages:
-                self._channel.send([*messages])
+            if self._mid_frame:  # a signal handler or a finalizer has logged: that goes next
+                return
+            self._mid_frame = True
+            try:
+                if messages and not outbox.posted:
+                    self._channel.send([*messages])
+                    messages = ()
+                while outbox.posted:
+                    self._channel.send([(words.HOME, self._ticket, outbox.take()), *messages])
+                    messages = ()
+            finally:
+                self._mid_frame = False
 
     def flush(self) -> None:
         try:
@@ -288,6 +304,17 @@ class Worker:
     def retire(self) -> None:
         outbox.collect(retiring=True)
         self.flush()
+
+
+def _unpack_quietly(wire: Any) -> Any:
+    """Without the warnings of the imports that it causes, which the caller is already past."""
+    modules, relay_warnings.muted = len(sys.modules), True
+    try:
+        return codec.unpack(wire)
+    finally:
+        relay_warnings.muted = False
+        if len(sys.modules) != modules and (terms := relay.current()):
+            relay_warnings.obey(terms)  # a library may have put its filters first
 
 
 def _pack_error(error: BaseException) -> tuple[str, str, bytes | str]:
