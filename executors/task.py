@@ -206,9 +206,11 @@ class Task(Generic[T]):
             outcome.seen = outcome.seen or isinstance(outcome.error, TaskCancelled)
             if before == STOPPING:
                 self._too_late(outcome)
-        self._ended(before != QUEUED)
-        if before != ABANDONED:
-            self._release()
+        try:
+            self._ended(before != QUEUED)
+        finally:
+            if before != ABANDONED:
+                self._release()
 
     def _insist(self) -> None:
         """Work that was told to stop, but spared, has now been cancelled or run out of time."""

@@ -17,7 +17,6 @@ import sys
 import threading
 from collections import deque
 from collections.abc import Callable, Iterable
-from concurrent.futures import ThreadPoolExecutor
 from contextvars import Context
 from queue import Empty, SimpleQueue
 from time import monotonic
@@ -31,6 +30,15 @@ from towline.executors.invoke import close_loop, invoke
 from towline.executors.pool import CLOSED, Pool
 from towline.executors.task import Task
 from towline.guards.errors import WorkerCrashed, describe
+
+try:
+    from concurrent.futures import ThreadPoolExecutor
+except RuntimeError:  # in an exit handler it cannot register its own, which we do not need
+    threading._SHUTTING_DOWN = False  # type: ignore[attr-defined]
+    try:
+        from concurrent.futures import ThreadPoolExecutor
+    finally:
+        threading._SHUTTING_DOWN = True  # type: ignore[attr-defined]
 
 _INLINE_DEPTH = 8  # beyond it a spare thread takes over, and brings a fresh stack
 _RESUME_PATIENCE = 1.0  # seconds

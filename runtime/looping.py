@@ -54,6 +54,7 @@ class Loop(Group[Any]):
         self._left = self._total  # items in `_todo`
         self._early: dict[int, tuple[int, list[Any]]] = {}  # results that wait for earlier ones
         self._merged = 0
+        self._crashed: set[int] = set()  # items that had their first attempt in a longer chunk
         self._last: tuple[int, float] | None = None  # the latest chunk's size and seconds
         self._target = chunking.ON_THREADS if plan.pool._in_process else chunking.ON_PROCESSES
         self._watchdog: Timer | None = None
@@ -64,14 +65,16 @@ class Loop(Group[Any]):
             self._fn = self._pool._share(self._runner)
         while self._todo and len(self._calls) < self._lanes() and self._state == RUNNING:
             start, stop, singly = heapq.heappop(self._todo)
-            end = min(stop, start + (1 if singly else self._size()))
+            end = min(stop, start + (1 if singly or start in self._crashed else self._size()))
             if end < stop:
                 heapq.heappush(self._todo, (end, stop, singly))
             self._left -= end - start
             args, runner = (self._items[start:end], start), self._runner
-            self._spawn(
-                (start, end), self._pool, self._fn, args, {}, self._plan.part, runner.report
-            )
+            options = self._plan.part
+            if start in self._crashed:
+                options = options.copy()
+                options.retries -= 1
+            self._spawn((start, end), self._pool, self._fn, args, {}, options, runner.report)
             if end - start > 1 and not (self._grain or runner.whole or self._watchdog):
                 self._watchdog = after(self._target, self._watch)
         if not self._calls and self._state == RUNNING:
@@ -129,6 +132,9 @@ class Loop(Group[Any]):
             if not self._runner.report:
                 self._explain(tag, error)
                 values = [error] * (1 if self._runner.whole else done)
+            elif 0 < reported < done and self._plan.part.retries:
+                self._crashed.add(start + reported)
+                done = reported
             elif reported < done:
                 locate(error, start + reported)
                 values, done = [*values, error], reported + 1

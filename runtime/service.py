@@ -246,7 +246,10 @@ current = _default
 _enclosing: ContextVar[tuple[Runtime, ...]] = ContextVar("towline.runtime", default=())
 carriers.stays_home.add(_enclosing)
 quick = current._pools
-exiting = False
+# True from the start if an exit handler is the first user: one registered then is never called.
+exiting = (
+    threading.current_thread() is threading.main_thread() and not threading.main_thread().is_alive()
+)
 
 
 def _make_current(runtime: Runtime, entering: bool) -> None:
@@ -265,6 +268,8 @@ def here_and_now() -> Runtime:
 
 
 def pool_for(on: str | Pool) -> Pool:
+    if exiting and sys.is_finalizing():  # a new thread would never run
+        raise ShutDown("the interpreter is shutting down; launch from an `atexit` handler instead")
     if isinstance(on, str):
         runtime = here_and_now()
         return runtime._pools.get(on) or runtime._make(on)
@@ -301,7 +306,7 @@ def _at_exit() -> None:
     finally:
         _stack.clear()
         current = _default = Runtime()
-        quick, exiting = current._pools, True
+        quick, exiting = {}, True
         report_unseen()
 
 

@@ -84,14 +84,14 @@ class Channel:
         except BlockingIOError:
             pass
 
-    def receive(self) -> list[Message]:
-        """The messages that one read completes. `EOFError` when the other end has gone."""
+    def receive(self) -> list[Message] | None:
+        """The messages that one read completes. `None` when the other end has gone."""
         try:
             data: bytes | bytearray = self.socket.recv(65536)
         except ConnectionError:
             data = b""
         if not data:
-            raise EOFError
+            return None
         partial = self._partial
         if partial:
             partial += data

@@ -13,14 +13,15 @@ from typing import TYPE_CHECKING, Any
 from towline.executors import helpers
 from towline.executors.call import Call
 from towline.executors.here import STOP
+from towline.executors.invoke import deliverable
 from towline.executors.process import channel as words
 from towline.executors.process import policy
 from towline.executors.process.channel import FAILED, PICKLED, PLAIN, RUN, Message
 from towline.executors.process.codec import LARGE, Parcel
 from towline.executors.process.handle import Handle, Life
 from towline.executors.process.orders import Order, Reply, SharedFunction
-from towline.executors.task import RUNNING
-from towline.guards.errors import TowlineError
+from towline.executors.task import DONE, RUNNING
+from towline.guards.errors import TowlineError, describe
 
 if TYPE_CHECKING:
     from towline.executors.process.supervisor import Supervisor
@@ -35,6 +36,7 @@ class Dispatcher:
         self._pool = supervisor.pool
         self._queue = supervisor.pool._queue
         self._workers = supervisor.workers
+        self._write = supervisor.switchboard.write
         self._cost = policy.AHEAD
         self.idle: list[Handle] = []  # the newest is used first, so the oldest can time out
 
@@ -47,7 +49,7 @@ class Dispatcher:
             self._feed(idle.pop(), min(depth, -(-waiting // self._pool._size)))
         if not queue:
             return
-        self._supervisor.want_workers()
+        self._supervisor.crew.want_workers()
         if depth > 1:
             for worker in self._workers:
                 held = len(worker.sent)
@@ -63,8 +65,8 @@ class Dispatcher:
                 self.requeue([call])  # it must not wait behind another
                 break
             if large:
-                worker.life = Life.LOADING
                 helpers.errands.do(partial(self._load, worker, call))
+                worker.life, order.landed = Life.LOADING, True
                 return
             calls.append(call)
         if calls:
@@ -96,7 +98,7 @@ class Dispatcher:
                     worker.flag(ticket, call._flag[0])
                 wire = arguments or order.arguments
                 messages.append((RUN, ticket, function, order.state, wire, order.mode, order.brief))
-            self._supervisor.write(worker, messages)
+            self._write(worker, messages)
         except BaseException:  # Ctrl-C in a launching thread: the frame may be torn
             worker.kill_group()
             raise
@@ -116,7 +118,8 @@ class Dispatcher:
             if isinstance(order.arguments, Parcel):
                 arguments = dock.load(order.arguments)
         except Exception as cause:
-            error = TowlineError(f"the task's arguments cannot be put in shared memory: {cause}")
+            text = f"the task's arguments cannot be put in shared memory ({describe(cause)})"
+            error = TowlineError(text)
             error.__cause__ = cause
         self._supervisor.act(partial(self._loaded, worker, call, function, arguments, error))
 
@@ -128,6 +131,9 @@ class Dispatcher:
         arguments: Any,
         error: Exception | None,
     ) -> None:
+        if call._state == DONE:  # an audit has ended it
+            return
+        call._ticket.landed = False
         if worker.life is not Life.LOADING:
             self.requeue([call])
             return
@@ -135,13 +141,13 @@ class Dispatcher:
         self._trim_later(worker)
         if function:
             worker.functions.add(function[1])
-            self._supervisor.write(worker, [function])
+            self._write(worker, [function])
         if call._state == RUNNING and error is None:
             self._send(worker, [call], arguments)
             return
         if arguments:
             void = RUN, worker.void_ticket(), None, b"", arguments, 0, None
-            self._supervisor.write(worker, [void])
+            self._write(worker, [void])
         call._end(error and call._failure(error))
         self.idle.append(worker)
 
@@ -172,6 +178,13 @@ class Dispatcher:
     def withdraw(self, call: Call[Any]) -> None:
         if worker := self._holder(call):
             self.recall(worker)
+
+    def forget(self, key: int) -> None:
+        """A loop has ended, so workers can drop its function."""
+        for worker in self._workers:
+            if key in worker.functions:
+                worker.functions.remove(key)
+                self._write(worker, [(words.FORGET, key)])
 
     def signal(self, call: Call[Any]) -> None:
         if (worker := self._holder(call)) and (ticket := worker.ticket_of(call)):
@@ -204,34 +217,51 @@ class Dispatcher:
                 self._supervisor.review_at(worker.progress + self._pool._idle_timeout)
 
     def receive(self, worker: Handle, messages: list[Message]) -> None:
-        replied = False
+        """If one message cannot be taken in, the others still are, and then this raises."""
+        replied, fault = False, None
         for message in messages:
             kind = message[0]
-            if PLAIN <= kind <= FAILED:
-                _, ticket, wire, began, ended = message
-                call = worker.take(ticket)
-                call._started = began
-                self._cost = policy.next_cost(self._cost, ended - began)
-                replied = True
-                if kind == PLAIN and not worker.courier.steps:
-                    call._end(wire)
+            try:
+                if PLAIN <= kind <= FAILED:
+                    _, ticket, wire, began, ended = message
+                    call = worker.take(ticket)
+                    call._started = began
+                    self._cost = policy.next_cost(self._cost, ended - began)
+                    replied = True
+                    if kind == PLAIN and not worker.courier.steps:
+                        call._end(wire)
+                    else:
+                        self._deliver(worker, call, kind, wire)
                 else:
-                    self._deliver(worker, call, kind, wire)
-            elif kind == words.STARTED:
-                worker.sent[message[1]]._start_clock()
-            elif kind == words.REPORT:
-                wire = self._unload(worker, message[2], message[3])
-                worker.sent[message[1]]._report((message[2], wire))
-            elif kind == words.RELEASED:
-                worker.channel.open_dock().released(message[1])
-            else:
-                self._supervisor.hear(worker, message)
+                    self._hear(worker, message)
+            except BaseException as error:
+                fault = fault or error
+                if kind == words.REPORT:  # later items would take this one's place
+                    break
+        if fault:
+            raise fault
         if replied:
             worker.progress, worker.stalled = monotonic(), False
             if not worker.sent:
                 self.rest(worker)
             elif len(worker.sent) > 2 * policy.depth(self._cost):
                 self.recall(worker)
+
+    def _hear(self, worker: Handle, message: Message) -> None:
+        kind = message[0]
+        if kind == words.HOME:
+            worker.courier.carry(message[2], worker.sent.get(message[1]))
+            if len(worker.courier.steps) > policy.BACKLOG and worker.life is not Life.LEAVING:
+                self._supervisor.switchboard.hold(worker)
+        elif kind == words.STARTED:
+            worker.sent[message[1]]._start_clock()
+        elif kind == words.REPORT:
+            wire = self._unload(worker, message[2], message[3])
+            worker.sent[message[1]]._report((message[2], wire))
+        elif kind == words.RELEASED:
+            worker.channel.open_dock().released(message[1])
+        else:
+            self._supervisor.crew.hear(worker, message)
 
     def _unload(self, worker: Handle, kind: int, wire: Any) -> Any:
         if kind != PICKLED or type(wire) is bytes:
@@ -241,13 +271,22 @@ class Dispatcher:
 
     def _deliver(self, worker: Handle, call: Call[Any], kind: int, wire: Any) -> None:
         wire = self._unload(worker, kind, wire)
-        reply = Reply(call, kind, wire)
+        order, reply = call._ticket, Reply(call, kind, wire)
         # An error is unpickled now, to be counted and logged; a long pickle, to spare the loop.
         long = kind == PICKLED and type(wire) is not bytes and _pickle_size(wire) >= LARGE
         if kind == FAILED or long:
-            worker.courier.after(partial(helpers.errands.do, lambda: call._end(reply.open())))
+            worker.courier.after(partial(helpers.errands.do, partial(_open, call, reply)))
         else:
             worker.courier.after(partial(call._end, wire if kind == PLAIN else reply))
+        order.landed = True
+
+
+def _open(call: Call[Any], reply: Reply) -> None:
+    try:
+        outcome = reply.open()
+    except BaseException as error:
+        outcome = call._failure(deliverable(error))
+    call._end(outcome)
 
 
 def _pickle_size(cargo: Any) -> int:

@@ -15,8 +15,9 @@ import signal
 import struct
 import subprocess
 import sys
+import threading
 from collections.abc import Callable, Mapping
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from functools import partial
 from time import monotonic
 from typing import Any
@@ -25,11 +26,21 @@ from towline.executors.call import Call
 from towline.executors.process import system
 from towline.executors.process.channel import FLAGS, TICKET, Channel, Message
 from towline.executors.process.homecoming import Courier
+from towline.guards.errors import describe
 
 # No names are bound, as this becomes the namespace of the user's script.
 _BOOT = (
     "__import__('sys').path[:] = __import__('sys').argv[2:];"
     "__import__('towline.executors.process.worker', fromlist=['main']).main()"
+)
+
+# Held while a worker's descriptors are open but not on its pool's list. A child forked then would
+# keep them: the worker would outlive its parent, and `Popen` would wait for that child to exit.
+no_fork = threading.RLock()
+os.register_at_fork(
+    before=no_fork.acquire,
+    after_in_parent=no_fork.release,
+    after_in_child=no_fork._at_fork_reinit,  # type: ignore[attr-defined]
 )
 
 
@@ -55,6 +66,7 @@ class Handle:
         self.stalled = False  # in a long call, so nothing more is sent ahead to it
         self.kill_at: float | None = None
         self.trim_at: float | None = None
+        self.fault: BaseException | None = None  # why the parent could not follow what it said
         self._next_ticket = 1
         self._flagged: set[int] = set()
         with ExitStack() as theirs, ExitStack() as ours:
@@ -124,20 +136,14 @@ class Handle:
 
     def kill(self) -> None:
         """End the worker and all that it started."""
-        import psutil
-
-        strays = []
-        if self.process.poll() is None:
-            try:  # those that left its process group
-                strays = psutil.Process(self.process.pid).children(recursive=True)
-            except (psutil.Error, OSError):
-                pass
+        strays: list[int] = []
+        with suppress(Exception):  # with no descriptor to spare, they cannot be listed
+            if self.process.poll() is None:  # for those that left its process group
+                strays = system.descendants(self.process.pid)
         self.kill_group()
         for stray in strays:
-            try:
-                stray.kill()
-            except psutil.Error:
-                pass
+            with suppress(OSError):
+                os.kill(stray, signal.SIGKILL)
 
     def kill_group(self) -> None:
         try:
@@ -146,6 +152,9 @@ class Handle:
             pass
 
     def cause_of_death(self) -> str:
+        if self.fault:
+            reason = f"a message from it could not be taken in ({describe(self.fault)})"
+            return f"worker process {self.process.pid} was ended, since {reason}"
         code = self.process.returncode
         if code >= 0:
             text = f"exited with status {code}"

@@ -45,11 +45,22 @@ class SharedFunction:
 class Order:
     """A call, ready to be written to any worker."""
 
-    __slots__ = ("arguments", "brief", "crashes", "function", "mode", "parcel", "state")
+    __slots__ = (
+        "arguments",
+        "brief",
+        "crashes",
+        "false_starts",
+        "function",
+        "landed",
+        "mode",
+        "parcel",
+        "state",
+    )
 
     def __init__(self, call: Call[Any], in_burst: bool) -> None:
         fn, args, kwargs = call._fn, call._args, call._kwargs
-        self.crashes = 0
+        self.crashes = self.false_starts = 0  # workers that died in it, and before it began
+        self.landed = False  # it is in a helper's or a courier's hands
         self.mode = ANNOUNCE if call._options.from_start else 0
         self.brief = recording.brief(call) if record.ceiling else None
         self.function: bytes | SharedFunction | None
@@ -143,8 +154,9 @@ _last_state = None, [], None, b"", b""
 
 def _working_directory(in_burst: bool) -> bytes | None:
     """`None` if it has been deleted."""
-    if in_burst:
-        return _libc().working_directory()  # type: ignore[no-any-return]
+    # It is missing if a signal handler or a finalizer has interrupted that module's import.
+    if in_burst and (quick := getattr(_libc(), "working_directory", None)):
+        return quick()  # type: ignore[no-any-return]
     try:
         return os.getcwdb()
     except FileNotFoundError:
@@ -182,7 +194,8 @@ def open_part(kind: int, wire: Any) -> tuple[Any, BaseException | None]:
     try:
         return codec.unpack(wire), None
     except Exception as cause:
-        error = TowlineError(f"the task's result cannot be unpickled ({describe(cause)})")
+        problem = "taken from shared memory" if getattr(wire, "error", None) else "unpickled"
+        error = TowlineError(f"the task's result cannot be {problem} ({describe(cause)})")
         error.__cause__ = cause
         return None, error
 

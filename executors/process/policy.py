@@ -1,4 +1,4 @@
-"""How far ahead calls are sent to a worker, and how many threads its libraries may start."""
+"""A process pool's limits: calls sent ahead, tries, and the threads of a worker's libraries."""
 
 from __future__ import annotations
 
@@ -7,6 +7,8 @@ from collections.abc import Mapping
 AHEAD = 0.002  # seconds of work that a worker may have waiting
 MOST_AHEAD = 256
 STALL = 0.01  # a call that has run this long loses the calls waiting behind it
+TRIES = 3  # starts that may fail in a row, and workers that may die before they start one call
+BACKLOG = 512  # errands and replies that may wait for the parent before their worker has to
 
 
 def depth(cost: float) -> int:

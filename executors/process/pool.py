@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 import sys
-import threading
 import weakref
 from collections.abc import Callable, Iterable, Mapping
 from contextvars import copy_context
@@ -95,7 +94,7 @@ class ProcessPool(Pool):
                 self._setup = SETUP, settings, initializer
                 try:
                     supervisor = Supervisor(self)
-                    supervisor.warm = 1  # at once: it boots while the first call is being packed
+                    supervisor.crew.warm = 1  # it boots while the first call is being packed
                     supervisor.thread.start()
                 except (OSError, RuntimeError) as error:
                     text = f"pool {self._label!r} cannot start: {describe(error)}"
@@ -137,7 +136,7 @@ class ProcessPool(Pool):
 
     def _forget(self, key: int) -> None:
         if supervisor := self._supervisor:
-            supervisor.request(partial(supervisor.forget, key))
+            supervisor.request(partial(supervisor.dispatcher.forget, key))
 
     def _interrupt(self, call: Call[Any]) -> None:
         if supervisor := self._supervisor:
@@ -162,12 +161,12 @@ class ProcessPool(Pool):
         supervisor = self._supervisor
         if supervisor is None:
             return
-        if supervisor.holder == threading.get_ident():
+        if supervisor.lock._is_owned():
             raise RuntimeError(
                 "waiting here would deadlock: this signal handler or finalizer interrupted "
                 "the same pool. Launch the task without waiting for it"
             )
-        supervisor.expect_waiter(loop)
+        supervisor.switchboard.expect_waiter(loop)
 
     def _is_running(self, call: Call[Any]) -> bool:
         if call._state == QUEUED or self._supervisor is None:
@@ -179,18 +178,18 @@ class ProcessPool(Pool):
         supervisor = self._supervisor or self._supervise()
 
         def warm() -> None:
-            supervisor.start_error, supervisor.warm = None, self._size
+            supervisor.crew.start_error, supervisor.crew.warm = None, self._size
             supervisor.review_at(0)
 
         def settled() -> bool:
             with supervisor.lock:
                 starting = any(not worker.was_ready for worker in supervisor.workers)
-                return bool(supervisor.start_error) or not (supervisor.warm or starting)
+                return bool(supervisor.crew.start_error) or not (supervisor.crew.warm or starting)
 
         supervisor.act(warm)
         self._changed.block_until(settled)
-        if supervisor.start_error:
-            raise supervisor.start_error()
+        if supervisor.crew.start_error:
+            raise supervisor.crew.start_error()
 
     def _stop_workers(self) -> None:
         if supervisor := self._supervisor:
@@ -201,7 +200,7 @@ class ProcessPool(Pool):
             supervisor.thread.join()  # it kills the workers that are slow to leave
             if outbox.sender() is None:  # an errand would be waiting for itself
                 deadline = None if timeout is None else monotonic() + timeout
-                self._changed.block_until(lambda: not supervisor.buried, deadline)
+                self._changed.block_until(lambda: not supervisor.crew.buried, deadline)
 
     def _worker_count(self) -> int:
         workers = self._supervisor.workers.copy() if self._supervisor else []

@@ -6,6 +6,7 @@ import fcntl
 import os
 import sys
 import threading
+from contextlib import suppress
 
 SIGKILL = 9  # `signal` is slow to import, and every worker would pay
 _MFD_CLOEXEC = 1
@@ -52,6 +53,21 @@ def exit_notifier(pid: int) -> int | None:
         return os.pidfd_open(pid) if LINUX else None
     except (AttributeError, OSError):  # an old kernel, or a sandbox that filters the call
         return None
+
+
+def descendants(pid: int) -> list[int]:
+    if not os.path.exists(f"/proc/{pid}/task/{pid}/children"):
+        import psutil
+
+        return [child.pid for child in psutil.Process(pid).children(recursive=True)]
+    # Saves importing psutil and reading every process, while the pool's other workers wait.
+    family = [pid]
+    for member in family:
+        with suppress(OSError):  # it has just ended
+            for thread in os.listdir(f"/proc/{member}/task"):
+                with suppress(OSError), open(f"/proc/{member}/task/{thread}/children") as file:
+                    family += map(int, file.read().split())
+    return family[1:]
 
 
 def die_with_parent(lifeline: int) -> None:

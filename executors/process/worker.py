@@ -85,6 +85,7 @@ class Worker:
         self._calls_left = sys.maxsize
         self._max_memory: int | None = None
         self._pid = os.getpid()
+        self._spare = [os.dup(page)]  # given up to import what it takes to report an error
         self._arrivals = Arrivals(codec.unpack, self._refuse)
 
     # As a `Lender`: its subtasks have threads of their own, so there is nothing to lend.
@@ -123,7 +124,10 @@ class Worker:
             self._run(ticket)
 
     def _read(self) -> None:
-        for message in self._channel.receive():
+        messages = self._channel.receive()
+        if messages is None:
+            raise EOFError
+        for message in messages:
             kind = message[0]
             if kind == RUN:
                 _, ticket, function, state, arguments, mode, brief = message
@@ -208,8 +212,10 @@ class Worker:
                 own, args, kwargs = _unpack_quietly(arguments)
                 fn = own if function is None else fn
         except Exception as error:
+            lost = getattr(arguments, "error", None)
+            problem = "taken from shared memory" if lost else "unpickled"
             raise TowlineError(
-                f"the function or an argument cannot be unpickled in the worker: {describe(error)}"
+                f"the function or an argument cannot be {problem} in the worker: {describe(error)}"
             ) from error
         if hooks:
             record.variable()  # its module brings state of its own, which the snapshot must see
@@ -265,7 +271,7 @@ class Worker:
 
     def pack(self, result: object, error: BaseException | None) -> tuple[int, Any]:
         if error is not None:
-            return FAILED, _pack_error(error)
+            return self._pack_failure(error)
         if codec.is_plain(result):
             return PLAIN, result
         problem = "pickled"
@@ -277,7 +283,16 @@ class Worker:
             )
         except Exception as cause:
             error = TowlineError(f"the task's result cannot be {problem} ({describe(cause)})")
-            return FAILED, _pack_error(error)
+            return self._pack_failure(error)
+
+    def _pack_failure(self, error: BaseException) -> tuple[int, Any]:
+        try:
+            os.close(os.dup(self._tickets))
+        except OSError:  # tasks have leaked every descriptor, so a new worker takes over
+            self._calls_left = 1
+            if self._spare:
+                os.close(self._spare.pop())
+        return FAILED, _pack_error(error)
 
     def send(self, *messages: Message) -> None:
         """Write `messages`, behind the errands that have been posted."""
