@@ -3,13 +3,16 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 SOURCES := $(sort $(shell find runtime executors guards -name '*.py'))
 
-.PHONY: demo serve test test-gpu test-all lint bench link clean
+.PHONY: demo serve soak test test-gpu test-all lint bench link clean
 
 demo: link
 	$(BIN)/python examples/code_census.py $(if $(FOLDER),"$(FOLDER)")
 
 serve: $(VENV)/serve.stamp link
 	$(BIN)/python examples/embedding_server.py $(ARGS)
+
+soak: $(VENV)/test.stamp link
+	$(BIN)/python tests/soak.py $(ARGS)
 
 test: lint
 	$(BIN)/pytest $(ARGS)

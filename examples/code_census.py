@@ -21,6 +21,7 @@ from contextvars import ContextVar
 from pathlib import Path
 
 import towline
+from towline import ProcessPool, parallel_map  # Now, so that loading them stalls no event loop.
 
 request_id: ContextVar[str] = ContextVar("request_id", default="(none)")
 counts = towline.ThreadDataRegistry(Counter[str], name="census")
@@ -79,8 +80,8 @@ async def census(folder: Path, paths: list[Path], retire_every: int) -> bool:
     await asyncio.sleep(0)  # Let the watcher start, so that it sees the launch too.
 
     start = time.perf_counter()
-    async with towline.Runtime({"process": towline.ProcessPool(max_tasks_per_worker=retire_every)}):
-        results = await towline.parallel_map(
+    async with towline.Runtime({"process": ProcessPool(max_tasks_per_worker=retire_every)}):
+        results = await parallel_map(
             tally, paths, on="process", progress=True, return_exceptions=True
         )
         parallel = time.perf_counter() - start

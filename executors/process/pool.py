@@ -187,6 +187,7 @@ class ProcessPool(Pool):
                 return bool(supervisor.crew.start_error) or not (supervisor.crew.warm or starting)
 
         supervisor.act(warm)
+        __import__("cloudpickle")  # while the workers boot, or a first launch would stall its loop
         self._changed.block_until(settled)
         if supervisor.crew.start_error:
             raise supervisor.crew.start_error()
