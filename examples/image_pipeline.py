@@ -53,32 +53,42 @@ def _(path):
         return np.asarray(picture if picture.mode[0] in "IF" else picture.convert("L"), np.float32)
 
 
-def register(key, library):
-    """NumPy and CuPy share these kernels' code. `library()` gives the one or the other."""
-
-    @normalise.impl(key)
-    def _(x):
-        return (x - x.mean()) / (x.std() + np.float32(1e-6))
-
-    @blur.impl(key)
-    def _(x):
-        x = library().pad(x, 2, mode="edge")
-        x = x[:-4] + 4 * x[1:-3] + 6 * x[2:-2] + 4 * x[3:-1] + x[4:]
-        return (x[:, :-4] + 4 * x[:, 1:-3] + 6 * x[:, 2:-2] + 4 * x[:, 3:-1] + x[:, 4:]) / 256
-
-    @edges.impl(key)
-    def _(x):
-        x = library().pad(x, 1, mode="edge")
-        across, down = x[1:-1, 2:] - x[1:-1, :-2], x[2:, 1:-1] - x[:-2, 1:-1]
-        return library().sqrt(across * across + down * down)
-
-    @statistics.impl(key)
-    def _(x):
-        return library().stack([x.mean(), x.std(), x.max()])
+# Plain array code, which runs on NumPy's arrays and CuPy's. `fuse` makes each one kernel or few.
 
 
-register(CPU, lambda: np)
-register(CUDA, lambda: sys.modules["cupy"])
+def standardised(x):
+    return (x - x.mean()) / (x.std() + 1e-6)
+
+
+def binomial(x):
+    x = x[:-4] + 4 * x[1:-3] + 6 * x[2:-2] + 4 * x[3:-1] + x[4:]
+    return (x[:, :-4] + 4 * x[:, 1:-3] + 6 * x[:, 2:-2] + 4 * x[:, 3:-1] + x[:, 4:]) / 256
+
+
+def gradient(x):
+    across, down = x[1:-1, 2:] - x[1:-1, :-2], x[2:, 1:-1] - x[:-2, 1:-1]
+    return np.sqrt(across * across + down * down)
+
+
+def moments(x):
+    return x.mean(), x.std(), x.max()
+
+
+PLAIN = standardised, binomial, gradient, moments
+FUSED = tuple(map(towline.fuse, PLAIN))
+
+
+def register(key, standardised, binomial, gradient, moments):
+    return [
+        normalise.impl(key, standardised),
+        blur.impl(key, lambda x: binomial(np.pad(x, 2, mode="edge"))),
+        edges.impl(key, lambda x: gradient(np.pad(x, 1, mode="edge"))),
+        statistics.impl(key, lambda x: np.stack(moments(x))),
+    ]
+
+
+register(CPU, *FUSED)
+register(CUDA, *FUSED)
 for operator in (normalise, blur, edges):
     operator.impl(META, lambda x: x)
 statistics.impl(META, lambda x: MetaArray([3], x.dtype))
@@ -88,9 +98,15 @@ def to_numbers(sharp, soft):
     return [*sharp.tolist(), *soft.tolist()]
 
 
-def serial(path):
-    x = normalise(decode(path))
-    return to_numbers(statistics(edges(x)), statistics(edges(blur(x))))
+def serially(images, kernels):
+    """The pipeline after decoding, on this thread and the CPU. Also returns its seconds."""
+    handles, results, start = register(CPU, *kernels), [], time.perf_counter()
+    for image in images:
+        x = normalise(image)
+        results.append(to_numbers(statistics(edges(x)), statistics(edges(blur(x)))))
+    for handle in handles:
+        handle.remove()
+    return results, time.perf_counter() - start
 
 
 def build(on):
@@ -121,24 +137,28 @@ def has_gpu():
 
 async def main(paths, out):
     graph, result = build("cuda" if has_gpu() else None)
-    start = time.perf_counter()
     with towline.profile() as profile:
         runs = [graph.run(result, path=path) for path in paths]
         outcomes = await asyncio.gather(*runs, return_exceptions=True)
-    parallel = time.perf_counter() - start
 
-    start, good = time.perf_counter(), 0
+    good = {}
     for path, outcome in zip(paths, outcomes, strict=True):
         if isinstance(outcome, Exception):
             print(f"{path.name:28} skipped: {outcome}")
-            continue
-        np.testing.assert_allclose(outcome, serial(path), rtol=1e-3, atol=1e-4)
-        print(f"{path.name:28} mean edge {outcome[0]:.3f}, after blur {outcome[3]:.3f}")
-        good += 1
-    print(
-        f"{good} pictures on the {'GPU' if has_gpu() else 'CPU'} match a serial run: "
-        f"{parallel:.2f} s against {time.perf_counter() - start:.2f} s"
-    )
+        else:
+            print(f"{path.name:28} mean edge {outcome[0]:.3f}, after blur {outcome[3]:.3f}")
+            good[path] = outcome
+    if not good:
+        sys.exit("none of the pictures could be read")
+
+    images = list(map(decode, good))
+    expected, plain = serially(images, PLAIN)
+    np.testing.assert_allclose(list(good.values()), expected, rtol=1e-3, atol=1e-4)
+    print(f"{len(good)} pictures on the {'GPU' if has_gpu() else 'CPU'} match a serial NumPy run.")
+    fused = min(serially(images, FUSED)[1] for _ in range(2))  # the first may have to compile
+    plain = min(plain, serially(images, PLAIN)[1])
+    print(f"Once compiled, fused kernels take {fused:.3f} s, and NumPy {plain:.3f} s:", end=" ")
+    print(f"a gain of {plain / fused:.1f} times.")
     out.mkdir(parents=True, exist_ok=True)
     (out / "pipeline.svg").write_text(graph.to_svg(), encoding="utf-8")
     profile.save(out / "pipeline-trace.json")

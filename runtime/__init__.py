@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from towline.executors.threads import ThreadPool
     from towline.executors.visits import on_loop
     from towline.explaining import explain
+    from towline.fusion.fused import fuse
     from towline.graph.building import TaskGraph
     from towline.graph.dask import dask_get
     from towline.graph.nodes import Node
@@ -75,6 +76,7 @@ __all__ = [
     "enable_grad",
     "exclude_keys",
     "explain",
+    "fuse",
     "include_keys",
     "inference_mode",
     "is_grad_enabled",
@@ -104,6 +106,7 @@ _HOMES = {
     ".executors.threads": "ThreadPool",
     ".executors.visits": "on_loop",
     ".explaining": "explain",
+    ".fusion.fused": "fuse",
     ".graph.building": "TaskGraph",
     ".graph.dask": "dask_get",
     ".graph.nodes": "Node",

@@ -27,6 +27,7 @@ PUBLIC = [
     *["TaskGraph"],
     *["Node"],
     *["dask_get"],
+    *["fuse"],
     *["TowlineError", *ERRORS],
 ]
 HEAVY = {"numpy", "torch", "cupy", "llvmlite", "dask", "distributed"}

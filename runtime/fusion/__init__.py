@@ -1,0 +1,11 @@
+"""How array code becomes one kernel.
+
+    trace      `tracing`, `operations`   the user's function -> a graph of `ir` values
+    segment    `segmenting`, `domain`    the graph -> segments, each one nest of loops
+    analyse    `analysis`, `summary`     a segment -> facts that hold for every size
+    schedule   `schedulers`, `halves`    the facts and the sizes -> heuristics
+    emit       `llvm_*`, `cuda_emit`     a nest and its heuristics -> source
+    run        `segment`, `cpu`, `cuda`  compile it, cache it, launch it
+
+`fused` is the public face, and `program` runs one trace's steps in order.
+"""

@@ -1,0 +1,139 @@
+"""The CPU back end: compiling with llvmlite, and running on this thread and the pool's."""
+
+from __future__ import annotations
+
+import ctypes
+import itertools
+import math
+import struct
+import threading
+from collections import deque
+from collections.abc import Callable
+from contextvars import Context
+from functools import partial
+from typing import Any
+
+import numpy as np
+from llvmlite import binding as llvm
+
+from towline import service
+from towline.executors.call import Call
+from towline.executors.cpus import usable_cpus
+from towline.executors.options import Options
+from towline.fusion.domain import Domain
+from towline.fusion.llvm_emit import Emitter
+from towline.fusion.schedulers import Heuristics, Plan, Target
+from towline.fusion.segment import Launch
+from towline.guards.errors import RuntimeClosed
+
+_SHARE = 2**20  # instructions that are worth waking a thread for
+_FORMATS = {"b1": "?7x", "u1": "B7x", "i4": "i4x", "i8": "q", "u8": "Q", "f4": "f4x", "f8": "d"}
+_HELPING = Options(name="fused kernel", on_cancel="wait")
+
+
+class CPUBackend:
+    name = "CPU"
+    library = np
+
+    def __init__(self) -> None:
+        llvm.initialize_native_target()
+        llvm.initialize_native_asmprinter()
+        features = llvm.get_host_cpu_features()
+        vector = 64 if features.get("avx512bw") else 32 if features.get("avx2") else 16
+        self._cpus = usable_cpus()
+        self.target = Target(False, vector, on_chip=128 * 1024, workers=8 * self._cpus)
+        self._machine = llvm.Target.from_triple(llvm.get_process_triple()).create_target_machine(
+            llvm.get_host_cpu_name(), features.flatten(), opt=2, reloc="pic", codemodel="small"
+        )
+        self._jit = llvm.create_lljit_compiler()
+        self._names = itertools.count()
+        self._lock = threading.Lock()
+
+    def alignment(self, array: Any) -> int:
+        return 1  # no access relies on any
+
+    def emit(self, domain: Domain, heuristics: Heuristics) -> str:
+        return Emitter(domain, heuristics).source()
+
+    def compile(self, source: str, domain: Domain) -> Any:
+        with self._lock, llvm.parse_assembly(source, llvm.create_context()) as module:
+            module.triple = self._machine.triple
+            # The code is already vectorised and hoisted, and LLVM's full pipeline triples the time.
+            passes = llvm.create_new_module_pass_manager()
+            passes.add_sroa_pass()
+            passes.add_dead_code_elimination_pass()
+            options = llvm.create_pipeline_tuning_options(0)
+            passes.run(module, llvm.create_pass_builder(self._machine, options))
+            builder = llvm.JITLibraryBuilder().add_object_img(self._machine.emit_object(module))
+            builder = builder.add_current_process().export_symbol("kernel")
+            library = builder.link(self._jit, f"kernel{next(self._names)}")
+        arrays = [ctypes.py_object] * (domain.inputs + len(domain.outputs))
+        text, index = ctypes.c_char_p, ctypes.c_int64
+        # A `CFUNCTYPE` call releases the GIL.
+        kernel: Any = ctypes.CFUNCTYPE(None, text, text, index, index, *arrays)(library["kernel"])
+        kernel.library = library  # the code is freed with it
+        return kernel
+
+    def launcher(
+        self,
+        kernel: Any,
+        domain: Domain,
+        plan: Plan,
+        numbers: list[int],
+        makers: list[Callable[[], Any]],
+    ) -> Launch:
+        nest, tiles = plan.heuristics.nest, [1] * len(plan.sizes)
+        tiles[-2:] = plan.tile[-len(tiles) :]
+        counts = zip(nest, plan.sizes, tiles, strict=True)
+        rows = [
+            -(-n // tile)
+            for loops, n, tile in counts
+            if not loops or loops[0] not in domain.reduced
+        ]
+        units = math.prod(rows)
+        packed = struct.pack(f"={len(numbers) + 2}q", *plan.tile, *numbers)
+        formats = "".join([_FORMATS[f"{d.kind}{d.itemsize}"] for d in domain.scalars])
+        pack = struct.Struct("=" + formats).pack
+        threads = min(self._cpus, plan.work // _SHARE, units)
+        run = partial(_together, kernel, threads) if threads > 1 else kernel
+
+        def launch(arrays: list[Any], scalars: list[Any]) -> list[Any]:
+            outputs = [make() for make in makers]
+            run(packed, pack(*scalars), 0, units, *arrays, *outputs)
+            return outputs
+
+        return launch
+
+
+def _together(
+    kernel: Any, threads: int, numbers: bytes, scalars: bytes, _: int, units: int, *arrays: Any
+) -> None:
+    """The caller works too, so it finishes even if the pool has no thread to spare."""
+    pieces = min(units, 8 * threads)
+    todo = deque(itertools.pairwise([units * i // pieces for i in range(pieces + 1)]))
+
+    def work(take: Callable[[], tuple[int, int]]) -> None:
+        while True:
+            try:
+                begin, end = take()
+            except IndexError:
+                return
+            kernel(numbers, scalars, begin, end, *arrays)
+
+    pool, helpers = service.pool_for("thread"), []
+    try:
+        for index in range(min(threads - 1, pool._size) if pool._in_process else 0):
+            # From both ends, so that two threads seldom fault on the same huge page.
+            take = todo.popleft if index % 2 else todo.pop
+            call: Call[None] = Call(pool, work, (take,), {}, (Context(), ()), _HELPING, _SITE)
+            pool._submit(call, admitted=True)
+            helpers.append(call)
+    except RuntimeClosed:
+        pass
+    work(todo.popleft)
+    for call in helpers:
+        if not call._withdraw():
+            call.result()
+
+
+_SITE = _together.__code__, 0

@@ -1,0 +1,186 @@
+"""`fuse`: an operator whose CPU and CUDA kernels are generated from a function of NumPy code."""
+
+from __future__ import annotations
+
+import functools
+import os
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from towline.fusion.calls import Mismatch, is_array, leaves
+from towline.fusion.program import Program
+from towline.fusion.proxies import Proxy
+from towline.fusion.segment import SIZES, VARIANTS, Backend, Ledger, remember
+from towline.fusion.tracing import is_number
+from towline.guards.errors import TowlineError
+from towline.kernels import DispatchKey, Operator
+from towline.kernels.arrays import arrays_in
+from towline.kernels.schema import Schema
+
+_ndarray = np.ndarray
+
+
+class CacheInfo(NamedTuple):
+    traces: int
+    analyses: int
+    compilations: int
+
+
+@functools.cache
+def _cpu() -> Backend:
+    try:
+        from towline.fusion.cpu import CPUBackend
+    except ModuleNotFoundError as error:
+        raise TowlineError(f"fuse needs {error.name}: install towline[fusion]") from error
+    return CPUBackend()
+
+
+@functools.cache
+def _cuda() -> Backend:
+    from towline.fusion.cuda import CUDABackend
+
+    return CUDABackend()
+
+
+class Engine:
+    """One function's programs for one back end. It is the operator's kernel."""
+
+    def __init__(
+        self, fn: Callable[..., Any], backend: Callable[[], Backend], ledger: Ledger
+    ) -> None:
+        self.__name__ = "fused"
+        self._fn, self._backend, self._ledger = fn, backend, ledger
+        self._by_pattern: dict[object, list[Program]] = {}
+        self._by_shape: dict[object, list[Program]] = {}  # the same lists, quicker to find
+
+    def __call__(self, /, *args: Any, **keywords: Any) -> Any:
+        if keywords:
+            args = (*args, *keywords.values())
+        key = tuple([(a.shape, a.dtype) if type(a) is _ndarray else _key(a) for a in args])
+        tried = [*self._by_shape.get(key, ())]
+        for program in tried:
+            try:
+                return program(args)
+            except Mismatch:
+                pass
+        if any(isinstance(leaf, Proxy) for leaf in leaves(args)):  # inside another's trace
+            return self._fn(*args)
+        return self.run(args, key, tried)
+
+    def run(self, args: Sequence[Any], key: object, tried: Any = (), report: Any = None) -> Any:
+        backend, tried = self._backend(), list(tried)
+        pattern = tuple([_pattern(arg, backend) for arg in args])
+        for _ in range(VARIANTS + 2):
+            with self._ledger.lock:
+                programs = self._by_pattern.get(pattern)
+                if programs is None:
+                    programs = remember(self._by_pattern, pattern, [], VARIANTS)
+                program = next((each for each in programs if each not in tried), None)
+                if program is None:
+                    program = Program(self._fn, args, backend, self._ledger)
+                    programs[:] = [program, *programs[: VARIANTS - 1]]
+                if key is not None:
+                    remember(self._by_shape, key, programs, SIZES)
+            try:
+                return program(args, report)
+            except Mismatch:
+                tried.append(program)
+                if report:
+                    report.clear()
+        raise TowlineError(
+            "a library's call gives another type or shape each time; make it outside"
+        )
+
+
+def _key(arg: Any) -> object:
+    kind = type(arg)
+    if kind is float or kind is int or is_number(arg) or isinstance(arg, Proxy):
+        return kind
+    if is_array(arg):
+        return kind, arg.shape, arg.dtype
+    if isinstance(arg, tuple | list) and not arrays_in(arg):
+        return kind, repr(arg)
+    if arrays_in([arg]) or kind.__hash__ is None:
+        raise TypeError(
+            "a fused function takes NumPy or CuPy arrays, one to a parameter, numbers, and "
+            f"hashable settings, not a {kind.__module__}.{kind.__qualname__} like this"
+        )
+    return kind, arg
+
+
+def _pattern(arg: Any, backend: Backend) -> object:
+    if not is_array(arg):
+        return _key(arg)
+    if not isinstance(arg, backend.library.ndarray):
+        raise TypeError(
+            f"the {backend.name} kernel of a fused function takes {backend.library.__name__}'s "
+            "arrays; pass a host array of no dimensions as a number"
+        )
+    return arg.dtype, tuple([size == 1 for size in arg.shape])
+
+
+class Fused(Operator):
+    def __init__(self, fn: Callable[..., Any]) -> None:
+        super().__init__(fn)
+        self._token = os.urandom(8)
+        self._install(fn)
+
+    def _install(self, fn: Callable[..., Any]) -> None:
+        self._fn, self._ledger = fn, Ledger()
+        plain = self._schema.positional(fn)
+        self._engines = Engine(plain, _cpu, self._ledger), Engine(plain, _cuda, self._ledger)
+        self.impl(DispatchKey.CPU, self._engines[0])
+        self.impl(DispatchKey.CUDA, self._engines[1])
+        _everywhere.add(self._ledger)
+
+    def cache_info(self) -> CacheInfo:
+        """How often this process has had to trace, analyse and compile the function."""
+        return CacheInfo(self._ledger.traces, self._ledger.analyses, self._ledger.compilations)
+
+    def explain(self, /, *args: Any, **kwargs: Any) -> str:
+        """Make the call, and describe its segments, their heuristics and their code."""
+        args = self._schema.bind(args, kwargs)
+        on_gpu = any(is_array(arg) and not isinstance(arg, _ndarray) for arg in args)
+        report: list[str] = []
+        self._engines[on_gpu].run(args, None, report=report)
+        return "\n".join(f"segment {number}: {text}" for number, text in enumerate(report, 1))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        make, arguments, (own, *shared) = super().__reduce__()
+        own = own[0], [pair for pair in own[1] if not isinstance(pair[1]._unboxed, Engine)]
+        if self._is_importable():
+            return make, arguments, (None, own, *shared)
+        return _receive, (self._token, self._schema), (self._fn, own, *shared)
+
+    def __setstate__(self, state: tuple[Any, ...]) -> None:
+        if not hasattr(self, "_fn"):
+            self._install(state[0])
+        super().__setstate__(state[1:])
+
+
+_received: dict[bytes, Fused] = {}  # so that a worker compiles once, not for each task
+_everywhere: weakref.WeakSet[Ledger] = weakref.WeakSet()
+
+
+def _receive(token: bytes, schema: Schema) -> Fused:
+    if (known := _received.get(token)) is None:
+        known = remember(_received, token, object.__new__(Fused), SIZES)
+        known.__qualname__, known._token = schema.name, token
+        known._set_up(schema)
+    return known
+
+
+def _after_fork() -> None:
+    for ledger in _everywhere:
+        ledger.lock = Ledger().lock
+
+
+os.register_at_fork(after_in_child=_after_fork)
+
+
+def fuse(fn: Callable[..., Any]) -> Fused:
+    """Compile a function of plain NumPy code into as few kernels as it can be."""
+    return Fused(fn)

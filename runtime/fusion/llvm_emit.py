@@ -1,0 +1,221 @@
+"""A segment as LLVM's IR.
+
+The kernel does a range of *units*, so that threads can share a call. A unit is a row, if the
+innermost loop runs along rows. Otherwise it is a tile of columns, whose accumulators are in memory.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+
+from towline.fusion import llvm_math
+from towline.fusion.domain import Domain, Pass
+from towline.fusion.llvm_ir import Code, Vector
+from towline.fusion.nests import Nest, identity, number
+from towline.fusion.schedulers import COLUMNS, Heuristics
+
+# Where a NumPy array keeps its address: right after the object's header. Reading it here saves a
+# microsecond for each array.
+_DATA = object.__basicsize__
+
+
+class Emitter(Nest):
+    def __init__(self, domain: Domain, heuristics: Heuristics) -> None:
+        super().__init__(domain, heuristics)
+        self.code = code = Code()
+        count = len(self.dimensions)
+        numbers = [
+            code.value(f"load i64, ptr {code.offset('%numbers', index, 8)}, align 1")
+            for index in range(2 + count * (1 + len(domain.operands)))
+        ]
+        self.tile, self.sizes = numbers[:2], numbers[2 : 2 + count]
+        self.strides = [numbers[at : at + count] for at in range(2 + count, len(numbers), count)]
+        data = [code.value(f"load ptr, ptr {code.offset(f'%a{i}', _DATA)}") for i in self.arrays]
+        self.pointers = [data[operand.array] for operand in domain.operands]
+        self.ranges = {d: ("0", self.sizes[d]) for d in self.dimensions}
+        self.results: dict[int, Vector] = {}  # of reductions along a row
+        reductions = [] if self.along else [r for p in domain.passes() for r in p.reductions]
+        self.columns = {r: code.variable(f"[{COLUMNS} x i64]") for r in reductions}
+        self.length = "1"
+        for dimension in self.reduced:
+            self.length = code.math("mul", self.length, self.sizes[dimension])
+        size = code.math("mul", self.length, heuristics.kept_bytes)
+        self.scratch = code.value(f"alloca i8, i64 {size}, align 64") if self.slots else ""
+        self.position = "0"  # within the row, of the innermost loop's start
+
+    def source(self) -> str:
+        code, domain = self.code, self.domain
+        with code.loop("%begin", "%end") as unit:
+            middle = self._enter_unit(unit)
+            for index, sweep in enumerate(domain.passes()):
+                self._pass(sweep, middle, *self.kept(index))
+            if outputs := domain.row_outputs():
+                roots = list(map(domain.stored, outputs))
+                if self.along:
+                    self._store(outputs, self._evaluate(roots, {}, [], 1, None), None)
+                else:
+                    self._innermost(roots, [], lambda known, at: self._store(outputs, known, at))
+        arrays = "".join(f", ptr %a{index}" for index in self.arrays)
+        header = f"define void @kernel(ptr %numbers, ptr %scalars, i64 %begin, i64 %end{arrays})"
+        body = [f"{header} nounwind {{", *code.variables, *code.lines, "  ret void", "}"]
+        return "\n".join([*sorted(code.declarations), *body, ""])
+
+    def _move(self, dimension: int, index: str) -> None:
+        self.pointers = [
+            self.code.offset(pointer, index, self.strides[operand][dimension])
+            if self.uses(operand, dimension)
+            else pointer
+            for operand, pointer in enumerate(self.pointers)
+        ]
+
+    def _enter_unit(self, unit: str) -> list[int]:
+        """Find a unit's place. Returns the dimensions that it loops over, but for the innermost."""
+        code = self.code
+        tiles = {} if self.along else {self.inner: self.tile[1]}
+        if not self.reduced and self.inner:
+            tiles[self.inner - 1] = self.tile[0]
+        for dimension in reversed(self.rows):
+            size, tile, index = self.sizes[dimension], tiles.get(dimension), unit
+            if dimension != self.rows[0]:
+                count = size
+                if tile:
+                    count = code.math(
+                        "udiv", code.math("add", code.math("sub", size, 1), tile), tile
+                    )
+                index, unit = code.math("urem", unit, count), code.math("udiv", unit, count)
+            if tile:
+                index = code.math("mul", index, tile)
+                self.ranges[dimension] = "0", code.math("min", code.math("sub", size, index), tile)
+            self._move(dimension, index)
+        return [d for d in self.dimensions[:-1] if d in self.reduced or d in tiles]
+
+    @contextmanager
+    def _loops(self, dimensions: list[int]) -> Iterator[None]:
+        code, before = self.code, self.pointers
+        with ExitStack() as stack:
+            position = "0"
+            for dimension in dimensions:
+                index = stack.enter_context(code.loop(*self.ranges[dimension]))
+                self._move(dimension, index)
+                position = code.math(
+                    "add", code.math("mul", position, self.sizes[dimension]), index
+                )
+            self.position = code.math("mul", position, self.sizes[self.inner])
+            yield
+        self.pointers = before
+
+    def _pass(self, sweep: Pass, middle: list[int], found: list[int], keep: list[int]) -> None:
+        code, exprs, lanes = self.code, self.domain.exprs, self.chosen.lanes
+        cells: dict[tuple[int, int], str] = {}
+        for index in sweep.reductions:
+            start = [
+                code.constant(identity(exprs[index]), exprs[index].dtype, w) for w in (lanes, 1)
+            ]
+            if self.along:
+                for value in start:
+                    cells[index, value.width] = code.variable(f"[{value.width} x i64]")
+                    code.store(value, cells[index, value.width])
+            else:
+                with code.loop(0, self.ranges[self.inner][1], lanes) as at:
+                    code.store(start[0], self._column(index, at))
+
+        def body(known: dict[int, Vector], at: str) -> None:
+            for index in sweep.reductions:
+                expr = exprs[index]
+                value = known[expr.args[0]]
+                if self.along:  # a short tree first, which keeps the chain of additions short
+                    value = _fold(expr.detail, value, min(value.width, lanes))
+                cell = cells[index, value.width] if self.along else self._column(index, at)
+                so_far = code.load(cell, expr.dtype, value.width)
+                code.store(llvm_math.apply(expr.detail, so_far, value.cast(expr.dtype)), cell)
+            self._store(sweep.stores, known, at)
+            for index in keep:
+                code.store(known[index], self._slot(index, at))
+
+        with self._loops(middle):
+            self._innermost([*self.domain.roots(sweep), *keep], found, body)
+        for index in sweep.reductions if self.along else ():
+            expr = exprs[index]
+            total = _fold(expr.detail, code.load(cells[index, lanes], expr.dtype, lanes), 1)
+            if lanes > 1:
+                total = llvm_math.apply(
+                    expr.detail, total, code.load(cells[index, 1], expr.dtype, 1)
+                )
+            self.results[index] = total
+
+    def _column(self, index: int, at: str) -> str:
+        return self.code.offset(self.columns[index], at, self.domain.exprs[index].dtype.itemsize)
+
+    def _slot(self, index: int, at: str) -> str:
+        code, size = self.code, self.domain.exprs[index].dtype.itemsize
+        start = code.offset(self.scratch, self.length, self.slots[index])
+        return code.offset(start, code.math("add", self.position, at), size)
+
+    def _innermost(
+        self, roots: list[int], found: list[int], body: Callable[[dict[int, Vector], str], None]
+    ) -> None:
+        """Unrolled, then by single vectors, then by single elements."""
+        code, (start, stop) = self.code, self.ranges[self.inner]
+        steady = [i for i in self.domain.needed(roots, found) if not self.varies(i)]
+        outside = self._evaluate(steady, {}, [], 1, None)
+        lanes = self.chosen.lanes
+        for width in sorted({lanes * self.chosen.unroll, lanes, 1}, reverse=True):
+            end = code.math("and", stop, -width)
+            known = {index: value.splat(width) for index, value in outside.items()}
+            with code.loop(start, end, width) as at:
+                body(self._evaluate(roots, known, found, width, at), at)
+            start = end
+
+    def _evaluate(
+        self,
+        roots: list[int],
+        known: dict[int, Vector],
+        found: list[int],
+        width: int,
+        at: str | None,
+    ) -> dict[int, Vector]:
+        code = self.code
+        for index in self.domain.needed(roots, {*known, *found}):
+            op, dtype, args, detail, _, _ = expr = self.domain.exprs[index]
+            if index in known:
+                continue
+            if at and index in found:
+                value = code.load(self._slot(index, at), dtype, width)
+            elif op == "reduce":
+                value = (
+                    code.load(self._column(index, at), dtype, width) if at else self.results[index]
+                )
+            elif op == "load":
+                step = None if detail in self.chosen.wide else self.strides[detail][self.inner]
+                value = code.load(self._address(detail, at), dtype, width, step)
+            elif op == "scalar":
+                value = code.load(code.offset("%scalars", detail, 8), dtype, 1)
+            elif op == "constant":
+                value = code.constant(number(expr), dtype, 1)
+            elif op == "cast":
+                value = known[args[0]].cast(dtype)
+            else:
+                value = llvm_math.apply(op, *(known[arg] for arg in args))
+            known[index] = value
+        return known
+
+    def _address(self, operand: int, at: str | None) -> str:
+        if at is None:
+            return self.pointers[operand]
+        size = self.domain.operands[operand].dtype.itemsize
+        step = size if operand in self.chosen.wide else self.strides[operand][self.inner]
+        return self.code.offset(self.pointers[operand], at, step)
+
+    def _store(self, operands: list[int], known: dict[int, Vector], at: str | None) -> None:
+        for operand in operands:
+            self.code.store(known[self.domain.stored(operand)], self._address(operand, at))
+
+
+def _fold(combine: str, value: Vector, width: int) -> Vector:
+    while value.width > width:
+        half = value.width // 2
+        value = llvm_math.apply(
+            combine, value.lanes(range(half)), value.lanes(range(half, 2 * half))
+        )
+    return value

@@ -1,0 +1,156 @@
+"""The primitives on vectors. Transcendental functions are polynomials, so they vectorise too."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+
+import numpy as np
+
+from towline.fusion import coefficients as fitted
+from towline.fusion.ir import FLOAT32, FLOAT64
+from towline.fusion.llvm_ir import Vector
+
+# Constants in parts, the first of which have enough trailing zeros for a product to be exact.
+_LN2 = {4: fitted.LN2_FLOAT32, 8: fitted.LN2_FLOAT64}
+_LARGEST_ANGLE = 1e5  # beyond it the parts of pi / 2 are too few
+
+
+def _fma(a: Vector, b: Vector | float, c: Vector | float) -> Vector:
+    return a.intrinsic("fmuladd", b, c)
+
+
+def _polynomial(x: Vector, terms: tuple[float, ...]) -> Vector:
+    total = x.like(terms[0])
+    for term in terms[1:]:
+        total = _fma(total, x, term)
+    return total
+
+
+def _format(x: Vector) -> tuple[int, int, str]:
+    """The bits of the mantissa, the exponent's bias, and the unsigned type of this size."""
+    return (23, 127, "u4") if x.dtype == FLOAT32 else (52, 1023, "u8")
+
+
+def _at_most(x: Vector, limit: float) -> Vector:
+    return (x > limit).select(limit, x)  # one instruction, which keeps a NaN
+
+
+def _round(x: Vector, scale: float, offset: int = 0) -> tuple[Vector, Vector]:
+    """`x * scale` as a whole float, and bits whose lowest hold that plus `offset`."""
+    mantissa, _, unsigned = _format(x)
+    shifter = 1.5 * 2**mantissa + offset
+    shifted = _fma(x, scale, shifter)
+    return shifted - shifter, shifted.bits(unsigned)
+
+
+def _split_exp(x: Vector, offset: int) -> tuple[Vector, Vector, Vector]:
+    """`x = n ln 2 + r`. Returns r, (exp(r) - 1) / r, and the bits of `n + offset`."""
+    n, bits = _round(x, 1 / math.log(2), offset)
+    for part in _LN2[x.dtype.itemsize]:
+        x = _fma(n, -part, x)
+    return x, _fma(_polynomial(x, fitted.EXP[x.dtype.itemsize]), x, 1), bits
+
+
+def exp(x: Vector) -> Vector:
+    mantissa, bias, _ = _format(x)
+    lowest, highest = (-104, 89) if x.dtype == FLOAT32 else (-746, 710)
+    r, ratio, bits = _split_exp(_at_most((x < lowest).select(lowest, x), highest), 2 * bias)
+    # 2 ** n as two factors, so that overflow and subnormal results come out by themselves.
+    half = (bits >> 1) << mantissa
+    return _fma(ratio, r, 1) * half.bits(x.dtype) * ((bits << mantissa) - half).bits(x.dtype)
+
+
+def tanh(x: Vector) -> Vector:
+    mantissa, bias, _ = _format(x)
+    size = _at_most(x.intrinsic("fabs"), 20)
+    r, ratio, bits = _split_exp(size + size, bias)
+    scale = (bits << mantissa).bits(x.dtype)
+    expm1 = _fma(ratio * r, scale, scale - 1)
+    return (expm1 / (expm1 + 2)).intrinsic("copysign", x)
+
+
+def _finite_log(x: Vector) -> Vector:
+    mantissa, _, unsigned = _format(x)
+    tiny = x < float(np.finfo(x.dtype).smallest_normal)
+    bits = tiny.select(x * 2.0**mantissa, x).bits(unsigned)
+    # x = 2 ** n * (1 + f), with 1 + f between the square roots of a half and of two.
+    root = int(np.array(math.sqrt(0.5), x.dtype).view(unsigned))
+    whole = (bits - root).bits(unsigned.replace("u", "i")) >> mantissa
+    f = (bits - (whole << mantissa).bits(unsigned)).bits(x.dtype) - 1
+    n = whole.cast("i4").cast(x.dtype) - tiny.select(x.like(mantissa), 0)
+    s = f / (f + 2)
+    z = s * s
+    high, low = _LN2[x.dtype.itemsize]
+    small = _fma(s, _fma(_polynomial(z, fitted.LOG[x.dtype.itemsize]), z, -f), n * low)
+    return _fma(n, high, small + f)
+
+
+def log(x: Vector) -> Vector:
+    special = x.equals(0).select(-math.inf, (x < 0).select(math.nan, x))
+    return ((x > 0) & (x < math.inf)).select(_finite_log(x), special)
+
+
+def log1p(x: Vector) -> Vector:
+    u = x + 1
+    lost = ((u > 0) & (u < math.inf)).select((x - (u - 1)) / u, 0)
+    return u.equals(1).select(x, log(u) + lost)
+
+
+def erf(x: Vector) -> Vector:
+    size = _at_most(x.intrinsic("fabs"), fitted.ERF_END[x.dtype.itemsize])
+    z = size * size
+    near = _fma(_polynomial(z, fitted.ERF_NEAR[x.dtype.itemsize]), size, size)
+    rest = _polynomial(1 / size - fitted.ERF_CENTRE, fitted.ERF_FAR[x.dtype.itemsize])
+    return (size < 1).select(near, _fma(-exp(-z), rest, 1)).intrinsic("copysign", x)
+
+
+def _sine(given: Vector, name: str) -> Vector:
+    x, precision = given.cast(FLOAT64), given.dtype.itemsize
+    n, quarter = _round(x, 2 / math.pi, offset=name == "cos")
+    r = x
+    for part in fitted.HALF_PI:
+        r = _fma(n, -part, r)
+    z = r * r
+    sine = _fma(_polynomial(z, fitted.SIN[precision]) * z, r, r)
+    cosine = _fma(_fma(_polynomial(z, fitted.COS[precision]), z, -0.5), z, 1)
+    value = (quarter & 1).equals(0).select(sine, cosine).bits("u8") ^ ((quarter >> 1) << 63)
+    result = value.bits(FLOAT64).cast(given.dtype)
+    result = given.equals(0).select(given, result) if name == "sin" else result  # the sign of zero
+    huge = given.intrinsic("fabs") > _LARGEST_ANGLE
+    return result.unless(huge, lambda: given.intrinsic(name))
+
+
+def power(x: Vector, y: Vector) -> Vector:
+    if x.dtype == FLOAT64:  # that would need a logarithm of more than 64 bits
+        return x.intrinsic("pow", y)
+    usual = (x > 0) & (x < math.inf) & (y.intrinsic("fabs") < math.inf)
+    result = exp(y.cast(FLOAT64) * _finite_log(x.cast(FLOAT64))).cast(FLOAT32)
+    return result.unless(~usual, lambda: x.intrinsic("pow", y))
+
+
+def _extreme(a: Vector, b: Vector, first: Vector) -> Vector:
+    chosen = first.select(a, b)
+    return a.differs(a).select(a, chosen) if a.dtype.kind == "f" else chosen
+
+
+_SPECIAL: dict[str, Callable[..., Vector]] = {
+    "neg": Vector.__neg__,
+    "not": Vector.__invert__,
+    "where": Vector.select,
+    "abs": lambda x: x.intrinsic("fabs") if x.dtype.kind == "f" else (x < 0).select(-x, x),
+    "min": lambda a, b: _extreme(a, b, a < b),
+    "max": lambda a, b: _extreme(a, b, a > b),
+    "sin": lambda x: _sine(x, "sin"),
+    "cos": lambda x: _sine(x, "cos"),
+    "pow": power,
+    **{fn.__name__: fn for fn in (exp, tanh, log, log1p, erf)},
+}
+
+
+def apply(op: str, first: Vector, *rest: Vector) -> Vector:
+    if op in _SPECIAL:
+        return _SPECIAL[op](first, *rest)
+    if op in ("sqrt", "floor", "ceil", "copysign"):
+        return first.intrinsic(op, *rest)
+    return first.binary(op, *rest)

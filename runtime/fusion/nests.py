@@ -1,0 +1,52 @@
+"""What both emitters work out from a domain and its heuristics."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from towline.fusion.domain import Domain, Expr
+from towline.fusion.schedulers import Heuristics
+
+
+def identity(reduction: Expr) -> Any:
+    dtype, combine = reduction.dtype, reduction.detail
+    if combine not in ("min", "max"):
+        return dtype.type(combine == "and")
+    limits: Any = (
+        (-np.inf, np.inf) if dtype.kind == "f" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
+    )
+    return dtype.type(limits[combine == "min"])
+
+
+def number(constant: Expr) -> Any:
+    return np.frombuffer(constant.detail, constant.dtype)[0]
+
+
+class Nest:
+    """Dimensions are the merged loops, by position."""
+
+    def __init__(self, domain: Domain, heuristics: Heuristics) -> None:
+        self.domain, self.chosen = domain, heuristics
+        self.dimensions = range(len(heuristics.nest))
+        self.inner = self.dimensions[-1]
+        self.reduced = [d for d in self.dimensions if set(heuristics.nest[d]) & set(domain.reduced)]
+        self.rows = [d for d in self.dimensions if d not in self.reduced]
+        self.along = self.inner in self.reduced  # the innermost loop runs along a row
+        self.slots = {expr: offset for expr, _, offset in heuristics.kept}
+        self.arrays = range(domain.inputs + len(domain.outputs))
+
+    def uses(self, operand: int, dimension: int) -> bool:
+        return not self.domain.operands[operand].loops.isdisjoint(self.chosen.nest[dimension])
+
+    def varies(self, expr: int) -> bool:
+        """Whether it changes along the innermost loop."""
+        return not self.domain.exprs[expr].loops.isdisjoint(self.chosen.nest[-1])
+
+    def kept(self, number: int) -> tuple[list[int], list[int]]:
+        """The values that a pass finds kept, and those that it has to keep."""
+        slots = self.chosen.kept
+        return [e for e, first, _ in slots if first < number], [
+            e for e, first, _ in slots if first == number
+        ]

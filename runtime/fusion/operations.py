@@ -1,0 +1,172 @@
+"""NumPy's operations, in terms of the primitives that both back ends have.
+
+add sub mul div neg abs min max and or xor not lt le eq ne where cast, and for floats sqrt floor
+ceil copysign fmod exp log log1p tanh erf sin cos pow, and for integers quot rem (as in C).
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from towline.fusion.ir import BOOL, FLOAT64, INT64, TYPES, UINT8, DType, Graph, Kind, Value
+
+
+class Unfusable(Exception):
+    """This call has to go through its own library."""
+
+
+_ANY_TYPE = {
+    "add": "add",
+    "subtract": "sub",
+    "multiply": "mul",
+    "negative": "neg",
+    "absolute": "abs",
+    "minimum": "min",
+    "maximum": "max",
+    "bitwise_and": "and",
+    "bitwise_or": "or",
+    "bitwise_xor": "xor",
+    "invert": "not",
+}
+_FLOATS = "sqrt floor ceil copysign fmod exp log log1p tanh erf sin cos"
+_FLOAT_ONLY = {"divide": "div", "fabs": "abs", **{name: name for name in _FLOATS.split()}}
+_ON_BOOLS = {"add": "or", "max": "or", "mul": "and", "min": "and"}
+COMPARISONS = {
+    "less": ("lt", 1),
+    "less_equal": ("le", 1),
+    "greater": ("lt", -1),
+    "greater_equal": ("le", -1),
+    "equal": ("eq", 1),
+    "not_equal": ("ne", 1),
+}
+_LOGICAL = {"logical_and": "and", "logical_or": "or", "logical_xor": "xor", "logical_not": "not"}
+
+
+def supported(*dtypes: DType) -> None:
+    if any(dtype not in TYPES for dtype in dtypes):
+        raise Unfusable
+
+
+def primitive(graph: Graph, name: str, *operands: Value) -> Value:
+    if name == "abs" and operands[0].dtype.kind in "bu":
+        return graph.op("or", operands[0], operands[0])
+    return graph.op(_ON_BOOLS.get(name, name) if operands[0].dtype == BOOL else name, *operands)
+
+
+def ufunc(graph: Graph, name: str, operands: list[Value]) -> Value:
+    """A ufunc of operands that already have the types of its loop."""
+    x, is_float = operands[0], operands[0].dtype.kind == "f"
+    if name in _LOGICAL:
+        return graph.op(_LOGICAL[name], *(graph.cast(operand, BOOL) for operand in operands))
+    if any(operand.dtype != x.dtype for operand in operands):
+        raise Unfusable
+    if name in _ANY_TYPE:
+        return primitive(graph, _ANY_TYPE[name], *operands)
+    if name in _FLOAT_ONLY and is_float:
+        return graph.op(_FLOAT_ONLY[name], *operands)
+    if name in COMPARISONS:
+        test, direction = COMPARISONS[name]
+        numbers = [graph.cast(o, UINT8) if o.dtype == BOOL else o for o in operands]
+        return graph.op(test, *numbers[::direction], dtype=BOOL)
+    if name in ("floor_divide", "remainder"):
+        return (_float_divmod if is_float else _int_divmod)(graph, *operands)[name == "remainder"]
+    if name == "power":
+        return _power(graph, *operands)
+    if name == "square":
+        return graph.op("mul", x, x)
+    if name == "reciprocal" and is_float:
+        return graph.op("div", graph.constant(1, x.dtype), x)
+    if name == "isnan" and is_float:
+        return graph.op("ne", x, x, dtype=BOOL)
+    raise Unfusable
+
+
+def _power(graph: Graph, x: Value, y: Value) -> Value:
+    exponent = float(y.detail) if y.kind is Kind.CONSTANT else np.nan
+    is_float = x.dtype.kind == "f"
+    # Each multiplication of floats costs half an ULP, so only a few are as good as `pow`.
+    if exponent.is_integer() and 1 <= exponent <= (4 if is_float else 2**31):
+        result = graph.op("mul", x, graph.constant(1, x.dtype)) if exponent == 1 else x
+        for bit in bin(int(exponent))[3:]:
+            result = graph.op("mul", result, result)
+            result = graph.op("mul", result, x) if bit == "1" else result
+        return result
+    if not is_float:
+        raise Unfusable  # a negative exponent must raise
+    if exponent == 0.5:
+        return graph.op("sqrt", x)
+    if exponent == -1:
+        return graph.op("div", graph.constant(1, x.dtype), x)
+    return graph.op("pow", x, y)
+
+
+def _tools(graph: Graph, dtype: DType) -> tuple[Callable[..., Value], ...]:
+    def test(name: str, a: Value, b: Value) -> Value:
+        return graph.op(name, a, b, dtype=BOOL)
+
+    def overshot(rest: Value, y: Value) -> Value:
+        """Whether C's division has rounded up, where Python's rounds down."""
+        zero = graph.constant(0, dtype)
+        signs = graph.op("xor", test("lt", rest, zero), test("lt", y, zero))
+        return graph.op("and", test("ne", rest, zero), signs)
+
+    return graph.op, test, overshot, lambda number: graph.constant(number, dtype)
+
+
+def _int_divmod(graph: Graph, x: Value, y: Value) -> tuple[Value, Value]:
+    op, test, overshot, number = _tools(graph, x.dtype)
+    # The processor traps on both of these divisors; NumPy gives 0, and wraps round.
+    by_zero = test("eq", y, number(0))
+    by_minus_one = test("eq", y, number(-1 if x.dtype.kind == "i" else 0))
+    safe = op("where", op("or", by_zero, by_minus_one), number(1), y)
+    quotient, rest = op("quot", x, safe), op("rem", x, safe)
+    down = overshot(rest, safe)
+    quotient = op("where", down, op("sub", quotient, number(1)), quotient)
+    quotient = op("where", by_zero, number(0), op("where", by_minus_one, op("neg", x), quotient))
+    return quotient, op("where", down, op("add", rest, safe), rest)
+
+
+def _float_divmod(graph: Graph, x: Value, y: Value) -> tuple[Value, Value]:
+    op, test, overshot, number = _tools(graph, x.dtype)
+    zero, one, rest, ratio = number(0), number(1), op("fmod", x, y), op("div", x, y)
+    down = overshot(rest, y)
+    near = op("div", op("sub", x, rest), y)  # a whole number, but for rounding
+    near = op("where", down, op("sub", near, one), near)
+    whole = op("floor", near)
+    whole = op(
+        "where", test("lt", number(0.5), op("sub", near, whole)), op("add", whole, one), whole
+    )
+    whole = op("where", test("eq", near, zero), op("copysign", zero, ratio), whole)
+    signed = op("where", test("eq", rest, zero), op("copysign", zero, y), rest)
+    return op("where", test("eq", y, zero), ratio, whole), op(
+        "where", down, op("add", rest, y), signed
+    )
+
+
+def reduction(
+    graph: Graph,
+    name: str,
+    x: Value,
+    axes: tuple[int, ...],
+    dtype: Any,
+    count: Callable[[], Value],
+) -> Value:
+    """With the axes kept. `count` gives the divisor of a mean or variance, as a float64."""
+    supported(x.dtype)
+    if name in ("max", "min", "any", "all"):
+        x = graph.cast(x, BOOL) if name in ("any", "all") else x
+        combine = {"any": "or", "all": "and"}.get(name, name)
+        if x.dtype == BOOL and name in ("max", "min"):  # these refuse an empty axis
+            return graph.cast(graph.reduce(name, graph.cast(x, UINT8), axes, UINT8), BOOL)
+        return graph.reduce(combine, x, axes, x.dtype)
+    result = getattr(np, name)(np.zeros(1, x.dtype), dtype=dtype).dtype
+    supported(result)
+    if result == BOOL or (name != "sum" and result.kind != "f"):
+        raise Unfusable
+    # Floats are summed as float64, which beats NumPy's pairwise float32.
+    wide = FLOAT64 if result.kind == "f" else INT64 if result.itemsize < 8 else result
+    total = graph.reduce("add", graph.cast(x, result), axes, wide)
+    return graph.cast(total if name == "sum" else graph.op("div", total, count()), result)

@@ -1,0 +1,135 @@
+"""`Program`: one trace's steps, run in order over a list of values."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from towline.fusion import schedulers, segmenting
+from towline.fusion.analysis import Facts
+from towline.fusion.calls import Mismatch, leaves, walk
+from towline.fusion.domain import Domain, Lowering
+from towline.fusion.ir import Kind, Value
+from towline.fusion.segment import Backend, Ledger, Segment
+from towline.fusion.tracing import Trace
+
+
+class _Fused:
+    def __init__(
+        self, outputs: list[Value], stored: set[Value], backend: Backend, ledger: Ledger
+    ) -> None:
+        def lower() -> Domain:
+            return Lowering(outputs, stored).domain
+
+        lowering = Lowering(outputs, stored)
+        self.reads = [*lowering.arrays, *lowering.scalars]
+        self._arrays = [value.index for value in lowering.arrays]
+        kinds = zip(lowering.scalars, lowering.domain.scalars, strict=True)
+        self._scalars = [(value.index, dtype.type) for value, dtype in kinds]
+        self._outputs = [value.index for value in outputs]
+        scheduler = schedulers.choose(Facts(lambda: lowering.domain, None, None))
+        self._segment = Segment(lower, scheduler, backend, ledger)
+        self._ops = [
+            e.detail + "-reduce" if e.op == "reduce" else e.op for e in lowering.domain.exprs
+        ]
+
+    def __call__(self, values: list[Any]) -> None:
+        arrays = [values[index] for index in self._arrays]
+        scalars = self._scalars and [convert(values[index]) for index, convert in self._scalars]
+        made = self._segment(arrays, scalars)
+        for index in reversed(self._outputs):
+            values[index] = made.pop()
+
+    def explain(self, values: list[Any]) -> str:
+        ops = " ".join(op for op in self._ops if op not in ("load", "constant", "scalar"))
+        details = self._segment.explain([values[index] for index in self._arrays])
+        return f"fused, {self._segment.scheduler.name} scheduler: {ops}\n{details}"
+
+
+class _Plain:
+    """A step that Python or the arrays' own library makes."""
+
+    def __init__(self, value: Value, library: Any) -> None:
+        self.reads, self._value, self._library = list(value.operands), value, library
+        self._operands = [operand.index for operand in value.operands]
+        makers = {Kind.LIBRARY: self._call, Kind.RESULT: self._result, Kind.VIEW: self._view}
+        self._fn: Callable[..., Any] = makers.get(value.kind, value.detail)
+
+    def __call__(self, values: list[Any]) -> None:
+        values[self._value.index] = self._fn(*[values[index] for index in self._operands])
+
+    def _call(self, *operands: Any) -> list[Any]:
+        results = leaves(self._value.detail(*operands))
+        if len(results) != self._value.dtype:
+            raise Mismatch
+        return results
+
+    def _result(self, results: list[Any]) -> Any:
+        value = self._value
+        array = self._library.asarray(results[value.detail])
+        ones = [size == 1 for size in array.shape]
+        if array.dtype != value.dtype or ones != [extent is None for extent in value.shape]:
+            raise Mismatch
+        return array
+
+    def _view(self, array: Any) -> Any:
+        axes = self._value.detail
+        array = array.transpose([axis for axis in axes if axis is not None])
+        return array[(*(None if axis is None else slice(None) for axis in axes), ...)]
+
+    def explain(self, values: list[Any]) -> str | None:
+        if self._value.kind is not Kind.LIBRARY:
+            return None
+        return f"not fused: {self._value.name} runs through {self._library.__name__}"
+
+
+class Program:
+    def __init__(
+        self, fn: Callable[..., Any], args: Sequence[Any], backend: Backend, ledger: Ledger
+    ) -> None:
+        trace = Trace(fn, args, backend.library)
+        ledger.traces += 1
+        self._result = trace.result
+        results = [leaf for leaf in leaves(trace.result) if type(leaf) is Value]
+        groups, stored = segmenting.segment([*results, *trace.guards])
+        self._blank = [
+            value.detail if value.kind is Kind.INPUT else None
+            for value in trace.graph.values[len(args) :]
+        ]
+        self._steps: list[tuple[_Fused | _Plain, list[int]]] = []
+        alive = set(results)
+        for group in reversed(groups):
+            step: _Fused | _Plain
+            if segmenting.is_fused(group[0]):
+                step = _Fused(group, stored, backend, ledger)
+            else:
+                step = _Plain(group[0], backend.library)
+            done = [v.index for v in step.reads if v not in alive and v.kind is not Kind.INPUT]
+            self._steps.insert(0, (step, done))
+            alive.update(step.reads)
+        # NumPy gives a scalar where the result has no dimensions; CuPy does not.
+        self._scalars = {
+            value
+            for value in results
+            if not (value.shape or backend.target.is_gpu or value.kind in (Kind.HOST, Kind.INPUT))
+        }
+        simple = type(self._result) is Value and not self._scalars
+        self._only = self._result.index if simple else -1
+
+    def __call__(self, args: Sequence[Any], report: list[str] | None = None) -> Any:
+        values: list[Any] = [*args, *self._blank]
+        for step, done in self._steps:
+            if report is not None and (text := step.explain(values)):
+                report.append(text)
+            step(values)
+            for index in done:
+                values[index] = None
+        if self._only >= 0:
+            return values[self._only]
+
+        def fill(leaf: object) -> object:
+            if type(leaf) is not Value:
+                return leaf
+            return values[leaf.index][()] if leaf in self._scalars else values[leaf.index]
+
+        return walk(self._result, fill)

@@ -1,0 +1,189 @@
+"""What a traced function gets in place of its arrays and numbers."""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any, NoReturn
+
+import numpy as np
+from numpy.lib.mixins import NDArrayOperatorsMixin
+
+from towline.fusion.ir import FusionError, Value
+
+if TYPE_CHECKING:
+    from towline.fusion.tracing import Trace
+
+_AS_FUNCTIONS = frozenset({"sum", "mean", "max", "min", "var", "std", "any", "all"})
+_IN_PLACE = frozenset({"fill", "sort", "partition", "put", "resize", "setflags", "setfield"})
+_NEED_VALUES = frozenset(
+    {"item", "tolist", "tobytes", "data", "strides", "flags", "ctypes", "flat"}
+)
+
+
+class Proxy:
+    __hash__ = None  # type: ignore[assignment]
+
+    def __init__(self, trace: Trace, value: Value) -> None:
+        self._trace, self._value = trace, value
+
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, /, *args: Any, **kwargs: Any) -> Any:
+        return self._trace.ufunc(ufunc, method, args, kwargs)
+
+    def __array_function__(self, fn: Any, types: Any, args: Any, kwargs: Any) -> Any:
+        return self._trace.function(fn, args, kwargs)
+
+
+def _binary(fn: Callable[[Any, Any], Any]) -> tuple[Any, Any]:
+    def forward(self: Number, other: object) -> Any:
+        if not isinstance(other, Number | int | float | np.generic):
+            return NotImplemented
+        return self._trace.on_host(fn, (self, other))
+
+    def backward(self: Number, other: object) -> Any:
+        if not isinstance(other, int | float | np.generic):
+            return fn(other, self._trace.pin(self, _same))  # as in `[0] * n`
+        return self._trace.on_host(fn, (other, self))
+
+    return forward, backward
+
+
+def _same(number: object) -> object:
+    return number
+
+
+def _unary(fn: Callable[[Any], Any]) -> Any:
+    return lambda self: self._trace.on_host(fn, (self,))
+
+
+def _pinning(fn: Callable[..., Any]) -> Any:
+    return lambda self: self._trace.pin(self, fn)
+
+
+class Number(Proxy):
+    """A scalar argument or a size. Code that needs its value gets a trace for that value."""
+
+    def __init__(self, trace: Trace, value: Value, example: Any) -> None:
+        super().__init__(trace, value)
+        self._example = example
+
+    __add__, __radd__ = _binary(operator.add)
+    __sub__, __rsub__ = _binary(operator.sub)
+    __mul__, __rmul__ = _binary(operator.mul)
+    __truediv__, __rtruediv__ = _binary(operator.truediv)
+    __floordiv__, __rfloordiv__ = _binary(operator.floordiv)
+    __mod__, __rmod__ = _binary(operator.mod)
+    __pow__, __rpow__ = _binary(operator.pow)
+    __and__, __rand__ = _binary(operator.and_)
+    __or__, __ror__ = _binary(operator.or_)
+    __lt__, __gt__ = _binary(operator.lt)[0], _binary(operator.gt)[0]
+    __le__, __ge__ = _binary(operator.le)[0], _binary(operator.ge)[0]
+    __eq__, __ne__ = _binary(operator.eq)[0], _binary(operator.ne)[0]
+    __neg__, __pos__, __abs__ = _unary(operator.neg), _unary(operator.pos), _unary(abs)
+    __bool__, __int__, __float__ = _pinning(bool), _pinning(int), _pinning(float)
+    __index__, __round__ = _pinning(operator.index), _pinning(round)
+
+    def __array__(self, dtype: Any = None, copy: Any = None) -> Any:
+        return np.asarray(self._trace.pin(self, _same), dtype)
+
+    def __getitem__(self, index: Any) -> Any:
+        return self._trace.pin(self, _same)[index]
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        of_its_type = name in ("dtype", "ndim", "shape", "size")
+        return getattr(self._example if of_its_type else self._trace.pin(self, _same), name)
+
+    def __repr__(self) -> str:
+        return f"<traced number, now {self._example!r}>"
+
+
+class Array(Proxy, NDArrayOperatorsMixin):
+    """An array whose operations are recorded, not run."""
+
+    _frozen = False  # something else refers to its memory, so `+=` cannot be a new value
+
+    @property
+    def dtype(self) -> Any:
+        return self._value.dtype
+
+    @property
+    def ndim(self) -> int:
+        return len(self._value.shape)
+
+    @property
+    def shape(self) -> tuple[Any, ...]:
+        return tuple(self._trace.size(extent) for extent in self._value.shape)
+
+    @property
+    def size(self) -> Any:
+        return math.prod(self.shape)
+
+    @property
+    def T(self) -> Any:
+        return self.transpose()
+
+    def transpose(self, *axes: Any) -> Any:
+        given = axes[0] if len(axes) == 1 and not hasattr(axes[0], "__index__") else axes or None
+        return self._trace.function(np.transpose, (self, given), {})
+
+    def astype(self, dtype: Any, **options: Any) -> Any:
+        return self._trace.astype(self, np.dtype(dtype), options)
+
+    def clip(self, min: Any = None, max: Any = None, **options: Any) -> Any:
+        return self._trace.function(np.clip, (self, min, max), options)
+
+    def __getitem__(self, index: Any) -> Any:
+        return self._trace.subscript(self, index)
+
+    def __len__(self) -> int:
+        if not self.ndim:
+            raise TypeError("len() of an array with no dimensions")
+        return int(self.shape[0])
+
+    def __iter__(self) -> Iterator[Any]:
+        return (self[index] for index in range(len(self)))
+
+    def __getattr__(self, name: str) -> Any:
+        if name in _AS_FUNCTIONS:
+            return lambda *a, **k: self._trace.function(getattr(np, name), (self, *a), k)
+        if name in _IN_PLACE:
+            self.__setitem__(None, None)
+        if name in _NEED_VALUES:
+            self.__bool__()
+        if name.startswith("_") or not hasattr(np.ndarray, name):
+            raise AttributeError(f"an array has no attribute {name!r}")
+        if name == "itemsize":
+            return self.dtype.itemsize
+        if not callable(getattr(np.ndarray, name)):
+            return self._trace.library(name, operator.attrgetter(name), (self,), {})
+
+        def method(array: Any, /, *args: Any, **kwargs: Any) -> Any:
+            return getattr(array, name)(*args, **kwargs)
+
+        return lambda *args, **kwargs: self._trace.library(name, method, (self, *args), kwargs)
+
+    def __setitem__(self, index: object, value: object) -> NoReturn:
+        raise FusionError(
+            "a fused function cannot write into an array; make a new one, as with "
+            "np.where(mask, new, x) or np.sort(x)"
+        )
+
+    def __bool__(self) -> NoReturn:
+        raise FusionError(
+            "a fused function cannot branch on an array's value, or make a Python value of it, "
+            "since it is traced once for all values; use np.where, or do that outside the function"
+        )
+
+    __int__ = __float__ = __index__ = __complex__ = __bool__
+
+    def __array__(self, dtype: Any = None, copy: Any = None) -> NoReturn:
+        raise FusionError(
+            "np.asarray, or a library that calls it, needs the values of a traced array; "
+            "use `astype`, or make that call outside the fused function"
+        )
+
+    def __repr__(self) -> str:
+        return f"<traced {self.dtype} array of {self.ndim} dimensions>"

@@ -1,0 +1,200 @@
+"""`Segment`: one fused kernel, with its caches.
+
+    shapes and strides -> a launch      made for each new size, from a summary
+    stride order       -> a summary     the analysis
+    heuristics         -> a kernel      the compilation
+
+Hits take no lock. Misses take the function's, so threads that miss together compile once.
+"""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, NamedTuple, Protocol, TypeVar
+
+from towline.fusion.analysis import Facts, Layout
+from towline.fusion.domain import Domain
+from towline.fusion.halves import Halves
+from towline.fusion.schedulers import Geometry, Heuristics, Plan, Target
+from towline.fusion.summary import HeuristicSummary
+
+V = TypeVar("V")
+Launch = Callable[[list[Any], list[Any]], list[Any]]  # (arrays, scalars) -> outputs
+SIZES, VARIANTS = 256, 32  # entries in a cache of launches, and in any other
+
+
+class Backend(Protocol):
+    name: str
+    target: Target
+
+    @property
+    def library(self) -> Any: ...
+
+    def emit(self, domain: Domain, heuristics: Heuristics) -> str: ...
+
+    def compile(self, source: str, domain: Domain) -> Any: ...
+
+    def alignment(self, array: Any) -> int: ...
+
+    def launcher(
+        self,
+        kernel: Any,
+        domain: Domain,
+        plan: Plan,
+        numbers: list[int],
+        makers: list[Callable[[], Any]],
+    ) -> Launch:
+        """`numbers` has the sizes of the plan's loops, then each operand's strides along them."""
+
+
+class Ledger:
+    """What one fused function has had to do."""
+
+    def __init__(self) -> None:
+        self.lock = threading.RLock()
+        self.traces = self.analyses = self.compilations = 0
+
+
+def remember(cache: dict[Any, V], key: object, value: V, limit: int) -> V:
+    """Under the ledger's lock. The oldest entry makes room."""
+    if len(cache) >= limit and key not in cache:
+        del cache[next(iter(cache))]
+    cache[key] = value
+    return value
+
+
+class _Analysed(NamedTuple):
+    facts: Facts
+    kernels: dict[Heuristics, Any]
+
+
+class Segment:
+    def __init__(
+        self, lower: Callable[[], Domain], scheduler: Any, backend: Backend, ledger: Ledger
+    ) -> None:
+        self._lower, self.scheduler, self._backend, self._ledger = lower, scheduler, backend, ledger
+        self._is_gpu = backend.target.is_gpu
+        self._launches: dict[object, Launch] = {}
+        self._analysed: dict[Layout, _Analysed] = {}
+        self._halves: dict[int, tuple[Halves, Segment, Segment]] = {}
+        self._may_halve = True
+
+    def __call__(self, arrays: list[Any], scalars: list[Any]) -> list[Any]:
+        key: Any = tuple([(array.shape, array.strides) for array in arrays])
+        if self._is_gpu:
+            key = key, tuple(map(self._backend.alignment, arrays))
+        launch = self._launches.get(key)
+        if launch is None:
+            with self._ledger.lock:
+                launch = self._launches.get(key) or self._bind(arrays)
+                remember(self._launches, key, launch, SIZES)
+        return launch(arrays, scalars)
+
+    def _plan(self, arrays: list[Any]) -> tuple[_Analysed, Geometry, Plan]:
+        layout = tuple(map(_stride_order, arrays))
+        analysed = known = self._analysed.get(layout)
+        if analysed is None:
+            summary = HeuristicSummary(self.scheduler.entries)
+            analysed = _Analysed(Facts(self._lower, layout, summary), {})
+        geometry = self._measure(analysed.facts, arrays)
+        plan = self.scheduler.heuristics(analysed.facts, geometry, self._backend.target)
+        if known is None:
+            summary.validate()
+            self._ledger.analyses += 1
+            remember(self._analysed, layout, analysed, VARIANTS)
+        return analysed, geometry, plan if self._may_halve else plan._replace(parts=1)
+
+    def _measure(self, facts: Facts, arrays: list[Any]) -> Geometry:
+        domain, order = facts.domain_map(), facts.reference_tensors().order
+        sizes = [-1] * domain.loops
+        strides = []
+        for operand in domain.operands:
+            steps = [0] * domain.loops
+            array = arrays[operand.array] if operand.stored is None else None
+            if array is not None:
+                for loop, size, step in zip(operand.axes, array.shape, array.strides, strict=True):
+                    if loop is not None:
+                        if sizes[loop] not in (-1, size):
+                            shapes = " ".join(str(array.shape) for array in arrays)
+                            raise ValueError(f"operands could not be broadcast together: {shapes}")
+                        sizes[loop], steps[loop] = size, step
+            if array is None or not array.size:  # an empty array's strides mean nothing
+                step = operand.dtype.itemsize
+                for loop in reversed(order):
+                    if loop in operand.axes:
+                        steps[loop], step = step, step * max(sizes[loop], 1)
+            strides.append(steps)
+        fresh = [256] * (len(domain.operands) - domain.inputs)
+        return Geometry(sizes, strides, [*map(self._backend.alignment, arrays), *fresh])
+
+    def _bind(self, arrays: list[Any]) -> Launch:
+        (facts, kernels), geometry, plan = self._plan(arrays)
+        domain, backend = facts.domain_map(), self._backend
+        if plan.parts > 1:
+            cut = max(domain.reduced, key=geometry.sizes.__getitem__)
+            if cut not in self._halves:
+                halves = Halves(domain, cut)
+                self._halves[cut] = halves, self._half(halves.first), self._half(halves.second)
+            halves, first, second = self._halves[cut]
+            return halves.launcher(first, second, geometry.sizes[cut], plan.parts, backend.library)
+        kernel = kernels.get(plan.heuristics)
+        if kernel is None:
+            kernel = backend.compile(backend.emit(domain, plan.heuristics), domain)
+            self._ledger.compilations += 1
+            remember(kernels, plan.heuristics, kernel, VARIANTS)
+        nest, order = plan.heuristics.nest, facts.reference_tensors().order
+        steps = [each[loops[-1]] if loops else 0 for each in geometry.strides for loops in nest]
+        makers = [
+            _maker(backend.library, operand.axes, operand.dtype, geometry.sizes, order)
+            for operand in domain.operands
+            if operand.stored is not None
+        ]
+        return backend.launcher(kernel, domain, plan, [*plan.sizes, *steps], makers)
+
+    def _half(self, lower: Callable[[], Domain]) -> Segment:
+        half = Segment(lower, self.scheduler, self._backend, self._ledger)
+        half._may_halve = False
+        return half
+
+    def explain(self, arrays: list[Any]) -> str:
+        with self._ledger.lock:
+            (facts, _), _, plan = self._plan(arrays)
+        domain, chosen = facts.domain_map(), plan.heuristics
+        loops = [
+            f"{size}{' (reduced)' if set(loops) & set(domain.reduced) else ''}"
+            for size, loops in zip(plan.sizes, chosen.nest, strict=True)
+        ]
+        lines = [
+            f"  loops: {' x '.join(loops)}; passes: {len(domain.passes())}",
+            f"  heuristics: {chosen.lanes} lanes, unrolled {chosen.unroll} times; "
+            f"{len(chosen.wide)} of {len(domain.operands)} tensors wide; tile {plan.tile}; "
+            f"{len(chosen.kept)} values kept, in {chosen.kept_bytes} bytes an element",
+        ]
+        if plan.parts > 1:
+            lines.append(
+                f"  runs as two kernels like this one: on {plan.parts} parts, then on those"
+            )
+        source = self._backend.emit(domain, chosen)
+        return "\n".join([*lines, *(f"    {line}" for line in source.splitlines())])
+
+
+def _stride_order(array: Any) -> tuple[int, ...]:
+    # A stride of zero is a broadcast, which says nothing about the order: put it outermost.
+    keys = [-abs(stride) or -(2**63) for stride in array.strides]
+    return tuple(sorted(range(len(keys)), key=keys.__getitem__))
+
+
+def _maker(
+    library: Any, axes: Sequence[int | None], dtype: Any, sizes: list[int], order: Sequence[int]
+) -> Callable[[], Any]:
+    """Makes an output that is contiguous in the order of the loops, as NumPy's would be."""
+    shape = tuple([1 if loop is None else sizes[loop] for loop in axes])
+    ranks = [order.index(loop) for loop in axes if loop is not None]
+    if ranks == sorted(ranks):
+        return partial(library.empty, shape, dtype)
+    places = [-1 if loop is None else order.index(loop) for loop in axes]
+    stored = sorted(range(len(axes)), key=places.__getitem__)
+    back = [stored.index(axis) for axis in range(len(axes))]
+    return lambda: library.empty([shape[axis] for axis in stored], dtype).transpose(back)

@@ -1,0 +1,90 @@
+"""Cutting a graph into steps: fused segments, and the calls of libraries and of Python between."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+from towline.fusion import schedulers
+from towline.fusion.analysis import Facts
+from towline.fusion.domain import Conflict, Lowering
+from towline.fusion.ir import Kind, Value
+
+Step = list[Value]  # what it computes: several values only in a fused segment
+
+
+def is_fused(value: Value) -> bool:
+    """Whether a kernel makes it, if it has to be stored. A view of an array needs none."""
+    while value.kind is Kind.VIEW:
+        value = value.operands[0]
+    return value.is_fusable
+
+
+def _reads(outputs: Step, stored: set[Value]) -> list[Value]:
+    if not is_fused(outputs[0]):
+        return list(outputs[0].operands)
+    lowering = Lowering(outputs, stored)
+    return [*lowering.arrays, *lowering.scalars]
+
+
+def _stored(wanted: Iterable[Value]) -> set[Value]:
+    """The values that get an array, or a Python number, of their own."""
+    stored = set(wanted)
+    seen, stack = set(stored), list(stored)
+    while stack:
+        value = stack.pop()
+        for operand in value.operands:
+            needs_array = value in stored and not is_fused(value)
+            if needs_array or operand.is_too_deep or not operand.is_fusable:
+                if operand not in stored:
+                    seen.discard(operand)
+                stored.add(operand)
+            if operand not in seen:
+                seen.add(operand)
+                stack.append(operand)
+    todo = sorted(stored, key=lambda value: value.index)
+    while todo:
+        try:
+            _reads([todo[-1]], stored)
+            todo.pop()
+        except Conflict as conflict:
+            stored.add(conflict.value)
+            todo.append(conflict.value)
+    return stored
+
+
+def _fits(outputs: Step, stored: set[Value]) -> list[Value] | None:
+    """What these outputs would read as one segment, if a scheduler can take them."""
+    try:
+        facts = Facts(lambda: Lowering(outputs, stored).domain, None, None)
+        return _reads(outputs, stored) if schedulers.choose(facts) else None
+    except Conflict:
+        return None
+
+
+def segment(wanted: Iterable[Value]) -> tuple[list[Step], set[Value]]:
+    stored = _stored(wanted)
+    steps: list[Step] = []
+    reads: dict[Value, set[Value]] = {}
+
+    def ready_at(values: Iterable[Value]) -> int:
+        needed = set(values)
+        return max((at + 1 for at, step in enumerate(steps) if needed & set(step)), default=0)
+
+    for value in sorted(stored, key=lambda value: value.index):
+        if (not value.operands and value.detail is None) or value.kind is Kind.INPUT:
+            continue
+        own = reads[value] = set(_reads([value], stored))
+        if not value.is_fusable and value.kind is not Kind.LIBRARY:
+            steps.insert(ready_at(own), [value])  # early, so that a guard fails before any work
+            continue
+        for at in range(max(ready_at(own) - 1, 0), len(steps)) if is_fused(value) else ():
+            step = steps[at]
+            # Together only if that saves reading something twice.
+            shares = is_fused(step[0]) and any(own & {other, *reads[other]} for other in step)
+            together = _fits([*step, value], stored) if shares else None
+            if together is not None and ready_at(together) <= at:
+                step.append(value)
+                break
+        else:
+            steps.append([value])
+    return steps, stored

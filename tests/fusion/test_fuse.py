@@ -1,0 +1,238 @@
+"""What `fuse` traces, cuts, caches and refuses."""
+
+import math
+import re
+import threading
+import weakref
+
+import numpy as np
+import pytest
+from support import work, workloads
+from support.workloads import random
+
+import towline
+from towline import fuse
+from towline.fusion import analysis, schedulers, segment
+from towline.fusion.summary import Entry, HeuristicSummary, fact
+
+X = random(6, 40)
+
+
+def segments(fn, *args):
+    """Each segment's scheduler, or the name of the library's call. The results are checked too."""
+    fused = fuse(fn)
+    np.testing.assert_allclose(
+        *[
+            np.hstack([np.ravel(x) for x in r] if type(r) is tuple else [r])
+            for r in (fused(*args), fn(*args))
+        ],
+        2e-5,
+        1e-5,
+    )
+    return re.findall(r"^segment \d+: (?:fused, |not fused: )(\S+)", fused.explain(*args), re.M)
+
+
+@pytest.mark.parametrize(
+    ("fn", "expected"),
+    [
+        (workloads.gelu, ["pointwise"]),
+        (lambda x: (x + 1, x > 0, x[:, None].T), ["pointwise"]),
+        (lambda x: (x.max(1), x.sum(1) + 1), ["reduction"]),
+        (workloads.softmax, ["persistent"]),
+        (lambda x: (x.var(1), x * 2), ["persistent"]),
+        (lambda x: x - x.mean(), ["reduction", "pointwise"]),
+        (lambda x: (x - x.mean(0)).max(1), ["reduction", "reduction"]),
+        (lambda x: np.tanh(abs(x) @ x.T) + 1, ["pointwise", "matmul", "pointwise"]),
+        (lambda x: np.sort(-x)[:, 1:] * 2, ["pointwise", "sort", "indexing", "pointwise"]),
+        (lambda x: x.astype("f2").cumsum(0), ["astype", "cumsum"]),
+        (lambda x: np.linalg.qr(x).R * 2, ["numpy.linalg.qr", "pointwise"]),
+    ],
+)
+def test_a_function_is_cut_into_these_segments(fn, expected):
+    assert segments(fn, X) == expected
+
+
+def test_new_sizes_and_numbers_need_no_new_trace_analysis_or_compilation():
+    fused = fuse(lambda x, w, eps: workloads.layer_norm(x, w, 1, eps) / np.sqrt(x.shape[-1]))
+    for rows, columns, eps in [(4, 8, 1e-5), (100, 33, 0.5), (2, 5000, 0.25), (0, 7, 1.0)]:
+        x, w = random(rows, columns), random(columns)
+        expected = workloads.layer_norm(x, w, 1, eps) / np.sqrt(columns)
+        np.testing.assert_allclose(fused(x, w, eps), expected, 1e-4, 1e-6)
+    assert fused.cache_info() == (1, 1, 1)
+    fused(X[:, ::2], X[0, :20], 1.0)
+    assert fused.cache_info() == (1, 1, 2), "other heuristics"
+    fused(np.asfortranarray(X), X[0], 1.0)
+    assert fused.cache_info() == (1, 2, 3), "another stride order"
+    fused(X[:1], X[0], 1.0)
+    assert fused.cache_info() == (2, 3, 4), "another broadcast pattern"
+
+
+def test_code_that_needs_a_numbers_value_gets_a_trace_for_each():
+    def fn(x, axis, scale, *, mode="sum"):
+        x = x * math.sqrt(scale) if scale > 1 else x + np.zeros(x.shape[1])
+        return {"value": getattr(x, mode)(axis), "rows": x.shape[0] * 2, "mode": mode}
+
+    fused = fuse(fn)
+    calls = [(X, 0, 4), (X, 1, 4), (X, 1, 9), (X, 1, 0), (X[1:], 1, -1), (X[:, 1:], 1, 0)]
+    for args in calls * 2:
+        got, expected = fused(*args, mode="max"), fn(*args, mode="max")
+        np.testing.assert_array_equal(got.pop("value"), expected.pop("value"))
+        assert got == expected
+    assert fused.cache_info().traces == 5
+
+
+def test_a_library_result_whose_shape_depends_on_the_data_is_handled():
+    fused = fuse(lambda x: x[x > 0] * 2 + x[x > 0].sum())
+    for values in ([1, -1, 2], [-1, -1, 2], [-1, -1, -1], [3, 4, 5]):
+        x = np.array(values)
+        np.testing.assert_array_equal(fused(x), x[x > 0] * 2 + x[x > 0].sum())
+
+
+def test_temporaries_may_be_updated_in_place_and_fused_functions_nest():
+    weights = random(40)
+
+    def fn(x):
+        y = alias = workloads.doubled(x)
+        y += weights
+        for _ in range(300):
+            y *= 1.001
+        return alias
+
+    np.testing.assert_array_equal(fuse(fn)(X), fn(X))
+
+
+def add_in_place(x):
+    x += 1
+
+
+def write(x):
+    (x * 2)[0] = 1
+
+
+def change_through_a_view(x):
+    y = x * 2
+    row = y[0]
+    row += 1
+    return y
+
+
+@pytest.mark.parametrize(
+    ("fn", "message"),
+    [
+        (lambda x: x if x.sum() > 0 else -x, "cannot branch on an array's value"),
+        (lambda x: x * float(x.max()), "make a Python value"),
+        (lambda x: np.allclose(x, 0) and x, "cannot branch"),
+        (lambda x: np.asarray(x), "needs the values of a traced array"),
+        (add_in_place, "write `x = x \\+ y`"),
+        (change_through_a_view, "cannot change its arguments, views"),
+        (write, "cannot write into an array"),
+    ],
+)
+def test_what_cannot_be_traced_is_a_clear_error(fn, message):
+    with pytest.raises((towline.TowlineError, TypeError, ValueError), match=message):
+        fuse(fn)(X)
+
+
+def test_bad_arguments_are_refused_even_when_a_kernel_is_cached():
+    fused = fuse(lambda x, y: x + y)
+    fused(X, X)
+    with pytest.raises(ValueError, match="could not be broadcast"):
+        fused(X, X[:, 1:])
+    for bad in ([X], np.ma.masked_array(X), {1}):
+        with pytest.raises(TypeError, match="takes NumPy or CuPy arrays"):
+            fused(X, bad)
+    fused(np.ones(2, "u1"), 1)
+    with pytest.raises(OverflowError):
+        fused(np.ones(2, "u1"), 256)
+
+
+def test_threads_that_miss_together_compile_once():
+    fused, barrier = fuse(workloads.softmax), threading.Barrier(6, timeout=20)
+    tasks = [towline.launch(lambda: barrier.wait() * 0 + fused(X)) for _ in range(6)]
+    assert all(np.array_equal(task.result(), fused(X)) for task in tasks)
+    assert fused.cache_info() == (1, 1, 1)
+
+
+def test_caches_are_bounded_and_keep_no_array():
+    fused, x = fuse(lambda x, tag: x[1:] + 1), np.ones(1000)
+    alive = weakref.ref(x)
+    for size in range(3, 400):
+        fused(x[:size], "first")
+    del x
+    assert alive() is None and len(fused._engines[0]._by_shape) == segment.SIZES
+    for tag in [*map(str, range(segment.VARIANTS))]:
+        fused(np.ones(0), tag)
+    assert len(fused._engines[0]._by_pattern) == segment.VARIANTS
+
+
+def test_large_inputs_use_the_pool_but_do_not_depend_on_it(gate, monkeypatch):
+    monkeypatch.setattr(towline.fusion.fused._cpu(), "_cpus", 2)
+    fused, x = fuse(workloads.gelu), random(1500, 1500)
+    with towline.Runtime({"thread": towline.ThreadPool(1)}) as runtime:
+        towline.launch(gate.hold)
+        gate.reached()
+        np.testing.assert_allclose(fused(x), workloads.gelu(x), 1e-5, 1e-6)
+        assert runtime.stats()["thread"]["cancelled"] == 1
+        gate.open()
+
+
+def compile_count(fused):
+    fused(X)
+    return fused.cache_info().compilations
+
+
+def test_a_fused_function_is_an_operator_on_any_pool_and_in_graphs(pool):
+    local = fuse(lambda x: x - 1)
+    graph = towline.TaskGraph()
+    node = graph.options(on=pool)(workloads.fused_softmax, graph.add(local, graph.input("x")))
+    node = graph.options(on=pool)(local, graph.options(on=pool)(workloads.doubled, node))
+    np.testing.assert_allclose(graph.run(node, x=X).result(), 2 * workloads.softmax(X) - 1, 1e-5)
+    assert {work.call(pool, compile_count, local) for _ in range(5)} == {1}
+    with towline.include_keys("NaNCheck"), pytest.raises(FloatingPointError):
+        work.call(pool, fuse(lambda x: np.log(x)), X)
+
+
+def test_a_summary_records_once_validates_and_is_then_read_only():
+    made = []
+    make = lambda: made.append(1) or len(made)  # noqa: E731
+    assert [fact(None, Entry.DOMAIN_MAP, make) for _ in range(2)] == [1, 2]
+    summary = HeuristicSummary([Entry.DOMAIN_MAP])
+    with pytest.raises(AssertionError, match="has not recorded its domain map"):
+        summary.validate()
+    assert fact(summary, Entry.DOMAIN_MAP, make) == 3
+    summary.validate()
+    assert fact(summary, Entry.DOMAIN_MAP, make) == 3
+    with pytest.raises(AssertionError, match="read-only"):
+        fact(summary, Entry.UNROLLABLE, make)
+    assert {e for scheduler in schedulers.SCHEDULERS for e in scheduler.entries} == set(Entry)
+
+
+NOTHING = analysis.Keeping((), 0)
+WRONG = {
+    "reference_tensors": ("broadcast", lambda r: r._replace(order=r.order[::-1])),
+    "vectorizable": ("pointwise", lambda _: ()),
+    "inner_dimension_groups": ("transposed", lambda _: {}),
+    "unrollable": ("pointwise", lambda u: u._replace(cost=1000)),
+    "reduction_tensors": ("long rows", lambda _: ()),
+    "persistent_buffers": ("softmax", lambda _: []),
+    "scope_persistent_factors": ("softmax", lambda _: analysis.Factors(*[NOTHING] * 3)),
+    "broadcast_byte_multiples": ("wide", lambda pairs: [(pairs[0][1],) * 2] * len(pairs)),
+}
+
+
+@pytest.mark.parametrize("entry", WRONG)
+def test_each_entry_drives_a_decision(entry, monkeypatch):
+    name, spoil = WRONG[entry]
+    fn, args = workloads.CASES.get(name) or (lambda x, v: x * v, [random(2, 9000), random(9000)])
+    chosen = []
+
+    def record(self, kernel, domain, plan, numbers, makers):
+        chosen.append(plan)
+        return lambda arrays, scalars: [make() for make in makers]
+
+    monkeypatch.setattr(type(towline.fusion.fused._cpu()), "launcher", record)
+    fuse(fn)(*args)
+    right = getattr(analysis.Facts, entry)
+    monkeypatch.setattr(analysis.Facts, entry, lambda self: spoil(right(self)))
+    fuse(fn)(*args)
+    assert len(chosen) == 2 and chosen[0] != chosen[1]
