@@ -67,7 +67,7 @@ def with_numexpr(name):
 
 
 def with_numba(name):
-    """Loops by hand, in parallel and with fast maths. NumPy allocates, as it asks for huge pages."""
+    """Loops by hand, in parallel, with fast maths. NumPy allocates: it asks for huge pages."""
     import numba
 
     f, jit = np.float32, numba.njit(parallel=True, fastmath=True, error_model="numpy")

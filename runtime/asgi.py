@@ -13,8 +13,8 @@ from towline.exchange import Exchange
 from towline.executors import homes
 from towline.executors.options import check_callable
 from towline.guards import debug
+from towline.guards.isolation import isolated
 from towline.guards.local import debug_info
-from towline.isolation import isolated
 from towline.lifespan import App, Host, Receive, Scope, Send
 from towline.service import Runtime
 
