@@ -134,6 +134,9 @@ class Dispatcher:
         if call._state == DONE:  # an audit has ended it
             return
         call._ticket.landed = False
+        if worker.life is Life.LOADING and error and isinstance(error.__cause__, ConnectionError):
+            worker.kill_group()  # it has died unnoticed, or can no longer be reached
+            self._supervisor.crew.let_go(worker)
         if worker.life is not Life.LOADING:
             self.requeue([call])
             return

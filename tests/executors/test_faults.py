@@ -99,6 +99,17 @@ def test_a_task_whose_worker_dies_before_reading_it_runs_elsewhere_once(sturdy, 
     assert gate.marks == [str(size)]
 
 
+def test_a_large_task_whose_worker_goes_while_it_is_copied_runs_elsewhere(sturdy):
+    def hang_up():  # what the copier sees of a death that the supervisor has yet to notice
+        from towline.executors.here import here
+
+        here.worker._channel._dock_socket.close()
+
+    pool = sturdy()
+    work.call(pool, hang_up)
+    assert work.call(pool, len, bytes(LARGE)) == LARGE
+
+
 def test_tasks_sent_ahead_to_a_worker_that_dies_run_elsewhere_once(sturdy, gate, monkeypatch):
     monkeypatch.setattr(policy, "depth", lambda cost: 64)
     monkeypatch.setattr(policy, "STALL", PATIENCE)
