@@ -24,7 +24,7 @@ from towline.executors.queue import CallQueue
 from towline.executors.task import DONE, QUEUED, Failure, Task
 from towline.executors.waiting import Signal
 from towline.guards.errors import Overloaded, RuntimeClosed
-from towline.guards.state import snapshot
+from towline.guards.state import Snapshot, snapshot
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -41,6 +41,7 @@ class Pool(Executor):
     """The base of towline's pools."""
 
     _in_process = True  # its tasks share this process's memory
+    _is_remote = False  # its workers are on other machines, a round trip of milliseconds away
     _takes_reports = False  # it can lose a call halfway, and so takes parts of a result early
 
     def __init__(
@@ -113,6 +114,10 @@ class Pool(Executor):
     def _share(self, fn: Callable[..., Any]) -> Callable[..., Any]:
         """A stand-in for a function that many calls will use, so that it is sent only once."""
         return fn
+
+    def _outgoing(self, state: Snapshot) -> Snapshot:
+        """The part of a caller's state that this pool would send."""
+        return state
 
     def _open_report(self, report: Any) -> Any:
         """The result or error in one of a call's early reports."""

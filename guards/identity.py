@@ -111,18 +111,38 @@ def _twin(token: str, make: Callable[..., Any], recipe: tuple[Any, ...]) -> Any:
         return registry
     registry = make(*recipe)
     identity: Identity = registry._identity
-    if not outbox.is_away() and identity.ledger.folds:
+    if not outbox.can_post() and identity.ledger.folds:
         raise TowlineError(
             f"{identity.ledger.label} belongs to another process, which could not learn what is "
             "added here. Only towline's workers can be given a registry; otherwise pass its total()"
         )
     identity.token = identity.home = token
     identity._born = Birth((), None)
+    if outbox.tray.get() and identity.ledger.folds:  # its values go with each task: nothing lasts
+        identity.publish()
+        return registry
     if (first := _twins.setdefault(token, registry)) is registry:
         identity.publish()
         if outbox.is_away():
             outbox.post(_enrol, token)
     return first
+
+
+class StandIn:
+    """A task's own registry on a shared worker, so that a task which is lost has added nothing."""
+
+    def __init__(self, registry: Any) -> None:
+        factory, name, fold = registry._recipe
+        self._original, self.registry = registry, type(registry)(factory, name=name, fold=fold)
+        self.registry._is_stand_in = True
+
+    def send_home(self) -> None:
+        try:
+            outbox.post(_credit, self._original, [slot.value for slot in self.registry._copies()])
+        except Exception as error:
+            reason = f"a value cannot be pickled ({describe(error)})"
+            remedy = "If it is meant to stay there, make the registry with fold=False"
+            outbox.post(_warn_once, self._original._ledger.label, reason, remedy)
 
 
 def _release(token: str) -> None:
@@ -179,6 +199,13 @@ def _receive(name: Name, source: str, statement: remittance.Statement) -> None:
     sender = outbox.sender()
     if sender and (identity := _enrol(name)):
         remittance.receive(identity.ledger, sender, source, statement)
+
+
+def _credit(registry: Any, values: list[Any]) -> None:
+    registry._identity.publish()
+    sender = outbox.sender()
+    if sender and _enrol(registry._identity.token):
+        remittance.credit(registry._ledger, sender, values)
 
 
 def _farewell(sender: outbox.Sender) -> None:

@@ -9,7 +9,8 @@ context of the task that they came with, and before that task completes for its 
 errand must not wait for a task of the same pool.
 
 A kind of pool supplies the transport. In its worker it calls `connect`, then `collect` and `take`
-for each reply. In the parent it makes a `Sender` for each worker, and calls `run` and `leave`.
+for each reply; or, if the worker is shared, it gives each task a `Tray`. In the parent it makes a
+`Sender` for each worker, and calls `run` and `leave`.
 """
 
 from __future__ import annotations
@@ -18,8 +19,10 @@ import os
 import threading
 from collections import deque
 from collections.abc import Callable, Iterable
+from contextvars import ContextVar
 from typing import Any
 
+from towline.guards import carriers
 from towline.guards.errors import describe, log
 
 Collector = Callable[[bool], object]  # its argument: whether the worker is retiring
@@ -44,8 +47,35 @@ def is_away() -> bool:
     return _link is not None
 
 
+class Tray:
+    """The errands of one task and its subtasks. They go home together, or not at all."""
+
+    def __init__(self, dumps: Callable[[object], bytes]) -> None:
+        global has_trays
+        has_trays = True
+        self.dumps = dumps
+        self.errands: list[bytes] = []
+        self.belongings: dict[Any, Any] = {}  # each value has a `send_home`
+
+    def close(self) -> list[bytes]:
+        for belonging in list(self.belongings.values()):
+            belonging.send_home()
+        return self.errands.copy()
+
+
+tray: ContextVar[Tray | None] = ContextVar("towline.tray", default=None)
+carriers.stays_home.add(tray)
+has_trays = False  # saves other processes a look at the context
+
+
+def can_post() -> bool:
+    return _link is not None or tray.get() is not None
+
+
 def dumps(value: object) -> bytes:
     """Pickle a part of an errand apart, so that the rest can do without it."""
+    if own := tray.get():
+        return own.dumps(value)
     if _link is None:
         raise RuntimeError("only a worker can pickle for its parent")
     return _link[0](value)
@@ -53,6 +83,9 @@ def dumps(value: object) -> bytes:
 
 def post(fn: Callable[..., object], /, *args: Any, now: bool = False) -> None:
     """Have the parent call `fn(*args)`. They are pickled here, and this raises if that fails."""
+    if own := tray.get():
+        own.errands.append(own.dumps((fn, args)))
+        return
     if _link is None:
         raise RuntimeError("only a worker can post an errand")
     pickled, flush = _link

@@ -68,6 +68,8 @@ def _keep(events: list[tuple[str, tuple[Any, ...]]]) -> None:
         reference = _profiles.get(key)
         if found := reference and reference():
             found._events.append(fields)
+        elif outbox.tray.get():
+            outbox.post(_keep, [(key, fields)])
         elif outbox.is_away():
             _unsent.append((key, fields))
             outbox.add_collector(_send)

@@ -7,9 +7,9 @@ import threading
 from collections.abc import Callable, Hashable
 from typing import Any, Generic, Self, TypeVar
 
-from towline.guards import folding, whereabouts
+from towline.guards import folding, outbox, whereabouts
 from towline.guards.errors import describe, note
-from towline.guards.identity import Identity
+from towline.guards.identity import Identity, StandIn
 from towline.guards.ledger import GONE, Ledger, Slot, merge
 
 T = TypeVar("T")
@@ -45,12 +45,23 @@ class ThreadDataRegistry(Generic[T]):
         self._ended = self._ledger.ended
         self._identity = Identity(self, self._ledger, whereabouts.birth(sys._getframe(1)))
 
+    _is_stand_in = False
+
+    def _of_this_task(self) -> ThreadDataRegistry[T] | None:
+        tray = outbox.tray.get()
+        if tray is None or self._is_stand_in or not self._ledger.folds:
+            return None
+        stand_in = tray.belongings.get(self) or tray.belongings.setdefault(self, StandIn(self))
+        return stand_in.registry  # type: ignore[no-any-return]
+
     @property
     def name(self) -> str | None:
         return self._recipe[1]
 
     def get(self) -> T:
         """This thread's own value, with what it has inherited from threads that have ended."""
+        if outbox.has_trays and (own := self._of_this_task()):
+            return own.get()
         try:
             slot = self._local.slot
         except AttributeError:
@@ -66,6 +77,8 @@ class ThreadDataRegistry(Generic[T]):
 
     def add(self, x: Any) -> None:
         """Fold `x` into this thread's value. Readers see all of it or none."""
+        if outbox.has_trays and (own := self._of_this_task()):
+            return own.add(x)
         try:
             slot = self._local.slot
         except AttributeError:
@@ -85,6 +98,8 @@ class ThreadDataRegistry(Generic[T]):
 
     def set(self, x: T) -> None:
         """Replace this thread's value. What it has yet to inherit is kept."""
+        if outbox.has_trays and (own := self._of_this_task()):
+            return own.set(x)
         slot = getattr(self._local, "slot", None) or self._ledger.join(self._local, x)
         with slot.lock:
             slot.value, slot.quick, slot.bare = x, False, False

@@ -61,7 +61,7 @@ def adopt(context: Context, terms: Terms) -> None:
 
 def current() -> Terms | None:
     """`None` for code that is not ours to relay, such as a task's forked child."""
-    return (_adopted.get() or _assumed) if outbox.is_away() else None
+    return (_adopted.get() or _assumed) if outbox.can_post() else None
 
 
 def is_atom(value: object) -> bool:

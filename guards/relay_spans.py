@@ -77,7 +77,7 @@ def _recorder(sampler_wire: bytes) -> trace.TracerProvider:
 
 
 def _post(span: Any) -> None:
-    if not outbox.is_away():
+    if not outbox.can_post():
         return
     scope = span.instrumentation_scope
     outbox.post(

@@ -80,6 +80,16 @@ def receive(ledger: Ledger, sender: outbox.Sender, source: Hashable, statement: 
         ledger.touch()
 
 
+def credit(ledger: Ledger, sender: outbox.Sender, values: list[Any]) -> None:
+    """In the parent: what one task has accumulated on a shared worker."""
+    with ledger.held():
+        slots = ledger.workers.setdefault(sender, {})
+        for value in filter(ledger.keeps, values):
+            new = ledger.new_slot(sender.name, value)
+            if (slot := slots.setdefault((None, 0), new)) is not new:
+                ledger._absorb(slot, new)
+
+
 def close_account(ledger: Ledger, sender: outbox.Sender) -> None:
     """In the parent: the worker has retired or died."""
     with ledger.held():

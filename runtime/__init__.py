@@ -9,6 +9,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from towline.executors.dask.pool import DaskPool
     from towline.executors.device import DevicePool
     from towline.executors.here import cancelled, checkpoint
     from towline.executors.process.pool import ProcessPool
@@ -17,7 +18,7 @@ if TYPE_CHECKING:
     from towline.executors.threads import ThreadPool
     from towline.executors.visits import on_loop
     from towline.explaining import explain
-    from towline.fusion.fused import fuse
+    from towline.fusion import fuse
     from towline.graph.building import TaskGraph
     from towline.graph.dask import dask_get
     from towline.graph.nodes import Node
@@ -49,6 +50,7 @@ if TYPE_CHECKING:
 __all__ = [
     "CUDAGuard",
     "CUDAStreamGuard",
+    "DaskPool",
     "DebugInfoGuard",
     "DeviceError",
     "DevicePool",
@@ -98,6 +100,7 @@ __all__ = [
 ]
 
 _HOMES = {
+    ".executors.dask.pool": "DaskPool",
     ".executors.device": "DevicePool",
     ".executors.here": "cancelled checkpoint",
     ".executors.process.pool": "ProcessPool",
@@ -106,7 +109,7 @@ _HOMES = {
     ".executors.threads": "ThreadPool",
     ".executors.visits": "on_loop",
     ".explaining": "explain",
-    ".fusion.fused": "fuse",
+    ".fusion": "fuse",
     ".graph.building": "TaskGraph",
     ".graph.dask": "dask_get",
     ".graph.nodes": "Node",

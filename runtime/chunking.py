@@ -8,7 +8,7 @@ from typing import Any
 
 # Seconds that a chunk should take: long enough to hide the cost of sending it, short enough for
 # cancellation, progress and other work to get a turn.
-ON_THREADS, ON_PROCESSES = 0.01, 0.025
+ON_THREADS, ON_PROCESSES, ON_CLUSTERS = 0.01, 0.025, 0.25
 LONG = 4096  # items
 _GROWTH = 16
 _MOST = 16384  # items: their copies and results then stay in the processor's cache

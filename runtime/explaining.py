@@ -26,7 +26,8 @@ def explain(on: str | Pool = "process") -> str:
         return _section("Travels", travels) + "Nothing stays: a thread shares this process."
     from towline.executors.process.orders import exporter
 
-    verdicts = [verdict for _, verdict in exporter.judge(state)]
+    sent = pool._outgoing(state)
+    verdicts = [verdict for _, verdict in exporter.judge(sent)]
     travels = [
         f"{v.name}: {sum(len(entry[2]) for entry in v.entries)} bytes, "
         f"set once the worker has imported {v.entries[0][1]}"
@@ -34,7 +35,9 @@ def explain(on: str | Pool = "process") -> str:
         if v.entries
     ]
     stays = [f"{v.name}: {v.stays}" for v in verdicts if v.stays]
-    travels.append("sys.path and the working directory")
+    left_out = set(context) - set(sent[0]) - stays_home
+    stays += [f"{var.name}: it is not in the pool's `carry`" for var in left_out]
+    (stays if pool._is_remote else travels).append("sys.path and the working directory")
     return _section("Travels", travels) + _section("Stays", stays) + _PROCESS_WIDE
 
 

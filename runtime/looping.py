@@ -57,6 +57,8 @@ class Loop(Group[Any]):
         self._crashed: set[int] = set()  # items that had their first attempt in a longer chunk
         self._last: tuple[int, float] | None = None  # the latest chunk's size and seconds
         self._target = chunking.ON_THREADS if plan.pool._in_process else chunking.ON_PROCESSES
+        if plan.pool._is_remote:
+            self._target = chunking.ON_CLUSTERS
         self._watchdog: Timer | None = None
         self._progress = Progress(given.get("progress", False), self._total, self._name())
 

@@ -45,7 +45,7 @@ class Plan:
         self.site = frame.f_code, frame.f_lasti
         self.pool = service.pool_for(given.get("on", "thread"))
         concurrency = optional_count("concurrency", given.get("concurrency"))
-        self.concurrency = concurrency or (self.pool._size if self.pool._sized else usable_cpus())
+        self._concurrency = concurrency or (None if self.pool._sized else usable_cpus())
         self.catch = bool(given.get("return_exceptions"))
         self.item_timeout = seconds("item_timeout", given.get("item_timeout"))
         name = given.get("name") or name
@@ -67,3 +67,7 @@ class Plan:
             name=name,
             on_cancel=on_cancel,
         )
+
+    @property
+    def concurrency(self) -> int:
+        return self._concurrency or self.pool._size  # a cluster's size changes

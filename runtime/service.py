@@ -18,7 +18,7 @@ from towline.executors.options import Options, check_callable, seconds
 from towline.executors.pool import CLOSED, Pool, ShutDown, everywhere
 from towline.executors.task import Task, report_unseen
 from towline.executors.threads import ThreadPool
-from towline.guards import carriers
+from towline.guards import carriers, outbox
 from towline.guards.errors import log
 from towline.inspection import TaskInfo, roll_call, survey
 
@@ -68,7 +68,7 @@ class Runtime:
         if name == "thread":
             pool = ThreadPool()
         elif name == "process":
-            if getattr(sys.modules.get("towline.executors.process.codec"), "in_worker", False):
+            if outbox.can_post():
                 return self._pools.get("thread") or self._make("thread")
             from towline.executors.process.pool import ProcessPool
 

@@ -29,6 +29,11 @@ _MEMOISED = type(functools.cache(int))
 in_worker = False  # a worker sends no globals: the parent's `__main__` is the original
 
 
+def is_away() -> bool:
+    """Whether this is a task's code, in a worker process or on a cluster."""
+    return in_worker or script.guest.get() is not None
+
+
 def is_plain(value: object) -> bool:
     """Whether `value` can ride in a frame as it is: small, immutable, and free of users' code."""
     if type(value) in _SCALARS:
@@ -102,7 +107,7 @@ class _Pickler(pickle.Pickler):
 
     def _definition(self, obj: Any) -> Any:
         is_class = isinstance(obj, type)
-        if is_class and in_worker and (returning := reducers.returning_class(obj)):
+        if is_class and is_away() and (returning := reducers.returning_class(obj)):
             return returning
         if name := script.name_of(obj):
             if named := self._by_name(name, reducers.token(obj) if is_class else None):
@@ -172,7 +177,7 @@ def is_importable(obj: Any) -> bool:
 def pack(value: object, limit: int | None = None) -> Parcel:
     parcel = Parcel(limit)
     _Pickler(parcel, parcel).dump(value)
-    if parcel.globals and not in_worker:
+    if parcel.globals and not is_away():
         table = pickle.dumps(_table(parcel), 5)
         body, parcel.pieces = parcel.pieces, []
         parcel.limit = None if limit is None else 16 * limit  # definitions are not the value
@@ -203,6 +208,17 @@ def _table(parcel: Parcel) -> script.Table:
 def dumps(value: object, limit: int | None = None) -> bytes:
     """One string of bytes, with shared arrays copied. `OverflowError` once past `limit`."""
     return b"".join(pack(value, sys.maxsize // 16 if limit is None else limit).pieces)
+
+
+def pack_error(error: BaseException) -> tuple[str, str, bytes | str]:
+    import traceback
+
+    data: bytes | str
+    try:
+        data = dumps(error)
+    except Exception as cause:
+        data = describe(cause)
+    return describe(error), "".join(traceback.format_exception(error)), data
 
 
 def unpack(wire: bytes | Cargo) -> Any:

@@ -35,7 +35,7 @@ class SharedFunction:
     def __init__(self, fn: Callable[..., Any]) -> None:
         self.func = fn
         self.key = next(self._keys)
-        self.parcel = _pack(fn, f"the function {name_of(fn)!r}")
+        self.parcel = pack_or_explain(fn, f"the function {name_of(fn)!r}")
         self.wire = self.parcel.wire()
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -70,13 +70,13 @@ class Order:
         if self.function and not kwargs and all(map(is_plain, args)):
             self.arguments: list[Any] | bytes | Parcel = [*args]
         else:
-            self.parcel = _pack_call(None if self.function else fn, args, kwargs)
+            self.parcel = pack_call(None if self.function else fn, args, kwargs)
             self.arguments = self.parcel.wire()
         # Last, since packing the function is what reveals the variables that it closes over.
         self.state = state_wire(call._snapshot, in_burst)
 
 
-def _pack(value: object, what: str) -> Parcel:
+def pack_or_explain(value: object, what: str) -> Parcel:
     try:
         return codec.pack(value)
     except Exception as error:
@@ -86,14 +86,14 @@ def _pack(value: object, what: str) -> Parcel:
         ) from error
 
 
-def _pack_call(fn: object, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Parcel:
+def pack_call(fn: object, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Parcel:
     try:
-        return _pack((fn, args, kwargs), "the function or an argument")
+        return pack_or_explain((fn, args, kwargs), "the function or an argument")
     except TowlineError as error:
         whole = error
-    _pack(fn, f"the function {name_of(fn)!r}")  # to name the culprit
+    pack_or_explain(fn, f"the function {name_of(fn)!r}")  # to name the culprit
     for name, value in (*enumerate(args, 1), *kwargs.items()):
-        _pack(value, f"argument {name!r}")
+        pack_or_explain(value, f"argument {name!r}")
     raise whole
 
 

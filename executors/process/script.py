@@ -13,15 +13,20 @@ import sys
 import threading
 import weakref
 from collections.abc import Callable, Iterator
+from contextvars import ContextVar
 from types import CellType, CodeType, FunctionType, ModuleType
 from typing import Any
 
+from towline.guards import carriers
 from towline.guards.errors import TowlineError
 
 # name: (digest, pickle), or (None, why it cannot be pickled, or "" if that does not matter)
 Table = dict[str, tuple[int | None, Any]]
 
 generation = 0  # rises when a global is overwritten, which outdates functions loaded before
+# A cluster's worker has its own `__main__`, and serves several drivers: each gets a stand-in.
+guest: ContextVar[dict[str, Any] | None] = ContextVar("towline.script", default=None)
+carriers.stays_home.add(guest)
 _digests: dict[str, int] = {}
 _pending: Table = {}
 _loading: list[str] = []
@@ -29,7 +34,7 @@ _lock = threading.RLock()
 
 
 def namespace() -> dict[str, Any]:
-    return vars(sys.modules["__main__"])
+    return guest.get() or vars(sys.modules["__main__"])
 
 
 def name_of(obj: Any) -> str | None:
@@ -145,6 +150,7 @@ def _update_one(name: str) -> None:
         return
     digest, data = _pending.pop(name)
     space = namespace()
+    digests = space.setdefault("__digests__", {}) if guest.get() else _digests
     if digest is None:
         if data and name not in space:
             raise TowlineError(
@@ -153,18 +159,18 @@ def _update_one(name: str) -> None:
             )
         return
     # A name that is here although it never came from the parent is the worker's own.
-    if _digests.get(name, digest if name in space else None) != digest:
+    if digests.get(name, digest if name in space else None) != digest:
         generation += name in space
         _loading.append(name)
         try:
             space[name] = _loads(data)
         except Exception:
             space.pop(name, None)
-            _digests.pop(name, None)
+            digests.pop(name, None)
             raise
         finally:
             _loading.pop()
-    _digests[name] = digest
+    digests[name] = digest
 
 
 def lookup(name: str, version: object = None) -> Any:

@@ -166,7 +166,7 @@ class Worker:
                 fn, args = _unpack_quietly(initializer)
                 invoke(Context(), (), fn, args, {})
         except BaseException as error:
-            self.send((words.UNFIT, _pack_error(error)))
+            self.send((words.UNFIT, codec.pack_error(error)))
             raise EOFError from None
         outbox.collect()
         self.send((words.READY,))
@@ -292,7 +292,7 @@ class Worker:
             self._calls_left = 1
             if self._spare:
                 os.close(self._spare.pop())
-        return FAILED, _pack_error(error)
+        return FAILED, codec.pack_error(error)
 
     def send(self, *messages: Message) -> None:
         """Write `messages`, behind the errands that have been posted."""
@@ -330,17 +330,6 @@ def _unpack_quietly(wire: Any) -> Any:
         relay_warnings.muted = False
         if len(sys.modules) != modules and (terms := relay.current()):
             relay_warnings.obey(terms)  # a library may have put its filters first
-
-
-def _pack_error(error: BaseException) -> tuple[str, str, bytes | str]:
-    import traceback
-
-    data: bytes | str
-    try:
-        data = codec.dumps(error)
-    except Exception as cause:
-        data = describe(cause)
-    return describe(error), "".join(traceback.format_exception(error)), data
 
 
 def _memory_used() -> int:

@@ -179,8 +179,3 @@ def _after_fork() -> None:
 
 
 os.register_at_fork(after_in_child=_after_fork)
-
-
-def fuse(fn: Callable[..., Any]) -> Fused:
-    """Compile a function of plain NumPy code into as few kernels as it can be."""
-    return Fused(fn)

@@ -25,6 +25,7 @@ from towline.executors.options import Options
 from towline.executors.pool import Pool
 from towline.executors.task import RUNNING, Failure, Site, in_user_thread
 from towline.executors.timers import Timer, after
+from towline.graph.cluster import Cluster
 from towline.graph.nodes import Node
 from towline.graph.schedule import Schedule
 from towline.graph.streams import Streams
@@ -66,6 +67,7 @@ class Run(Group[Any]):
         self._ready = schedule.roots.copy()
         self._apart: deque[int] = deque()  # ready, but not for a lane
         self._streams = Streams(self)
+        self._cluster: Cluster | None = None
         self._lanes = 0
         self._most_lanes = lanes or (pool._size if pool._sized else usable_cpus())
         self._may_grow = not lanes and not pool._sized
@@ -199,9 +201,13 @@ class Run(Group[Any]):
             args, kwargs = self._arguments(node)
             if on is None:
                 on = "cuda" if self._streams.wants_device(node, options, args, kwargs) else "thread"
-            pool = self._pool_named(on)
-            if not self._streams.start(index, pool, args, kwargs, options):
-                self._spawn(index, pool, node._fn, args, kwargs, options.copy())
+            pool, ticket = self._pool_named(on), None
+            if self._streams.start(index, pool, args, kwargs, options):
+                return
+            if pool._is_remote:
+                self._cluster = self._cluster or Cluster(self)
+                args, kwargs, ticket = self._cluster.prepare(index, pool)
+            self._spawn(index, pool, node._fn, args, kwargs, options.copy(), ticket=ticket)
         except Exception as error:
             self._explain(index, error)
             raise
@@ -219,6 +225,8 @@ class Run(Group[Any]):
             self._lanes -= 1
         elif tag is not None:
             self._finish(tag, outcome)
+            if self._cluster:
+                self._cluster.release(tag)
             if self._counting:
                 self._count()
 
@@ -247,7 +255,7 @@ class Run(Group[Any]):
         if self._watchdog:
             self._watchdog.cancel()
         self._progress.close()
-        self._values = []
+        self._values, self._cluster = [], None
         del self._streams.run  # a cycle would keep the result alive
         super()._ended(started)
 

@@ -28,6 +28,7 @@ PUBLIC = [
     *["Node"],
     *["dask_get"],
     *["fuse"],
+    *["DaskPool"],
     *["TowlineError", *ERRORS],
 ]
 HEAVY = {"numpy", "torch", "cupy", "llvmlite", "dask", "distributed"}

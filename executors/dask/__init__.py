@@ -1,0 +1,1 @@
+"""The pool on a Dask cluster, and what its tasks do on Dask's workers."""
