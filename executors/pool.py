@@ -11,20 +11,28 @@ import sys
 import threading
 import weakref
 from collections import OrderedDict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Executor, Future
 from typing import Any, ParamSpec, TypeVar
 
-from towline.executors import homes
+from towline.executors import homes, mapping
 from towline.executors.call import Call
-from towline.executors.future import CallFuture
+from towline.executors.future import CallFuture, is_settling
 from towline.executors.here import here
-from towline.executors.options import DEFAULT, check_callable, count, optional_count, seconds
+from towline.executors.invoke import name_of
+from towline.executors.options import (
+    DEFAULT,
+    Options,
+    check_callable,
+    count,
+    optional_count,
+    seconds,
+)
 from towline.executors.queue import CallQueue
 from towline.executors.task import DONE, QUEUED, Failure, Task
 from towline.executors.waiting import Signal
 from towline.guards.errors import Overloaded, RuntimeClosed
-from towline.guards.state import Snapshot, snapshot
+from towline.guards.state import Snapshot, again, snapshot
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -74,6 +82,7 @@ class Pool(Executor):
         self._queue = CallQueue()
         self._calls: dict[Call[Any], None] = {}  # unfinished, oldest first
         self._groups: set[Task[Any]] = set()  # loops, which are between calls at times
+        self._futures: set[Future[Any]] = set()  # until they are set, and their callbacks have run
         self._counts = {"done": 0, "failed": 0, "cancelled": 0, "rejected": 0}
         self._lock = threading.RLock()
         self._changed = Signal()
@@ -114,6 +123,10 @@ class Pool(Executor):
     def _share(self, fn: Callable[..., Any]) -> Callable[..., Any]:
         """A stand-in for a function that many calls will use, so that it is sent only once."""
         return fn
+
+    def _sets_apart(self, items: Any) -> bool:
+        """Whether a loop's items must each be a call, since they belong in different places."""
+        return False
 
     def _outgoing(self, state: Snapshot) -> Snapshot:
         """The part of a caller's state that this pool would send."""
@@ -222,6 +235,9 @@ class Pool(Executor):
     def _is_empty(self) -> bool:
         return not self._calls and not self._groups
 
+    def _is_settled(self) -> bool:
+        return self._is_empty() and not self._futures
+
     def _stats(self) -> dict[str, int]:
         calls = self._calls.copy()
         running = sum(map(self._is_running, calls))
@@ -243,10 +259,52 @@ class Pool(Executor):
         check_callable(fn)
         frame = sys._getframe(1)
         site = frame.f_code, frame.f_lasti
-        call: Call[T] = Call(self, fn, args, kwargs, snapshot(), DEFAULT, site)
+        return self._submit_future(Call(self, fn, args, kwargs, snapshot(), DEFAULT, site))
+
+    def _submit_future(self, call: Call[T]) -> Future[T]:
         future = CallFuture(call)
-        self._submit(call)
+        self._futures.add(future)
+        try:
+            self._submit(call)
+        except BaseException:
+            self._settled(future)
+            raise
         return future
+
+    def _settled(self, future: Future[Any]) -> None:
+        self._futures.discard(future)
+        if self._phase != OPEN:
+            self._changed.notify()
+
+    def map(
+        self,
+        fn: Callable[..., T],
+        *iterables: Iterable[Any],
+        timeout: float | None = None,
+        chunksize: int = 1,
+        buffersize: int | None = None,
+    ) -> Iterator[T]:
+        """`Executor.map` as of Python 3.14. Every call has the state of this moment."""
+        check_callable(fn)
+        frame = sys._getframe(1)
+        site = frame.f_code, frame.f_lasti
+        state, options = snapshot(), Options(name=name_of(fn))
+
+        def submitter(work: Callable[..., Any]) -> mapping.Submit:
+            shared = self._share(work)
+            return lambda args: self._submit_future(
+                Call(self, shared, args, {}, again(state), options, site)
+            )
+
+        rows = zip(*iterables, strict=False)
+        if self._in_process or count("chunksize", chunksize) == 1:
+            return mapping.in_order(submitter(fn), rows, timeout, buffersize)
+        return mapping.in_chunks(submitter, fn, rows, chunksize, timeout, buffersize)
+
+    @property
+    def _max_workers(self) -> int:
+        """Where libraries that are given an executor, such as Dask, look for its size."""
+        return self._size
 
     def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
         """Take no new work. The workers leave once the work that got in is finished."""
@@ -254,10 +312,15 @@ class Pool(Executor):
             raise RuntimeError("a task cannot wait for its own pool to shut down; use wait=False")
         self._drain()
         if cancel_futures:
-            for call in self._calls.copy():
+            # Newest first, so that none moves up and starts.
+            for call in reversed(self._calls.copy()):
                 call._withdraw()
+            for future in self._futures.copy():
+                future.cancel()  # its call's notice may still be on its way
         if wait:
-            homes.stalls(self._changed.block_until)(self._is_empty)
+            # A future's callback would be waiting for itself.
+            finished = self._is_empty if is_settling() else self._is_settled
+            homes.stalls(self._changed.block_until)(finished)
         self._close_when_empty()
         if wait:
             self._join(None)

@@ -44,7 +44,7 @@ _INLINE_DEPTH = 8  # beyond it a spare thread takes over, and brings a fresh sta
 _RESUME_PATIENCE = 1.0  # seconds
 
 
-class ThreadPool(Pool, ThreadPoolExecutor):
+class ThreadPool(Pool, ThreadPoolExecutor):  # type: ignore[override]
     """Runs tasks on threads of this process, which start as they are needed."""
 
     def __init__(

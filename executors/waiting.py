@@ -175,6 +175,15 @@ def block(
     return woken
 
 
+def announce_block(task: Any) -> None:
+    """Before this thread sleeps on `task` by other means than its `result`. Its pool may refuse."""
+    here.blocked += 1
+    try:
+        task._about_to_wait(None)
+    finally:
+        here.blocked -= 1
+
+
 @coroutine
 def yield_to_loop() -> Generator[Any, Any, None]:
     if asyncio_loop():

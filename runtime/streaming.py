@@ -8,7 +8,7 @@ from contextvars import copy_context
 from time import monotonic
 from typing import Any, Generic, Self, TypeVar, Unpack
 
-from towline.executors import waiting
+from towline.executors import homes, waiting
 from towline.executors.call import name_of
 from towline.executors.options import check_callable, count
 from towline.executors.task import RUNNING, Failure
@@ -134,8 +134,14 @@ class Stream(Generic[T]):
 
     def __next__(self) -> T:
         self._read()
-        self._flow.changed.block_until(self._is_due)
+        if not self._is_due():
+            self._sleep()
         return self._take(StopIteration)
+
+    @homes.stalls
+    def _sleep(self) -> None:
+        waiting.announce_block(self._flow)
+        self._flow.changed.block_until(self._is_due)
 
     async def __aenter__(self) -> Self:
         self._open()
