@@ -6,6 +6,7 @@ Names load on first use, because every worker process imports this module.
 from __future__ import annotations
 
 import importlib
+import sys
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -134,9 +135,20 @@ _HOMES = {
     ".streaming": "stream",
 }
 
+
+def _offer_to_joblib() -> None:
+    """joblib has no entry points, but it loads the back ends in this table when they are named."""
+    table = getattr(sys.modules.get("joblib.parallel"), "EXTERNAL_BACKENDS", None)
+    if table is not None:
+        table.setdefault("towline", lambda: importlib.import_module("towline.joblib"))
+
+
+_offer_to_joblib()
+
 if not TYPE_CHECKING:  # so that type checkers still catch a misspelt name
 
     def __getattr__(name: str) -> Any:
+        _offer_to_joblib()
         for module, names in _HOMES.items():
             if name in names.split():
                 value = globals()[name] = getattr(importlib.import_module(module, __name__), name)

@@ -1,0 +1,107 @@
+"""joblib's back end "towline", which runs on the current runtime's process pool.
+
+Importing this module registers it.
+"""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future
+from contextlib import contextmanager
+from typing import Any
+
+from joblib import register_parallel_backend
+from joblib.parallel import (
+    AutoBatchingMixin,
+    FallbackToBackend,
+    ParallelBackendBase,
+    SequentialBackend,
+)
+
+from towline import service
+from towline.batches import Batches
+from towline.executors.cpus import usable_cpus
+from towline.executors.here import here
+from towline.executors.task import Site
+
+__all__: list[str] = []
+
+
+class _Shared(AutoBatchingMixin, ParallelBackendBase):  # type: ignore[misc]
+    """joblib shares one of these among all the `Parallel` objects of a `parallel_config` block."""
+
+    supports_retrieve_callback = True
+
+    def __init__(self, nesting_level: int | None = None) -> None:
+        super().__init__(nesting_level=nesting_level)
+
+    def effective_n_jobs(self, n_jobs: int | None) -> int:
+        if n_jobs == 0:
+            raise ValueError("n_jobs cannot be 0; use -1 for every worker of the process pool")
+        if n_jobs is None or n_jobs > 0:
+            return n_jobs or 1
+        pool = service.pool_for("process")
+        return max((pool._size if pool._sized else usable_cpus()) + 1 + n_jobs, 1)
+
+    def configure(self, n_jobs: int = 1, parallel: Any = None, **_: object) -> int:
+        # So each gets its own, or one's error would cancel another's work.
+        own = SequentialBackend if self.effective_n_jobs(n_jobs) == 1 else TowlineBackend
+        raise FallbackToBackend(own(nesting_level=self.nesting_level))
+
+    def get_nested_backend(self) -> tuple[Any, None]:
+        """As joblib's own do: threads, then no parallelism. But these threads have the state."""
+        level = (self.nesting_level or 0) + 1
+        return (_Shared if level == 1 else SequentialBackend)(nesting_level=level), None
+
+
+class TowlineBackend(_Shared):
+    """Serves one `Parallel` object, which makes one call at a time."""
+
+    _batches: Batches
+
+    def configure(self, n_jobs: int = 1, parallel: Any = None, **_: object) -> int:
+        self.parallel, self._limit = parallel, self.effective_n_jobs(n_jobs)
+        return self._limit
+
+    def start_call(self) -> None:
+        # The state is taken here, since joblib submits most batches from callbacks on our threads.
+        self._batches = Batches(service.pool_for("process"), self._limit, "joblib", _callers_site())
+
+    def submit(self, func: Callable[[], Any], callback: Any = None) -> Future[Any]:
+        future: Future[Any] = Future()
+        if callback is not None:
+            future.add_done_callback(callback)
+        self._batches.add(func, future)
+        return future
+
+    def retrieve_result_callback(self, out: Future[Any]) -> Any:
+        return out.result()
+
+    @contextmanager
+    def retrieval_context(self) -> Iterator[None]:
+        """A task gives up its place while it waits. A generator may outlive it, and so cannot."""
+        worker = None if self.parallel.return_generator else here.worker
+        if worker:
+            worker.lend()
+        try:
+            yield
+        finally:
+            if worker:
+                worker.resume(True)
+
+    def abort_everything(self, ensure_ready: bool = True) -> None:
+        self._batches.cancel()
+
+    def terminate(self) -> None:
+        self.reset_batch_stats()
+
+
+def _callers_site() -> Site:
+    frame = sys._getframe(2)
+    while frame.f_back and frame.f_globals.get("__package__") == "joblib":
+        frame = frame.f_back
+    return frame.f_code, frame.f_lasti
+
+
+register_parallel_backend("towline", _Shared)
