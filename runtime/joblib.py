@@ -28,7 +28,7 @@ from towline.executors.task import Site
 __all__: list[str] = []
 
 
-class _Shared(AutoBatchingMixin, ParallelBackendBase):  # type: ignore[misc]
+class TowlineBackend(AutoBatchingMixin, ParallelBackendBase):  # type: ignore[misc]
     """joblib shares one of these among all the `Parallel` objects of a `parallel_config` block."""
 
     supports_retrieve_callback = True
@@ -46,16 +46,16 @@ class _Shared(AutoBatchingMixin, ParallelBackendBase):  # type: ignore[misc]
 
     def configure(self, n_jobs: int = 1, parallel: Any = None, **_: object) -> int:
         # So each gets its own, or one's error would cancel another's work.
-        own = SequentialBackend if self.effective_n_jobs(n_jobs) == 1 else TowlineBackend
+        own = SequentialBackend if self.effective_n_jobs(n_jobs) == 1 else TowlineSession
         raise FallbackToBackend(own(nesting_level=self.nesting_level))
 
     def get_nested_backend(self) -> tuple[Any, None]:
         """As joblib's own do: threads, then no parallelism. But these threads have the state."""
         level = (self.nesting_level or 0) + 1
-        return (_Shared if level == 1 else SequentialBackend)(nesting_level=level), None
+        return (TowlineBackend if level == 1 else SequentialBackend)(nesting_level=level), None
 
 
-class TowlineBackend(_Shared):
+class TowlineSession(TowlineBackend):
     """Serves one `Parallel` object, which makes one call at a time."""
 
     _batches: Batches
@@ -104,4 +104,4 @@ def _callers_site() -> Site:
     return frame.f_code, frame.f_lasti
 
 
-register_parallel_backend("towline", _Shared)
+register_parallel_backend("towline", TowlineBackend)

@@ -2,6 +2,7 @@
 
 import asyncio
 import concurrent.futures as cf
+import gc
 import itertools
 import threading
 import weakref
@@ -134,7 +135,12 @@ def test_a_map_that_overloads_the_pool_leaves_nothing_queued(make_pool, gate):
 def test_map_keeps_no_result_that_it_has_yielded(pool):
     results = pool.map(lambda _: Thing(), range(2))
     first = weakref.ref(next(results))
-    assert until(lambda: first() is None)
+
+    def is_freed():
+        # Without the GIL, an object whose thread sleeps is freed only by a collection.
+        return first() is None or (gc.collect(), first())[1] is None
+
+    assert until(is_freed)
     assert isinstance(next(results), Thing)
 
 
