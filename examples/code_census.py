@@ -17,11 +17,12 @@ import time
 import uuid
 import warnings
 from collections import Counter
+from contextlib import ExitStack
 from contextvars import ContextVar
 from pathlib import Path
 
 import towline
-from towline import ProcessPool, parallel_map  # Now, so that loading them stalls no event loop.
+from towline import DaskPool, ProcessPool, parallel_map  # Now, so that they stall no event loop.
 
 request_id: ContextVar[str] = ContextVar("request_id", default="(none)")
 counts = towline.ThreadDataRegistry(Counter[str], name="census")
@@ -72,7 +73,7 @@ async def watch_loop(stalls: list[float]) -> None:
         stalls.append(time.perf_counter() - due)
 
 
-async def census(folder: Path, paths: list[Path], retire_every: int) -> bool:
+async def census(folder: Path, paths: list[Path], pool: ProcessPool | DaskPool) -> bool:
     request_id.set(f"req-{uuid.uuid4().hex[:8]}")
     print(f"Request {request_id.get()}: {len(paths):,} files in {folder}", flush=True)
     stalls = [0.0]
@@ -80,9 +81,9 @@ async def census(folder: Path, paths: list[Path], retire_every: int) -> bool:
     await asyncio.sleep(0)  # Let the watcher start, so that it sees the launch too.
 
     start = time.perf_counter()
-    async with towline.Runtime({"process": ProcessPool(max_tasks_per_worker=retire_every)}):
+    async with towline.Runtime({"census": pool}):
         results = await parallel_map(
-            tally, paths, on="process", progress=True, return_exceptions=True
+            tally, paths, on="census", progress=True, return_exceptions=True
         )
         parallel = time.perf_counter() - start
         totals = counts.total()  # Exact as soon as the loop has been awaited.
@@ -116,6 +117,13 @@ def main() -> None:
     parser = argparse.ArgumentParser(description="Take a census of a folder's Python code.")
     parser.add_argument("folder", nargs="?", type=Path, help="default: the standard library")
     parser.add_argument("--retire-every", type=int, default=50, metavar="TASKS", help="default: 50")
+    parser.add_argument(
+        "--cluster",
+        nargs="?",
+        const="",
+        metavar="ADDRESS",
+        help="run on Dask; default: a local one",
+    )
     options = parser.parse_args()
     if options.retire_every < 1:
         parser.error("--retire-every must be at least 1")
@@ -130,8 +138,17 @@ def main() -> None:
         paths += [Path(parent, name) for name in names if name.endswith(".py")]
     if not paths:
         parser.error(f"{folder} holds no .py files")
-    if not towline.run(census, folder, sorted(paths), options.retire_every):
-        sys.exit("The totals differ from the serial run's.")
+    with ExitStack() as stack:
+        if options.cluster is None:
+            pool = ProcessPool(max_tasks_per_worker=options.retire_every)
+        else:
+            from distributed import Client
+
+            local = {"threads_per_worker": 1, "host": "127.0.0.1", "dashboard_address": None}
+            client = Client(options.cluster) if options.cluster else Client(**local)
+            pool = DaskPool(stack.enter_context(client))
+        if not towline.run(census, folder, sorted(paths), pool):
+            sys.exit("The totals differ from the serial run's.")
 
 
 if __name__ == "__main__":

@@ -50,6 +50,9 @@ def statistics(x):
 def _(path):
     with Image.open(path) as picture:
         picture = ImageOps.exif_transpose(picture)
+        if picture.has_transparency_data:  # as a viewer shows it: on white
+            white = Image.new("RGBA", picture.size, "white")
+            picture = Image.alpha_composite(white, picture.convert("RGBA"))
         return np.asarray(picture if picture.mode[0] in "IF" else picture.convert("L"), np.float32)
 
 
@@ -124,8 +127,10 @@ def pictures(folder):
         if package is None:
             sys.exit("name a folder of pictures, or install scikit-image for its samples")
         folder = Path(package.origin).parent / "data"
-    found = sorted(p for p in folder.glob("*") if p.suffix.lower() in (".png", ".jpg", ".jpeg"))
-    return found or sys.exit(f"there is no PNG or JPEG picture in {folder}")
+    if not folder.is_dir():
+        sys.exit(f"{folder} is not a folder")
+    found = sorted(p for p in folder.iterdir() if p.suffix.lower() in Image.registered_extensions())
+    return found or sys.exit(f"there is no picture in {folder}")
 
 
 def has_gpu():

@@ -91,6 +91,10 @@ class DevicePool(Pool):
             self._unbook(booking)
             raise
 
+    def _sets_apart(self, items: Any) -> bool:
+        found = map(devices.device_of, placement.leaves(items))
+        return isinstance(items, list | tuple) and len(set(found) - {None}) > 1
+
     def _unbook(self, booking: Booking) -> None:
         with self._lock:
             self._loads[booking.index] -= 1

@@ -2,7 +2,7 @@
 
     QUEUED --_claim--> RUNNING --_end--> DONE         (`_unclaim` goes back to QUEUED)
     QUEUED --_stop--> DONE
-    RUNNING --_stop--> STOPPING or ABANDONED --_end--> DONE
+    RUNNING --_stop--> STOPPING or ABANDONED --_end--> DONE      (`_abandon` joins those two)
 
 The first of `_stop` and `_end` decides the outcome. Waiters are released on reaching ABANDONED or
 DONE. Any thread may make a transition. `_lock` guards only the change of state, and nothing is
@@ -154,6 +154,9 @@ class Task(Generic[T]):
         """The queued calls that a waiting worker could run itself."""
         return ()
 
+    def _nudge(self) -> None:
+        """Its pool has grown."""
+
     def _about_to_wait(self, loop: Any) -> None:
         """A waiter is going to sleep: on this asyncio loop, or in some other way."""
 
@@ -218,6 +221,14 @@ class Task(Generic[T]):
             self._options = self._options.copy()
             self._options.kill = True
             self._interrupt()
+
+    def _abandon(self) -> None:
+        """Release those who are waiting for work that was told to stop, and has not."""
+        with _lock:
+            if self._state != STOPPING:
+                return
+            self._state = ABANDONED
+        self._release()
 
     def _release(self) -> None:
         if self._timer:

@@ -28,11 +28,14 @@ _by_token: weakref.WeakValueDictionary[str, Identity] = weakref.WeakValueDiction
 _of_ledger: weakref.WeakKeyDictionary[Ledger, weakref.ref[Identity]] = weakref.WeakKeyDictionary()
 _twins: dict[str, Any] = {}  # in a worker
 _guests: dict[outbox.Sender, set[str]] = {}  # in a parent: the registries that each worker knows
+# In a parent: the token of the registry that each of a worker's import-made ones reports to.
+_pairs: dict[outbox.Sender, dict[tuple[Whereabouts, str], str]] = {}
 _lock = threading.RLock()
 os.register_at_fork(
     before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release
 )
 os.register_at_fork(after_in_child=_guests.clear)
+os.register_at_fork(after_in_child=_pairs.clear)
 
 
 class Identity:
@@ -44,6 +47,8 @@ class Identity:
         self._born = born
         self._where: Whereabouts | None = None
         self._looked = self._published = self._warned = False
+        if _pairs:  # it may be about to take another's place in a module
+            outbox.due[_find_replaced] = None
         if outbox.is_away():
             with _lock:
                 _of_ledger[ledger] = weakref.ref(self)
@@ -149,6 +154,14 @@ def _release(token: str) -> None:
     _twins.pop(token, None)
 
 
+def _start_again(where: Whereabouts, token: str) -> None:
+    registry = whereabouts.follow(where)
+    if (old := _identity(registry)) and old.token == token:
+        factory, name, fold = registry._recipe
+        registry.__init__(factory, name=name, fold=fold)
+        registry._identity._born = old._born
+
+
 def _collect(retiring: bool) -> None:
     if not (ledgers.changed or retiring):
         return
@@ -197,8 +210,24 @@ def _enrol(name: Name) -> Identity | None:
 
 def _receive(name: Name, source: str, statement: remittance.Statement) -> None:
     sender = outbox.sender()
-    if sender and (identity := _enrol(name)):
+    if not (sender and (identity := _enrol(name))):
+        return
+    if not isinstance(name, str):
+        token = _pairs.setdefault(sender, {}).setdefault((name, source), identity.token)
+        if token != identity.token:  # what it has counted so far is the replaced registry's
+            sender.tell(_start_again, name, source)
+            identity = _by_token.get(token)
+    if identity:
         remittance.receive(identity.ledger, sender, source, statement)
+
+
+def _find_replaced() -> None:
+    for sender, pairs in _pairs.copy().items():
+        latest = {where: (source, token) for (where, source), token in pairs.copy().items()}
+        for where, (source, token) in latest.items():
+            now = _identity(whereabouts.follow(where))
+            if now and now.token != token:
+                sender.tell(_start_again, where, source)
 
 
 def _credit(registry: Any, values: list[Any]) -> None:
@@ -209,6 +238,7 @@ def _credit(registry: Any, values: list[Any]) -> None:
 
 
 def _farewell(sender: outbox.Sender) -> None:
+    _pairs.pop(sender, None)
     for token in _guests.pop(sender, set()).copy():
         with _lock:
             identity = _by_token.get(token)

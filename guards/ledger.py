@@ -15,6 +15,7 @@ ledger's lock and readers hold it too, so they see each value exactly once. A sl
 from __future__ import annotations
 
 import os
+import sys
 import threading
 import weakref
 from collections import deque
@@ -71,7 +72,9 @@ class _Life:
     def __init__(self, slot: Slot, ended: deque[Slot], keeps: Callable[[Any], bool]) -> None:
         self._slot, self._ended, self._keeps = slot, ended, keeps
 
-    def __del__(self, gone: object = GONE) -> None:
+    def __del__(self, gone: object = GONE, exiting: Callable[[], bool] = sys.is_finalizing) -> None:
+        if exiting():  # the modules that `keeps` needs may already be empty
+            return
         if not self._keeps(self._slot.value):
             self._slot.value = gone  # now, since it may be as large as a model
         self._ended.append(self._slot)

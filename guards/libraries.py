@@ -54,6 +54,7 @@ dormant: dict[str, Callable[[], None]] = {
     "decimal": _decimal,
     "sniffio": _thread_bound("sniffio", "current_async_library_cvar"),
     "distributed.client": _thread_bound("distributed.client", "_current_client"),
+    "distributed.worker": _thread_bound("distributed.worker", "_worker_cvar"),
 }
 
 

@@ -31,4 +31,4 @@ recording: ContextVar[Any] = Local.recording.context_var
 
 # A launched task gets these values from the carriers themselves.
 carriers.rewrite(held, lambda _: None)
-carriers.stays_home.add(held)
+carriers.stays_home.update((held, recording))  # pools send callbacks one by one

@@ -65,7 +65,14 @@ class Tray:
 
 tray: ContextVar[Tray | None] = ContextVar("towline.tray", default=None)
 carriers.stays_home.add(tray)
+due: dict[Callable[[], object], None] = {}  # in a parent: to call once, before the next launch
 has_trays = False  # saves other processes a look at the context
+
+
+def catch_up() -> None:
+    for action in due.copy():
+        due.pop(action, None)
+        action()
 
 
 def can_post() -> bool:

@@ -23,6 +23,11 @@ class Scope(Guard):
 
     _undos: list[Undo] | None = None  # a list while it is entered
 
+    def __init__(self, *unwanted: object) -> None:
+        if unwanted:
+            name = type(self).__name__
+            raise TypeError(f"{name} takes no arguments; as a decorator, write `@{name}()`")
+
     def _act(self) -> None:
         """Take effect, through `_hold` and `_set`."""
         raise NotImplementedError
@@ -60,8 +65,10 @@ class Scope(Guard):
         self._leave()
 
     def __call__(self, fn: F) -> F:
-        if not callable(fn):
-            raise TypeError(f"{type(self).__name__} decorates functions, not {type(fn).__name__}")
+        if isinstance(fn, staticmethod | classmethod):
+            return cast("F", type(fn)(self(fn.__func__)))
+        if not callable(fn) or isinstance(fn, type):
+            raise TypeError(f"{type(self).__name__} decorates functions, not {fn!r}")
         if inspect.isgeneratorfunction(fn) or inspect.isasyncgenfunction(fn):
             raise TypeError(
                 f"{type(self).__name__} cannot decorate a generator, whose body runs after the "

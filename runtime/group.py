@@ -26,6 +26,8 @@ _MOST_NOTES = 10
 
 
 class Group(Task[T]):
+    _spares = True  # its first error kills no worker
+
     def __init__(self, pool: Pool, options: Options, site: Site) -> None:
         super().__init__(options, site)
         self._pool = pool
@@ -114,9 +116,9 @@ class Group(Task[T]):
             self._fail(outcome.look())
 
     def _fail(self, error: BaseException) -> None:
-        """The first error stops the group, killing nothing. Further ones become its notes."""
+        """The first error stops the group. Further ones become its notes."""
         if self._state == RUNNING:
-            for call in self._calls:
+            for call in self._calls if self._spares else ():
                 call._options.kill = False
             if self._stop(self._failure(error)):
                 return
@@ -136,6 +138,9 @@ class Group(Task[T]):
         if self._state > RUNNING:
             self._insist()
         return super().cancel()
+
+    def _nudge(self) -> None:
+        self._step(lambda: None)
 
     def _insist(self) -> None:
         for call in self._calls.copy():

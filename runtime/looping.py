@@ -42,6 +42,8 @@ class Loop(Group[Any]):
             self._grain = 1  # a clock for each item means a call for each item
         self._items = chunking.as_sequence(items, whole)
         self._total = len(self._items)
+        if not whole and plan.part.device is None and plan.pool._sets_apart(self._items):
+            self._grain = 1
         self._keep, self._combine = keep, combine
         self._result: Any = initial if combine else [] if keep else None
         # Results that are reported one by one are also combined here, not in the worker.

@@ -208,6 +208,8 @@ def drain(pools: Callable[[], Iterable[Pool]], timeout: float | None, quietly: b
             deaf = [] if quietly else survey(list(pools()))
             for pool in list(pools()):
                 pool._join(_GRACE if pool._is_empty() else 0)
+                for task in reversed(pool._unfinished()):
+                    task._abandon()
             if deaf:
                 log().warning(
                     "shutdown gave up on %d tasks that went on running after their cancellation; "
@@ -302,7 +304,9 @@ def _at_exit() -> None:
             0 if interrupted else current._drain_timeout,
             quietly=interrupted,
         )
-        helpers.errands._changed.block_until(helpers.errands._is_empty, monotonic() + _GRACE)
+        # Workers' log records may still be on their way to a slow handler.
+        patience = _GRACE if interrupted else max(current._drain_timeout or 0, _GRACE)
+        helpers.errands._changed.block_until(helpers.errands._is_empty, monotonic() + patience)
     finally:
         _stack.clear()
         current = _default = Runtime()

@@ -12,6 +12,7 @@ import textwrap
 from pathlib import Path
 
 import pytest
+from support import cluster
 from support.cuda import gpu, gpus, sim  # noqa: F401
 from support.sync import Gate
 
@@ -49,12 +50,25 @@ def kind(request):
 def warm_pool():
     """`warm_pool(kind)` is a pool of two workers that all tests share."""
     with contextlib.ExitStack() as stack:
-        yield functools.cache(lambda kind: stack.enter_context(POOLS[kind](2)))
+
+        @functools.cache
+        def make(kind):
+            if kind == "dask":
+                return stack.enter_context(towline.DaskPool(stack.enter_context(cluster.client())))
+            return stack.enter_context(POOLS[kind](2))
+
+        yield make
+
+
+@pytest.fixture(params=[*POOLS, "dask"])
+def pool(request, warm_pool):
+    """Each shared pool in turn. A test that harms or counts workers uses `make_pool`."""
+    return warm_pool(request.param)
 
 
 @pytest.fixture
-def pool(kind, warm_pool):
-    """Each shared pool in turn. A test that harms or counts workers uses `make_pool`."""
+def local_pool(kind, warm_pool):
+    """Each shared pool of this machine, for what a cluster does not promise."""
     return warm_pool(kind)
 
 

@@ -11,7 +11,7 @@ import os
 import pickle
 import threading
 from collections.abc import Callable
-from contextvars import Context, ContextVar
+from contextvars import Context, ContextVar, copy_context
 from time import monotonic
 from typing import Any, NamedTuple
 
@@ -112,7 +112,11 @@ def perform(order: bytes, *kept: tuple[Any, bytes]) -> tuple[tuple[Any, ...], by
         return (MISSING, None, [], get_worker().address, 0.0), b""
     space = _latest(_scripts, driver, {"__name__": "__main__"}, _MOST_DRIVERS)
 
+    ambient = copy_context()  # Dask's own, which `get_worker` reads
+
     def furnish(context: Context) -> Context:
+        for var in [var for var in ambient if context.get(var) is None]:
+            context.run(var.set, ambient[var])
         context.run(outbox.tray.set, tray)
         context.run(script.guest.set, space)
         return context

@@ -24,10 +24,10 @@ class _Packing(threading.local):
 _packing = _Packing()
 
 
-def _joined(parcel: codec.Parcel, value: object) -> bytes:
+def _joined(parcel: codec.Parcel) -> bytes:
     if parcel.blocks:
         raise TypeError("a shared_array cannot be written from a cluster; pass a copy of it")
-    return codec.dumps(value) if parcel.buffers else b"".join(parcel.pieces)
+    return b"".join(parcel.pieces)
 
 
 class Remote:
@@ -49,8 +49,8 @@ class Shared:
 
     def __init__(self, fn: Callable[..., Any]) -> None:
         self.func, self.key = fn, os.urandom(8).hex()
-        self.parcel = orders.pack_or_explain(fn, f"the function {name_of(fn)!r}")
-        self.wire = _joined(self.parcel, fn)
+        self.parcel = orders.pack_or_explain(fn, f"the function {name_of(fn)!r}", in_band=True)
+        self.wire = _joined(self.parcel)
         self.deliveries: dict[str, Any] = {}  # to each worker, while under way
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -74,8 +74,8 @@ class Ticket:
         parts = None if self.shared else call._fn, call._args, call._kwargs
         outer, _packing.needs = _packing.needs, self.needs
         try:
-            parcel = orders.pack_call(*parts)
-            arguments, self.classes = _joined(parcel, parts), parcel.classes
+            parcel = orders.pack_call(*parts, in_band=True)
+            arguments, self.classes = _joined(parcel), parcel.classes
         finally:
             _packing.needs = outer
         brief = recording.brief(call) if record.ceiling else None

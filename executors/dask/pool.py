@@ -25,6 +25,7 @@ from towline.executors.helpers import errands
 from towline.executors.here import STOP, here
 from towline.executors.pool import Pool
 from towline.executors.process import codec, orders
+from towline.executors.task import RUNNING
 from towline.executors.timers import after
 from towline.guards import outbox
 from towline.guards.errors import WorkerCrashed, describe, log
@@ -203,10 +204,14 @@ class DaskPool(Pool):
             return {}
 
     async def _count_threads(self) -> None:
+        before = self._size
         try:
             self._resize(await self._client.scheduler.identity(n_workers=0))
         except Exception:  # as above
             return
+        for group in self._groups.copy() if self._size > before else ():
+            if group._state == RUNNING:
+                errands.do(group._nudge)
         self._dispatch()
 
     def _dispatch(self) -> None:

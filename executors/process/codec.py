@@ -44,9 +44,20 @@ def is_plain(value: object) -> bool:
 class Parcel:
     """A pickle in pieces, with the large buffers and shared arrays that it refers to."""
 
-    __slots__ = ("assigned", "blocks", "buffers", "classes", "globals", "limit", "pieces", "size")
+    __slots__ = (
+        "assigned",
+        "blocks",
+        "buffers",
+        "classes",
+        "globals",
+        "in_band",
+        "limit",
+        "pieces",
+        "size",
+    )
 
-    def __init__(self, limit: int | None = None) -> None:
+    def __init__(self, limit: int | None = None, in_band: bool = False) -> None:
+        self.in_band = in_band  # large buffers are not set apart
         self.pieces: list[Any] = []
         self.size = 0
         self.limit = limit
@@ -77,7 +88,7 @@ class Parcel:
 
 class _Pickler(pickle.Pickler):
     def __init__(self, file: Any, parcel: Parcel, defining: str | None = None) -> None:
-        whole = file is parcel and parcel.limit is None
+        whole = file is parcel and parcel.limit is None and not parcel.in_band
         super().__init__(file, 5, buffer_callback=parcel.keep_in_band if whole else None)
         self._parcel = parcel
         self._defining = defining  # this global goes by value; every other goes by name
@@ -174,8 +185,8 @@ def is_importable(obj: Any) -> bool:
     return found is obj
 
 
-def pack(value: object, limit: int | None = None) -> Parcel:
-    parcel = Parcel(limit)
+def pack(value: object, limit: int | None = None, in_band: bool = False) -> Parcel:
+    parcel = Parcel(limit, in_band)
     _Pickler(parcel, parcel).dump(value)
     if parcel.globals and not is_away():
         table = pickle.dumps(_table(parcel), 5)

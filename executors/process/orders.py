@@ -18,7 +18,7 @@ from towline.executors.process import codec, recording, script
 from towline.executors.process.channel import ANNOUNCE, FAILED, PLAIN
 from towline.executors.process.codec import Parcel, is_plain
 from towline.executors.task import Deferred, Failure, describe_site
-from towline.guards import debug, record, terms
+from towline.guards import debug, outbox, record, terms
 from towline.guards.errors import TowlineError, describe, note
 from towline.guards.portable import Exported, Exporter, is_immutable
 from towline.guards.state import Snapshot
@@ -58,6 +58,8 @@ class Order:
     )
 
     def __init__(self, call: Call[Any], in_burst: bool) -> None:
+        if outbox.due:
+            outbox.catch_up()
         fn, args, kwargs = call._fn, call._args, call._kwargs
         self.crashes = self.false_starts = 0  # workers that died in it, and before it began
         self.landed = False  # it is in a helper's or a courier's hands
@@ -76,9 +78,9 @@ class Order:
         self.state = state_wire(call._snapshot, in_burst)
 
 
-def pack_or_explain(value: object, what: str) -> Parcel:
+def pack_or_explain(value: object, what: str, in_band: bool = False) -> Parcel:
     try:
-        return codec.pack(value)
+        return codec.pack(value, None, in_band)
     except Exception as error:
         raise TowlineError(
             f"{what} cannot be pickled for a worker process ({describe(error)}); "
@@ -86,9 +88,11 @@ def pack_or_explain(value: object, what: str) -> Parcel:
         ) from error
 
 
-def pack_call(fn: object, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Parcel:
+def pack_call(
+    fn: object, args: tuple[Any, ...], kwargs: dict[str, Any], in_band: bool = False
+) -> Parcel:
     try:
-        return pack_or_explain((fn, args, kwargs), "the function or an argument")
+        return pack_or_explain((fn, args, kwargs), "the function or an argument", in_band)
     except TowlineError as error:
         whole = error
     pack_or_explain(fn, f"the function {name_of(fn)!r}")  # to name the culprit

@@ -6,6 +6,7 @@ import functools
 import os
 import weakref
 from collections.abc import Callable, Sequence
+from types import FunctionType, ModuleType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -21,6 +22,7 @@ from towline.kernels.arrays import arrays_in
 from towline.kernels.schema import Schema
 
 _ndarray = np.ndarray
+_CODE = type, FunctionType, ModuleType, np.ufunc, Operator, type(np.sum), type(...)
 
 
 class CacheInfo(NamedTuple):
@@ -103,10 +105,13 @@ def _key(arg: Any) -> object:
         return kind, arg.shape, arg.dtype
     if isinstance(arg, tuple | list) and not arrays_in(arg):
         return kind, repr(arg)
-    if arrays_in([arg]) or kind.__hash__ is None:
+    # An object that is equal only to itself, such as a random generator, may change unnoticed.
+    by_identity: object = object.__hash__
+    steady = arg is None or kind.__hash__ is not by_identity or isinstance(arg, _CODE)
+    if arrays_in([arg]) or kind.__hash__ is None or not steady:
         raise TypeError(
             "a fused function takes NumPy or CuPy arrays, one to a parameter, numbers, and "
-            f"hashable settings, not a {kind.__module__}.{kind.__qualname__} like this"
+            f"immutable settings, not a {kind.__module__}.{kind.__qualname__} like this"
         )
     return kind, arg
 
@@ -124,7 +129,11 @@ def _pattern(arg: Any, backend: Backend) -> object:
 
 class Fused(Operator):
     def __init__(self, fn: Callable[..., Any]) -> None:
+        if isinstance(fn, np.ufunc):
+            raise TypeError(f"fuse needs a function written in Python: lambda x: {fn.__name__}(x)")
         super().__init__(fn)
+        if self._schema.names[:1] == ("self",):
+            raise TypeError("fuse cannot take a method; give a plain function the arrays it needs")
         self._token = os.urandom(8)
         self._install(fn)
 
@@ -149,16 +158,15 @@ class Fused(Operator):
         return "\n".join(f"segment {number}: {text}" for number, text in enumerate(report, 1))
 
     def __reduce__(self) -> tuple[Any, ...]:
-        make, arguments, (own, *shared) = super().__reduce__()
-        own = own[0], [pair for pair in own[1] if not isinstance(pair[1]._unboxed, Engine)]
-        if self._is_importable():
-            return make, arguments, (None, own, *shared)
-        return _receive, (self._token, self._schema), (self._fn, own, *shared)
+        if self._kernels._home():
+            return super().__reduce__()
+        added = [p for p in self._kernels.now.items() if not isinstance(p[1]._unboxed, Engine)]
+        return _receive, (self._token, self._schema), (added, self._fn)
 
     def __setstate__(self, state: tuple[Any, ...]) -> None:
         if not hasattr(self, "_fn"):
-            self._install(state[0])
-        super().__setstate__(state[1:])
+            self._install(state[1])
+        super().__setstate__(state)
 
 
 _received: dict[bytes, Fused] = {}  # so that a worker compiles once, not for each task

@@ -23,8 +23,6 @@ _NEED_VALUES = frozenset(
 
 
 class Proxy:
-    __hash__ = None  # type: ignore[assignment]
-
     def __init__(self, trace: Trace, value: Value) -> None:
         self._trace, self._value = trace, value
 
@@ -82,7 +80,19 @@ class Number(Proxy):
     __eq__, __ne__ = _binary(operator.eq)[0], _binary(operator.ne)[0]
     __neg__, __pos__, __abs__ = _unary(operator.neg), _unary(operator.pos), _unary(abs)
     __bool__, __int__, __float__ = _pinning(bool), _pinning(int), _pinning(float)
-    __index__, __round__ = _pinning(operator.index), _pinning(round)
+    __index__ = _pinning(operator.index)
+
+    __hash__, __str__ = _pinning(hash), _pinning(str)
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> Any:
+        return type(self._example)  # for the function's own `isinstance`
+
+    def __format__(self, spec: str) -> str:
+        return format(self._trace.pin(self, _same), spec)
+
+    def __round__(self, digits: int | None = None) -> Any:
+        return self._trace.on_host(round, (self, digits))
 
     def __array__(self, dtype: Any = None, copy: Any = None) -> Any:
         return np.asarray(self._trace.pin(self, _same), dtype)
@@ -104,6 +114,18 @@ class Array(Proxy, NDArrayOperatorsMixin):
     """An array whose operations are recorded, not run."""
 
     _frozen = False  # something else refers to its memory, so `+=` cannot be a new value
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> Any:
+        return np.ndarray  # for the function's own `isinstance`
+
+    def __round__(self, digits: int = 0) -> Any:
+        return self._trace.function(np.round, (self, digits), {})
+
+    def __pow__(self, other: Any) -> Any:
+        if self.dtype == bool:  # the operator and the ufunc give different types
+            return self._trace.library("power", operator.pow, (self, other), {})
+        return self._trace.ufunc(np.power, "__call__", (self, other), {})
 
     @property
     def dtype(self) -> Any:
@@ -181,8 +203,8 @@ class Array(Proxy, NDArrayOperatorsMixin):
 
     def __array__(self, dtype: Any = None, copy: Any = None) -> NoReturn:
         raise FusionError(
-            "np.asarray, or a library that calls it, needs the values of a traced array; "
-            "use `astype`, or make that call outside the fused function"
+            "np.asarray, or code that calls it, needs the values of a traced array; make that "
+            "call outside the fused function. To index a table by it, make the table an argument"
         )
 
     def __repr__(self) -> str:

@@ -35,7 +35,7 @@ class Trace:
         self._examples: dict[Value, Any] = {}
         # How NumPy itself would compute a value, in case a library's call needs an example of it.
         self._recipes: dict[Value, Call] = {}
-        self._captured: dict[int, tuple[object, Value]] = {}
+        self._captured: dict[int, Value] = {}
         proxies = []
         for arg in args:
             value = graph.array(Kind.INPUT, arg) if is_array(arg) else graph.add(Kind.HOST)
@@ -90,11 +90,12 @@ class Trace:
         return Call(fn, walk(tuple(args), convert), walk(kwargs, convert))
 
     def _capture(self, array: Any) -> Value:
-        if id(array) not in self._captured:
-            here = self._library.asarray(array)
-            value = self.graph.array(Kind.INPUT, here, detail=here)
-            self._captured[id(array)], self._examples[value] = (array, value), here
-        return self._captured[id(array)][1]
+        """A copy, since the function may go on to change the array."""
+        here, known = self._library.array(array), self._captured.get(id(array))
+        if not (known and known.dtype == here.dtype and _same_bits(known.detail, here)):
+            known = self._captured[id(array)] = self.graph.array(Kind.INPUT, here, detail=here)
+            self._examples[known] = here
+        return known
 
     # Numbers.
 
@@ -210,6 +211,8 @@ class Trace:
         )
 
     def _assign(self, target: object, result: Array) -> Array:
+        if isinstance(target, Array) and not target.ndim and not target._frozen:
+            return result  # NumPy would have a scalar here, which `+=` does not change
         if not isinstance(target, Array) or target._frozen:
             raise FusionError(
                 "a fused function cannot change its arguments, views or other arrays in place; "
@@ -224,6 +227,9 @@ class Trace:
         return target
 
     def astype(self, array: Array, dtype: ir.DType, options: dict[str, Any]) -> Any:
+        if dtype == array.dtype and options == {"copy": False}:
+            return array
+
         def fuse() -> Value:
             supported(array.dtype, dtype)
             if options.keys() - {"copy"}:
@@ -328,6 +334,10 @@ class Trace:
         else:
             value = operations.reduction(graph, name, x, axes, dtype, count)
         return value if keepdims else graph.view(value, [a for a in every if a not in axes])
+
+
+def _same_bits(a: Any, b: Any) -> bool:
+    return bool(a.shape == b.shape and a.tobytes() == b.tobytes())
 
 
 def _itself(number: Any) -> Any:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+from collections import deque
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
@@ -10,6 +11,8 @@ from towline.executors.invoke import name_of
 from towline.executors.options import Options
 from towline.executors.pool import Pool
 from towline.executors.task import Site, describe_site
+
+_CONTAINERS = list, tuple, dict, set, frozenset, deque, slice
 
 
 class Placement(NamedTuple):
@@ -56,7 +59,7 @@ class Node:
         for arg in args:
             if type(arg) is Node:
                 found[arg] = None
-            elif isinstance(arg, list | tuple | dict) and _find((arg,), found, set()):
+            elif isinstance(arg, _CONTAINERS) and _find((arg,), found, set()):
                 self._nested = True
         self._inputs = tuple(found)
         # How many values are alive at once to compute it, if its neediest input goes first.
@@ -89,6 +92,11 @@ def _find(values: Iterable[Any], found: dict[Node, None], seen: set[int]) -> boo
     for value in values:
         if type(value) is Node:
             found[value], any_found = None, True
+        elif isinstance(value, set | frozenset | deque | slice):
+            members: Any = (value.start, value.stop) if isinstance(value, slice) else value
+            if any(type(member) is Node for member in members):
+                kind = type(value).__name__
+                raise TypeError(f"a {kind} cannot hold a node; put it in a list, tuple or dict")
         elif isinstance(value, list | tuple | dict) and id(value) not in seen:
             members = value.values() if isinstance(value, dict) else value
             any_found |= _find(members, found, seen | {id(value)})

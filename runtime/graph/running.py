@@ -48,6 +48,8 @@ def more_lanes(lanes: int, cpu_share: float, stalled: float) -> int:
 
 
 class Run(Group[Any]):
+    _spares = False
+
     def __init__(
         self,
         schedule: Schedule,

@@ -26,7 +26,9 @@ def forget_all() -> None:
         dependent._forget()
 
 
-user_types: Table[type, DispatchKey | Callable[[Any], DispatchKey]] = Table(forget_all)
+user_types: Table[type, DispatchKey | Callable[[Any], DispatchKey]] = Table(
+    forget_all, __name__, "user_types"
+)
 
 
 def register_array_type(

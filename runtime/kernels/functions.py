@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from towline.kernels.keys import DispatchError, DispatchKeySet
-from towline.kernels.schema import Schema, accepts, takes_symbols
+from towline.kernels.schema import Schema, Stack, accepts, takes_symbols
 from towline.kernels.symbols import guarded
 
 if TYPE_CHECKING:
@@ -107,7 +107,7 @@ class KernelFunction:
         """The quickest way to call it. For most kernels that is the user's function itself."""
 
         def boxing(*args: Any) -> Any:
-            stack = list(args)
+            stack = Stack(args)
             self.call_boxed(op, keys, stack)
             return op._schema.result_of(stack)
 

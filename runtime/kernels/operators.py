@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import functools
 import importlib
-import sys
 from collections.abc import Callable
 from typing import Any, overload
 
@@ -36,7 +35,7 @@ Route = Callable[..., Any]
 _NOT_GIVEN: Any = object()
 _local_keys = local.keys.get
 
-fallbacks: Table[DispatchKey, KernelFunction] = Table(arrays.forget_all)
+fallbacks: Table[DispatchKey, KernelFunction] = Table(arrays.forget_all, __name__, "fallbacks")
 
 
 def register_fallback(key: DispatchKey, kernel: KernelFunction | Route) -> Registration:
@@ -71,7 +70,9 @@ class Operator:
         self.__signature__ = schema.signature
         self._schema = schema
         self._arity = -1 if schema.keywords else len(schema.names)
-        self._kernels: Table[DispatchKey, KernelFunction] = Table(self._forget)
+        self._kernels: Table[DispatchKey, KernelFunction] = Table(
+            self._forget, self.__module__, self.name, "_kernels"
+        )
         self._forget()
         arrays.register_dependent(self)
 
@@ -214,21 +215,13 @@ class Operator:
 
     # Crossing processes. The kernels are state, since they may refer to the operator itself.
 
-    def _is_importable(self) -> bool:
-        home = sys.modules.get(self.__module__)
-        return self.__module__ != "__main__" and getattr(home, self.name, None) is self
-
     def __reduce__(self) -> tuple[Any, ...]:
-        found = self._is_importable()
-        state = self._kernels.export(not found), fallbacks.export(), arrays.user_types.export()
-        if found:
-            return _find, (self.__module__, self.name), state
-        return _rebuild, (self._schema,), state
+        if self._kernels._home():  # later registrations travel with the caller's state
+            return _find, (self.__module__, self.name)
+        return _rebuild, (self._schema,), (list(self._kernels.now.items()),)
 
     def __setstate__(self, state: tuple[Any, ...]) -> None:
-        tables: list[Table[Any, Any]] = [self._kernels, fallbacks, arrays.user_types]
-        for table, exported in zip(tables, state, strict=True):
-            table.adopt(*exported)
+        self._kernels.adopt([], state[0])
 
     def __copy__(self) -> Operator:
         return self

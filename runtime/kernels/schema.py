@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import inspect
+import operator
 import re
 import typing
-from collections.abc import Callable
+from collections.abc import Callable, Sized
 from inspect import Parameter
-from typing import Any
+from typing import Any, cast
 
 
 def _annotation(written: Any, fn: object) -> Any:
@@ -45,6 +46,12 @@ def accepts(fn: Callable[..., Any], *args: object, **kwargs: object) -> bool:
 
 
 _ANYTHING = inspect.signature(lambda *args, **kwargs: None)
+
+
+class Stack(list[Any]):
+    """Remembers the last result, so that a named tuple survives a trip through a boxed kernel."""
+
+    whole: tuple[Any, list[Any]] = None, []
 
 
 class Schema:
@@ -115,17 +122,23 @@ class Schema:
     def push_results(self, stack: list[Any], result: Any) -> None:
         if self.returns == 1:
             stack.append(result)
-        elif self.returns:
-            if not isinstance(result, tuple | list) or len(result) != self.returns:
-                raise TypeError(f"a kernel of {self} must return a tuple of {self.returns} results")
-            stack.extend(result)
+            return
+        if self.returns and (not isinstance(result, Sized) or len(result) != self.returns):
+            raise TypeError(f"a kernel of {self} must return a tuple of {self.returns} results")
+        members = list(cast("Any", result)) if self.returns else []
+        stack += members
+        if isinstance(stack, Stack):
+            stack.whole = result, members
 
-    def result_of(self, stack: list[Any]) -> Any:
+    def result_of(self, stack: Stack) -> Any:
         if len(stack) != self.returns:
             raise TypeError(
                 f"a boxed kernel of {self} left {len(stack)} values on the stack; it must pop "
                 f"the {len(self.names)} arguments and push {self.returns} results"
             )
+        whole, members = stack.whole
+        if len(members) == len(stack) and all(map(operator.is_, members, stack)):
+            return whole
         return stack[0] if self.returns == 1 else tuple(stack) or None
 
     def __str__(self) -> str:

@@ -2,12 +2,19 @@
 
 from __future__ import annotations
 
+import functools
 import importlib
+import os
 import sys
 import threading
+import weakref
 from collections.abc import Callable
 from typing import Any, Generic, NamedTuple, Self, TypeVar
 
+from towline.guards import carriers
+from towline.guards.carriers import Carrier, Recipe, Undo
+
+Exported = tuple[list[str], list[tuple[Any, Any]]]
 K = TypeVar("K")
 V = TypeVar("V")
 
@@ -60,10 +67,19 @@ def importing() -> str | None:
 class Table(Generic[K, V]):
     """The newest registration for a key counts. Removing it brings the one before back."""
 
-    def __init__(self, changed: Callable[[], object]) -> None:
+    def __init__(self, changed: Callable[[], object], *path: str) -> None:
+        self.path = path  # a module, and the attributes that lead from it to this table
         self._entries: list[_Entry] = []
         self._changed = changed
         self.now: dict[K, V] = {}  # replaced whole
+
+    def _home(self) -> str | None:
+        """The module whose import gives another process a table like this one."""
+        module = sys.modules.get(self.path[0]) if self.path[0] != "__main__" else None
+        found: object = functools.reduce(
+            lambda o, name: getattr(o, name, None), self.path[1:], module
+        )
+        return self.path[0] if found is self else None
 
     def _publish(self, entries: list[_Entry]) -> None:
         self._entries = entries
@@ -76,18 +92,25 @@ class Table(Generic[K, V]):
         def remove() -> None:
             with lock:
                 self._publish([other for other in self._entries if other is not entry])
+                self._announce()
 
         with lock:
             self._publish([*self._entries, entry])
+            if entry.module not in (self._home(), "towline.kernels"):
+                self._announce()
         return Registration(remove)
 
-    def export(self, whole: bool = False) -> tuple[list[str], list[tuple[K, V]]]:
-        """The modules that another process must import, and what no import would register."""
-        entries = self._entries
-        if whole:
-            return [], list(self.now.items())
-        modules = dict.fromkeys(e.module for e in entries if e.module and e.module != _SENT)
-        return list(modules), [(e.key, e.value) for e in entries if e.module in (None, _SENT)]
+    def _announce(self) -> None:
+        if self._home():
+            late.note(self)
+
+    def export(self) -> Exported:
+        """The other modules that a process must import, and what no import would register."""
+        entries, home = self._entries, self._home()
+        modules = dict.fromkeys(e.module for e in entries if e.module not in (None, _SENT, home))
+        return [*map(str, modules)], [
+            (e.key, e.value) for e in entries if e.module in (None, _SENT)
+        ]
 
     def adopt(self, modules: list[str], pairs: list[tuple[K, V]]) -> None:
         """Take what `export` gave, in place of what an earlier one did."""
@@ -97,3 +120,38 @@ class Table(Generic[K, V]):
             own = [entry for entry in self._entries if entry.module != _SENT]
             if pairs or len(own) < len(self._entries):
                 self._publish([*own, *(_Entry(key, value, _SENT) for key, value in pairs)])
+
+
+class Late(Carrier):
+    """Takes to other processes what importing a table's own module would not register there."""
+
+    name = "towline.kernel_registrations"
+    module = __name__
+
+    def __init__(self) -> None:
+        self._tables: weakref.WeakSet[Table[Any, Any]] = weakref.WeakSet()
+        self._edition = ""
+
+    def note(self, table: Table[Any, Any]) -> None:
+        self._tables.add(table)
+        self._edition = os.urandom(8).hex()
+        carriers.activate(self)
+
+    def capture(self) -> str:
+        return self._edition
+
+    def apply(self, value: str) -> Undo:
+        return int  # threads share the tables
+
+    def recipes(self, value: str) -> list[Recipe]:
+        with lock:  # a table that has become empty is sent too, so that workers drop what it had
+            found = [(table._home(), table.path, table.export()) for table in self._tables]
+        return [(home, _adopt, (path, exported)) for home, path, exported in found if home]
+
+
+late = Late()
+
+
+def _adopt(path: tuple[str, ...], exported: Exported) -> None:
+    table: Any = functools.reduce(getattr, path[1:], sys.modules[path[0]])
+    table.adopt(*exported)

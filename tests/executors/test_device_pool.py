@@ -209,3 +209,12 @@ def test_torch_follows_the_stream_of_a_guard_and_of_a_worker():
         assert pointers() == (stream.cuda_stream,) * 2
     ours, theirs = on_cuda(pointers).result()
     assert ours == theirs != 0 and pointers() == (0, 0)
+
+
+def test_each_item_of_a_loop_runs_on_its_own_arrays_device(sim):
+    arrays = []
+    for index in (0, 1):
+        with CUDAGuard(index):
+            arrays += [sim.array() for _ in range(150)]
+    devices = towline.parallel_map(lambda _: sim.current(), arrays, on="cuda").result()
+    assert devices == [0] * 150 + [1] * 150

@@ -135,18 +135,18 @@ def test_later_transfers_never_overwrite_an_array_that_either_side_kept(make_pro
     [lambda a: a, lambda a: a[1], lambda a: a[1:3, ::2], lambda a: a.T[2], lambda a: a[::-1][0]],
     ids=["whole", "row", "strided", "transposed", "reversed"],
 )
-def test_a_shared_array_and_its_views_are_written_in_place(pool, np, view):
+def test_a_shared_array_and_its_views_are_written_in_place(local_pool, np, view):
     shared, expected = towline.shared_array((4, 6), np.int32), np.zeros((4, 6), np.int32)
     assert (shared.shape, shared.dtype) == (expected.shape, expected.dtype)
     shared[...] = 0
-    work.call(pool, lambda a: a.fill(7), view(shared))
+    work.call(local_pool, lambda a: a.fill(7), view(shared))
     view(expected).fill(7)
     assert np.array_equal(shared, expected)
 
 
-def test_a_shared_array_in_a_closure_is_shared(pool, np):
+def test_a_shared_array_in_a_closure_is_shared(local_pool, np):
     shared = towline.shared_array(20, np.int64)
-    towline.parallel_for(lambda i: shared.__setitem__(i, i * i), range(20), on=pool).result()
+    towline.parallel_for(lambda i: shared.__setitem__(i, i * i), range(20), on=local_pool).result()
     assert shared.tolist() == [i * i for i in range(20)]
 
 

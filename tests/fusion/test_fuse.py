@@ -236,3 +236,32 @@ def test_each_entry_drives_a_decision(entry, monkeypatch):
     monkeypatch.setattr(analysis.Facts, entry, lambda self: spoil(right(self)))
     fuse(fn)(*args)
     assert len(chosen) == 2 and chosen[0] != chosen[1]
+
+
+def reuses_a_buffer(x, k):
+    w = np.ones(40, "f4")
+    y = x * w
+    w *= 2
+    return y + x * w
+
+
+def updates_a_scalar(x, k):
+    low = high = x.mean()
+    low -= k
+    high += k
+    return x * low + high
+
+
+def checks_types(x, k):
+    assert isinstance(x, np.ndarray) and isinstance(k, int) and np.isscalar(k)
+    return x * {2: 5.0}[k] + len(f"{k:03}") + round(x.max(), 2) + (x > 0) ** 2
+
+
+@pytest.mark.parametrize("fn", [reuses_a_buffer, updates_a_scalar, checks_types])
+def test_python_around_the_arrays_means_what_it_would_without_fuse(fn):
+    np.testing.assert_allclose(fuse(fn)(X, 2), fn(X, 2), 1e-5, 1e-6)
+
+
+def test_an_argument_that_could_change_unnoticed_is_refused():
+    with pytest.raises(TypeError, match="immutable settings"):
+        fuse(lambda x, rng: x + rng.random())(X, np.random.default_rng())

@@ -237,3 +237,10 @@ def test_labels_stay_text_in_both_drawings():
     texts = [element.text for element in picture if element.tag.endswith("text")]
     assert texts == [hostile.replace("\n", " "), "scale", "len on process"]
     assert sum(element.tag.endswith("path") for element in picture) == 3
+
+
+def test_a_failure_ends_a_process_node_that_ignores_it(make_processes, gate):
+    graph = TaskGraph()
+    hung = graph.options(on=make_processes(kill_after=0))(gate.hold)
+    with pytest.raises(ZeroDivisionError):
+        graph.run([hung, graph.add(lambda: gate.reached() / 0)]).result(10)

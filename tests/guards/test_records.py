@@ -131,15 +131,15 @@ def test_each_callback_is_sampled_at_its_own_rate_in_whole_pairs(rates):
 
 
 @pytest.mark.parametrize("error", [ValueError, SystemExit])
-def test_a_callback_that_raises_is_logged_and_breaks_nothing(error, pool, kind, gate, caplog):
+def test_a_callback_that_raises_is_logged_and_breaks_nothing(error, pool, gate, caplog):
     def broken(_):
         raise error("broken hook")
 
     with add_callback(broken), add_callback(None, broken), noting(gate.mark):
         assert launch.options(on=pool, name="t")(abs, -1).result() == 1
     assert gate.marks == ["+task t", "-t"]
-    if kind == "thread":
-        assert [type(each.exc_info[1]) for each in caplog.records] == [error, error]
+    logged = [record for record in caplog.records if record.name == "towline"]
+    assert [type(each.exc_info[1]) for each in logged] == [error, error]
 
 
 def test_what_a_callback_does_is_not_recorded():

@@ -178,7 +178,7 @@ def test_a_task_that_fails_has_still_counted(pool):
     assert registry.total() == 1
 
 
-def test_subtasks_and_threads_inside_a_worker_count(pool):
+def test_subtasks_and_threads_inside_a_worker_count(local_pool):
     registry = ThreadDataRegistry(list)
 
     def outer(n):
@@ -189,7 +189,7 @@ def test_subtasks_and_threads_inside_a_worker_count(pool):
         if n % 2:
             registry.get()
 
-    parallel_for(outer, range(10), on=pool).result()
+    parallel_for(outer, range(10), on=local_pool).result()
     assert Counter(registry.total()) == dict.fromkeys(range(10), 6)
 
 
@@ -250,15 +250,35 @@ def test_a_registry_made_by_a_task_cannot_be_returned(processes):
         launch.options(on=processes)(ThreadDataRegistry, int).result()
 
 
-def test_the_census_equals_a_serial_run_while_workers_retire(tmp_path):
+@pytest.mark.parametrize("where", [[], ["--cluster"]])
+def test_the_census_equals_a_serial_run_while_workers_retire_and_on_dask(tmp_path, where):
+    if where:
+        pytest.importorskip("distributed")
     for number in range(30):
         (tmp_path / f"m{number}.py").write_text("import os\ndef f(): return g()\n")
     (tmp_path / "broken.py").write_text("def")
     example = Path(__file__).parents[2] / "examples" / "code_census.py"
-    command = [sys.executable, example, tmp_path, "--retire-every", "2"]
+    command = [sys.executable, example, tmp_path, "--retire-every", "2", *where]
     done = subprocess.run(command, capture_output=True, text=True, timeout=100, check=True)
     figures = dict(line.split() for line in done.stdout.splitlines() if len(line.split()) == 2)
     assert [figures[name] for name in ("files", "lines", "calls", "skipped")] == [
         *("30", "60", "30", "1")
     ]
     assert "The totals equal the serial run's." in done.stdout
+
+
+def test_a_registry_that_replaces_a_modules_own_starts_from_nothing(script, tmp_path):
+    (tmp_path / "stats.py").write_text(
+        "import towline\nseen = towline.ThreadDataRegistry(int)\ndef count(_):\n    seen.add(1)\n"
+    )
+    done = script("""
+        import stats, towline
+
+        with towline.profile():
+            pass
+        for _ in range(3):
+            towline.parallel_for(stats.count, range(10), on="process").result()
+            print(stats.seen.total())
+            stats.seen = towline.ThreadDataRegistry(int)
+    """)
+    assert (done.stdout.split(), done.stderr) == (["10"] * 3, "")

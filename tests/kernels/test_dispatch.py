@@ -239,7 +239,8 @@ def test_an_operator_takes_its_later_registrations_to_a_worker(pool):
     assert work.call(pool, operators.scale, 3) == 6
     with operators.scale.impl(K.CPU, lambda x, factor: "replaced"):
         assert work.call(pool, operators.scale, 3) == "replaced"
-    assert work.call(pool, operators.scale, 3) == 6
+        assert work.call(pool, operators.scale_within, 3) == "replaced"
+    assert {work.call(pool, operators.scale_within, 3) for _ in range(6)} == {6}
     assert work.call(pool, naming("CPU"), X) == "CPU"
 
 
@@ -268,3 +269,12 @@ def test_a_scripts_operators_keys_and_fallbacks_work_in_a_process(script):
         with include_keys(Negate):
             assert there(factorial, 0).result() == -1
     """)
+
+
+def test_a_fallback_leaves_the_result_as_the_kernel_made_it():
+    @define_op
+    def svd(x) -> tuple[object, object, object]: ...
+
+    svd.impl(K.CPU, lambda x: np.linalg.svd(x))
+    with towline.profile(), include_keys(K.NaNCheck):
+        assert svd(np.eye(2)).S.tolist() == [1, 1]

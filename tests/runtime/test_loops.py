@@ -116,11 +116,13 @@ def test_chunks_without_a_grain_cover_the_array_in_order(pool):
     assert np.array_equal(np.concatenate(chunks), array)
 
 
-def test_chunks_of_a_shared_array_are_written_in_place(pool):
+def test_chunks_of_a_shared_array_are_written_in_place(local_pool):
     pytest.importorskip("numpy")
     array = towline.shared_array((1000,), "int64")
     array[:] = range(1000)
-    parallel_for(lambda part: part.__imul__(2), array, on=pool, chunked=True, grain=64).result()
+    parallel_for(
+        lambda part: part.__imul__(2), array, on=local_pool, chunked=True, grain=64
+    ).result()
     assert array.tolist() == list(range(0, 2000, 2))
 
 

@@ -285,3 +285,10 @@ def test_tasks_lists_unfinished_work_with_a_loop_as_one(make_pool, gate):
     ]
     assert all(t.site.startswith(__file__) for t in tasks) and tasks[0].age > tasks[1].age
     assert runtime.tasks() == []
+
+
+def test_shutdown_releases_the_waiters_of_a_loop_whose_item_hangs(gate):
+    with towline.Runtime(drain_timeout=0):
+        loop = towline.parallel_for(gate.hold, [1])
+        gate.reached()
+    assert loop.cancelled()

@@ -19,3 +19,7 @@ def pid(): ...
 
 
 pid.impl(DispatchKey.CPU, os.getpid)
+
+
+def scale_within(x):
+    return scale(x)
