@@ -122,13 +122,53 @@ def _run_step(callback: Any, *args: object) -> None:
         step.enter(held.get() or {})
         callback(*args)
     finally:
-        while (inner := _thread.step) is not step and inner:  # an eager task ended inside a guard
-            inner.close(save=False)
-        step.close()
+        _end_step(step)
+
+
+def _end_step(step: Step) -> None:
+    while (inner := _thread.step) is not step and inner:  # an eager task ended inside a guard
+        inner.close(save=False)
+    step.close()
+
+
+def _quick_stepper() -> Callable[[Any, tuple[object, ...]], None]:
+    """`_run_step` for one loop, and the usual task: it holds one carrier, and goes on holding it.
+
+    This saves making a `Step`, and five calls: about half of the cost.
+    """
+    thread, get_held, step = _thread, held.get, Step(None)
+    thread.step, step.outer = step.outer, None
+
+    def run_step(callback: Any, args: tuple[object, ...]) -> None:
+        values = get_held()
+        if not values or len(values) > 1 or EVERYTHING in values or thread.step:
+            return _run_step(callback, *args)
+        for carrier in values:
+            try:
+                before = carrier.swap(value := values[carrier])
+            except Exception:
+                return _run_step(callback, *args)
+        step.task, step.base, thread.step = callback.__self__, {carrier: before}, step
+        try:
+            callback(*args)
+        finally:
+            if get_held() is values and thread.step is step:
+                thread.step = None
+                if (now := carrier.swap(before)) is not value:
+                    held.set({carrier: now})
+            else:
+                _end_step(step)
+            step.task = None
+
+    return run_step
 
 
 def _hook_asyncio(loop: Any) -> None:
-    plain_call_soon, plain_create_task = loop.call_soon, loop.create_task
+    plain_call_soon, plain_create_task, run_step = (
+        loop.call_soon,
+        loop.create_task,
+        _quick_stepper(),
+    )
 
     def call_soon(callback: Any, *args: object, context: Context | None = None) -> Any:
         if (
@@ -136,7 +176,7 @@ def _hook_asyncio(loop: Any) -> None:
             and context.get(held)
             and hasattr(getattr(callback, "__self__", None), "get_coro")
         ):
-            return plain_call_soon(_run_step, callback, *args, context=context)
+            return plain_call_soon(run_step, callback, args, context=context)
         if args:
             return plain_call_soon(callback, *args, context=context)
         return plain_call_soon(callback, context=context)  # saves packing the arguments again

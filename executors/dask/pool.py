@@ -79,6 +79,7 @@ class DaskPool(Pool):
         super()._reset()
         self._flying: dict[Call[Any], Ticket] = {}
         self._flags: dict[str, int] = {}  # still to be sent
+        self._spent: list[Any] = []  # futures to drop along with the next submission
         self._senders: dict[str, _Worker] = {}
         self._background: set[asyncio.Task[None]] = set()
         self._seconds = _SHORT  # of recent tasks
@@ -238,6 +239,7 @@ class DaskPool(Pool):
         function = shared and (shared.key, shared.wire if len(shared.wire) <= SMALL else None)
         order = ticket.key, self._id, guest.PROCESS, ticket.keep, function, *ticket.call
         needs, where = [remote.future for remote in ticket.needs], None
+        self._spent.clear()
         while True:
             options: dict[str, Any] = {"pure": False, "priority": call._options.priority}
             if where:
@@ -252,6 +254,10 @@ class DaskPool(Pool):
                 break
             assert shared is not None
             await self._deliver(shared, where := report.worker)
+        # Dropping a future sends a message, after which Dask holds back the next for 10 ms.
+        if not self._spent:
+            asyncio.get_running_loop().call_later(_LOOK, self._spent.clear)
+        self._spent.append(wanted)
         self._seconds = max(report.seconds, 0.8 * self._seconds)
         errands.do(partial(self._finish, call, report, Remote(future) if ticket.keep else None))
 

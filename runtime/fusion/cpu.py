@@ -97,12 +97,17 @@ class CPUBackend:
         threads = min(self._cpus, plan.work // _SHARE, units)
         run = partial(_together, kernel, threads) if threads > 1 else kernel
 
+        def launch_one(arrays: list[Any], scalars: list[Any]) -> list[Any]:
+            run(packed, pack(*scalars), 0, units, *arrays, output := make())
+            return [output]
+
         def launch(arrays: list[Any], scalars: list[Any]) -> list[Any]:
             outputs = [make() for make in makers]
             run(packed, pack(*scalars), 0, units, *arrays, *outputs)
             return outputs
 
-        return launch
+        make = makers[0]
+        return launch if len(makers) > 1 else launch_one
 
 
 def _together(

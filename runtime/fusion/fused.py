@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from towline.fusion.calls import Mismatch, is_array, leaves
-from towline.fusion.program import Program
+from towline.fusion.program import Program, Shortcut
 from towline.fusion.proxies import Proxy
 from towline.fusion.segment import SIZES, VARIANTS, Backend, Ledger, remember
 from towline.fusion.tracing import is_number
@@ -57,17 +57,27 @@ class Engine:
         self._fn, self._backend, self._ledger = fn, backend, ledger
         self._by_pattern: dict[object, list[Program]] = {}
         self._by_shape: dict[object, list[Program]] = {}  # the same lists, quicker to find
+        self._shortcuts: dict[object, Shortcut | None] = {}
 
     def __call__(self, /, *args: Any, **keywords: Any) -> Any:
         if keywords:
             args = (*args, *keywords.values())
-        key = tuple([(a.shape, a.dtype) if type(a) is _ndarray else _key(a) for a in args])
+        key = tuple(
+            [(a.shape, a.strides, a.dtype) if type(a) is _ndarray else _key(a) for a in args]
+        )
+        if shortcut := self._shortcuts.get(key):
+            return shortcut(args)
         tried = [*self._by_shape.get(key, ())]
         for program in tried:
             try:
-                return program(args)
+                result = program(args)
             except Mismatch:
-                pass
+                continue
+            if key not in self._shortcuts:  # at a size's second call, since many have only one
+                fixed = all(type(arg) is _ndarray for arg in args)
+                with self._ledger.lock:
+                    remember(self._shortcuts, key, program.shortcut(args) if fixed else None, SIZES)
+            return result
         if any(isinstance(leaf, Proxy) for leaf in leaves(args)):  # inside another's trace
             return self._fn(*args)
         return self.run(args, key, tried)

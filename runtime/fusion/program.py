@@ -13,6 +13,8 @@ from towline.fusion.ir import Kind, Value
 from towline.fusion.segment import Backend, Ledger, Segment
 from towline.fusion.tracing import Trace
 
+Shortcut = Callable[[Any], Any]
+
 
 class _Fused:
     def __init__(
@@ -39,6 +41,16 @@ class _Fused:
         made = self._segment(arrays, scalars)
         for index in reversed(self._outputs):
             values[index] = made.pop()
+
+    def shortcut(self, values: list[Any], arguments: int) -> Shortcut | None:
+        indices = self._arrays
+        if max(indices) >= arguments:
+            return None
+        launch = self._segment.launch_for([values[index] for index in indices])
+        scalars = [convert(values[index]) for index, convert in self._scalars]
+        if indices == list(range(arguments)):
+            return lambda args: launch(args, scalars)[0]
+        return lambda args: launch([args[index] for index in indices], scalars)[0]
 
     def explain(self, values: list[Any]) -> str:
         ops = " ".join(op for op in self._ops if op not in ("load", "constant", "scalar"))
@@ -115,6 +127,22 @@ class Program:
         }
         simple = type(self._result) is Value and not self._scalars
         self._only = self._result.index if simple else -1
+
+    def shortcut(self, args: Sequence[Any]) -> Shortcut | None:
+        """For arrays of just these shapes and strides: the one kernel, with its numbers worked out.
+
+        That halves the cost of a small call.
+        """
+        if not self._steps:
+            return None
+        *before, last = [step for step, _ in self._steps]
+        only_sizes = all(isinstance(s, _Plain) and s._value.kind is Kind.HOST for s in before)
+        if not (only_sizes and isinstance(last, _Fused) and last._outputs == [self._only]):
+            return None
+        values: list[Any] = [*args, *self._blank]
+        for step in before:
+            step(values)
+        return last.shortcut(values, len(args))
 
     def __call__(self, args: Sequence[Any], report: list[str] | None = None) -> Any:
         values: list[Any] = [*args, *self._blank]

@@ -82,6 +82,9 @@ class Segment:
         self._may_halve = True
 
     def __call__(self, arrays: list[Any], scalars: list[Any]) -> list[Any]:
+        return self.launch_for(arrays)(arrays, scalars)
+
+    def launch_for(self, arrays: list[Any]) -> Launch:
         key: Any = tuple([(array.shape, array.strides) for array in arrays])
         if self._is_gpu:
             key = key, tuple(map(self._backend.alignment, arrays))
@@ -90,7 +93,7 @@ class Segment:
             with self._ledger.lock:
                 launch = self._launches.get(key) or self._bind(arrays)
                 remember(self._launches, key, launch, SIZES)
-        return launch(arrays, scalars)
+        return launch
 
     def _plan(self, arrays: list[Any]) -> tuple[_Analysed, Geometry, Plan]:
         layout = tuple(map(_stride_order, arrays))

@@ -146,6 +146,12 @@ def test_bad_arguments_are_refused_even_when_a_kernel_is_cached():
         fused(np.ones(2, "u1"), 256)
 
 
+def test_repeated_calls_notice_other_strides_and_types():
+    fused, square = fuse(lambda x, y: (y - x).mean(1)), random(40, 40)
+    for x in [square, square.T, square[::-1], square.view("i4") % 5] * 3:
+        np.testing.assert_allclose(fused(x, square), (square - x).mean(1), 1e-4, 1e-6)
+
+
 def test_threads_that_miss_together_compile_once():
     fused, barrier = fuse(workloads.softmax), threading.Barrier(6, timeout=20)
     tasks = [towline.launch(lambda: barrier.wait() * 0 + fused(X)) for _ in range(6)]
