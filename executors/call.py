@@ -102,6 +102,13 @@ class Call(Task[T]):
         """End a call that could not be made."""
         self._end(self._failure(error))
 
+    def _unsendable(self, error: BaseException) -> None:
+        """End a queued call that could not be packed. Ctrl-C goes on to the launcher."""
+        if self._claim():
+            self._fail(error)
+        if not isinstance(error, Exception):
+            raise error
+
     def _withdraw(self) -> bool:
         """Cancel the call only if it has not begun."""
         self._pool._recall(self)

@@ -25,6 +25,8 @@ class CuPyDevices(Devices):
         super().__init__()
         self._count = 0
         self._absent = False  # there is no driver library, so asking again is futile
+        # A forked child cannot use its parent's driver, and its launches must not try.
+        os.register_at_fork(after_in_child=lambda: setattr(self, "_count", 0))
 
     def count(self) -> int:
         if not self._count:

@@ -11,8 +11,9 @@ import threading
 from collections import deque
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any, Self, TypeVar
 
+from towline import service
 from towline.executors.call import Call
 from towline.executors.invoke import deliverable
 from towline.executors.options import Options
@@ -20,12 +21,14 @@ from towline.executors.pool import Pool
 from towline.executors.task import QUEUED, RUNNING, Failure, Site, Task, in_user_thread
 from towline.guards.errors import TaskCancelled, describe, note
 from towline.guards.state import again, snapshot
+from towline.progress import Progress
 
 T = TypeVar("T")
 _MOST_NOTES = 10
 
 
 class Group(Task[T]):
+    _progress: Progress
     _spares = True  # its first error kills no worker
 
     def __init__(self, pool: Pool, options: Options, site: Site) -> None:
@@ -51,6 +54,17 @@ class Group(Task[T]):
         """Add a note that says which part failed."""
 
     # The machinery.
+
+    def _launch_now(self) -> Self:
+        """Begin a group that shows progress, and whose launcher may be an exit handler."""
+        try:
+            self._begin()
+        except BaseException:
+            self._progress.close()
+            raise
+        if service.exiting:
+            service.finish_late(self)
+        return self
 
     def _begin(self) -> None:
         self._pool._join_group(self)

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Callable, Coroutine, Iterable
 from typing import Any, TypeVar, Unpack, overload
 
-from towline import service
 from towline.executors.call import name_of
 from towline.executors.options import check_callable, check_plain
 from towline.executors.task import Task
@@ -21,7 +20,7 @@ def parallel_for(
     """Call `fn(item)` for each item, several at a time."""
     check_callable(fn)
     plan = Plan(options, LoopOptions, name_of(fn))
-    return _begin(Loop(plan, options, fn, items, keep=False))
+    return Loop(plan, options, fn, items, keep=False)._launch_now()
 
 
 @overload
@@ -44,7 +43,7 @@ def parallel_map(
     """`[fn(item) for item in items]`, several at a time."""
     check_callable(fn)
     plan = Plan(options, LoopOptions, name_of(fn))
-    return _begin(Loop(plan, options, fn, items, keep=True))
+    return Loop(plan, options, fn, items, keep=True)._launch_now()
 
 
 def parallel_reduce(
@@ -58,15 +57,4 @@ def parallel_reduce(
     check_callable(fn)
     check_plain(combine, "combine")
     plan = Plan(options, LoopOptions, name_of(fn))
-    return _begin(Loop(plan, options, fn, items, keep=True, combine=combine, initial=initial))
-
-
-def _begin(loop: Loop) -> Task[Any]:
-    try:
-        loop._begin()
-    except BaseException:
-        loop._progress.close()
-        raise
-    if service.exiting:
-        service.finish_late(loop)
-    return loop
+    return Loop(plan, options, fn, items, keep=True, combine=combine, initial=initial)._launch_now()

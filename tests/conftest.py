@@ -17,6 +17,7 @@ from support.cuda import gpu, gpus, sim  # noqa: F401
 from support.sync import Gate
 
 import towline
+from towline.testing import simulated_devices
 
 # A pool listed here runs the whole shared suite. Nothing is killed unless a test asks for it,
 # so a slow machine cannot turn a cooperative cancellation into a kill.
@@ -60,10 +61,16 @@ def warm_pool():
         yield make
 
 
-@pytest.fixture(params=[*POOLS, "dask"])
+@pytest.fixture(params=[*POOLS, "cuda", "dask"])
 def pool(request, warm_pool):
     """Each shared pool in turn. A test that harms or counts workers uses `make_pool`."""
-    return warm_pool(request.param)
+    if request.param != "cuda":
+        yield warm_pool(request.param)
+        return
+    with simulated_devices(1):
+        made = towline.DevicePool(streams=2)
+        yield made
+        made.shutdown(wait=False)
 
 
 @pytest.fixture

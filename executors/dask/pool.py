@@ -132,11 +132,8 @@ class DaskPool(Pool):
             ticket = call._ticket = call._ticket or Ticket()
             ticket.pack(call, self._outgoing(call._snapshot))
         except BaseException as error:
-            if call._claim():
-                call._fail(error)
-            if isinstance(error, Exception):
-                return
-            raise
+            call._unsendable(error)
+            return
         self._queue.add(call)
         self._kick()
 

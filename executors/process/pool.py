@@ -107,11 +107,8 @@ class ProcessPool(Pool):
             supervisor = self._supervisor or self._supervise()
             call._ticket = Order(call, bool(self._queue))
         except BaseException as error:
-            if call._claim():
-                call._fail(error)
-            if isinstance(error, Exception):
-                return
-            raise
+            call._unsendable(error)
+            return
         self._queue.add(call)
         dispatcher = supervisor.dispatcher
         if call._options.priority > 0:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 import itertools
 import math
+import os
 import struct
 import threading
 from collections import deque
@@ -22,11 +23,13 @@ from towline.executors.cpus import usable_cpus
 from towline.executors.options import Options
 from towline.fusion.domain import Domain
 from towline.fusion.llvm_emit import Emitter
+from towline.fusion.partner import MOST_ARRAYS, Partner
 from towline.fusion.schedulers import Heuristics, Plan, Target
 from towline.fusion.segment import Launch
 from towline.guards.errors import RuntimeClosed
 
 _SHARE = 2**20  # instructions that are worth waking a thread for
+_SHORT = 2**17  # and that are worth sharing with one that is awake
 _FORMATS = {"b1": "?7x", "u1": "B7x", "i4": "i4x", "i8": "q", "u8": "Q", "f4": "f4x", "f8": "d"}
 _HELPING = Options(name="fused kernel", on_cancel="wait")
 
@@ -40,14 +43,17 @@ class CPUBackend:
         llvm.initialize_native_asmprinter()
         features = llvm.get_host_cpu_features()
         vector = 64 if features.get("avx512bw") else 32 if features.get("avx2") else 16
-        self._cpus = usable_cpus()
-        self.target = Target(False, vector, on_chip=128 * 1024, workers=8 * self._cpus)
+        # A process worker's share of the cores is in this variable.
+        limit = os.environ.get("OMP_NUM_THREADS", "")
+        self._cpus = min(usable_cpus(), int(limit) if limit.isdecimal() and int(limit) else 2**31)
+        self.target = Target(False, vector, on_chip=128 * 1024, workers=8 * usable_cpus())
         self._machine = llvm.Target.from_triple(llvm.get_process_triple()).create_target_machine(
             llvm.get_host_cpu_name(), features.flatten(), opt=2, reloc="pic", codemodel="small"
         )
         self._jit = llvm.create_lljit_compiler()
         self._names = itertools.count()
         self._lock = threading.Lock()
+        self._partner = Partner(self._link, self._cpus)
 
     def alignment(self, array: Any) -> int:
         return 1  # no access relies on any
@@ -55,7 +61,7 @@ class CPUBackend:
     def emit(self, domain: Domain, heuristics: Heuristics) -> str:
         return Emitter(domain, heuristics).source()
 
-    def compile(self, source: str, domain: Domain) -> Any:
+    def _link(self, source: str, *symbols: str) -> Any:
         with self._lock, llvm.parse_assembly(source, llvm.create_context()) as module:
             module.triple = self._machine.triple
             # The code is already vectorised and hoisted, and LLVM's full pipeline triples the time.
@@ -65,8 +71,12 @@ class CPUBackend:
             options = llvm.create_pipeline_tuning_options(0)
             passes.run(module, llvm.create_pass_builder(self._machine, options))
             builder = llvm.JITLibraryBuilder().add_object_img(self._machine.emit_object(module))
-            builder = builder.add_current_process().export_symbol("kernel")
-            library = builder.link(self._jit, f"kernel{next(self._names)}")
+            for symbol in symbols:
+                builder.export_symbol(symbol)
+            return builder.add_current_process().link(self._jit, f"kernel{next(self._names)}")
+
+    def compile(self, source: str, domain: Domain) -> Any:
+        library = self._link(source, "kernel")
         arrays = [ctypes.py_object] * (domain.inputs + len(domain.outputs))
         text, index = ctypes.c_char_p, ctypes.c_int64
         # A `CFUNCTYPE` call releases the GIL.
@@ -96,6 +106,9 @@ class CPUBackend:
         pack = struct.Struct("=" + formats).pack
         threads = min(self._cpus, plan.work // _SHARE, units)
         run = partial(_together, kernel, threads) if threads > 1 else kernel
+        count = domain.inputs + len(makers)
+        if threads < 2 <= min(self._cpus, units) and plan.work >= _SHORT and count <= MOST_ARRAYS:
+            run = self._partner.wrap(kernel, count)
 
         def launch_one(arrays: list[Any], scalars: list[Any]) -> list[Any]:
             run(packed, pack(*scalars), 0, units, *arrays, output := make())

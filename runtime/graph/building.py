@@ -144,7 +144,7 @@ class TaskGraph:
 
             before_run(schedule, inputs)
         shape: Any = itemgetter(0) if isinstance(outputs, Node) else list
-        return begin(Run(schedule, inputs, shape, _caller(), progress))
+        return Run(schedule, inputs, shape, _caller(), progress)._launch_now()
 
     def check(self, outputs: Node | Sequence[Node], /, **inputs: Any) -> Any:
         """The outputs as `MetaArray`s, by Meta and Composite kernels; else `None`."""
@@ -168,14 +168,3 @@ class TaskGraph:
 
     def __repr__(self) -> str:
         return f"<towline.TaskGraph of {len(self._nodes)} nodes>"
-
-
-def begin(run: Run) -> Run:
-    try:
-        run._begin()
-    except BaseException:
-        run._progress.close()
-        raise
-    if service.exiting:
-        service.finish_late(run)
-    return run

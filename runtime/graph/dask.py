@@ -10,7 +10,6 @@ from typing import Any
 from towline import service
 from towline.executors.cpus import usable_cpus
 from towline.executors.options import optional_count
-from towline.graph.building import begin
 from towline.graph.nodes import Node
 from towline.graph.running import Run
 from towline.graph.schedule import Schedule
@@ -42,7 +41,9 @@ def dask_get(graph: Any, keys: Any, *, num_workers: int | None = None, **ignored
     pool = service.pool_for("thread")
     lanes = optional_count("num_workers", num_workers or dask.config.get("num_workers", None))
     lanes = lanes or (pool._size if pool._sized else usable_cpus())
-    run = begin(Run(schedule, {}, lambda values: _nested(keys, iter(values)), site, lanes=lanes))
+    run = Run(
+        schedule, {}, lambda values: _nested(keys, iter(values)), site, lanes=lanes
+    )._launch_now()
     try:
         return run.result()
     finally:

@@ -188,6 +188,8 @@ def compile_count(fused):
 
 
 def test_a_fused_function_is_an_operator_on_any_pool_and_in_graphs(pool):
+    if isinstance(pool, towline.DevicePool):
+        pytest.skip("simulated devices cannot run CUDA C")
     local = fuse(lambda x: x - 1)
     graph = towline.TaskGraph()
     node = graph.options(on=pool)(workloads.fused_softmax, graph.add(local, graph.input("x")))
@@ -271,3 +273,29 @@ def test_python_around_the_arrays_means_what_it_would_without_fuse(fn):
 def test_an_argument_that_could_change_unnoticed_is_refused():
     with pytest.raises(TypeError, match="immutable settings"):
         fuse(lambda x, rng: x + rng.random())(X, np.random.default_rng())
+
+
+def test_medium_calls_in_a_row_are_shared_with_a_helper_that_then_leaves(script):
+    script("""
+        import towline
+        from support import workloads
+        from support.sync import until
+        from towline.fusion import fused
+
+        backend = fused._cpu()
+        backend._cpus = backend._partner._cpus = 2
+        x, helped = workloads.random(128, 1024), []
+        expected = workloads.fused_softmax(x)
+
+        def call_until_helped():
+            while len(helped) < 300:
+                assert (workloads.fused_softmax(x) == expected).all()
+                helped.extend([1] * bool(backend._partner._box[0]))
+                assert (workloads.fused_softmax(x)[-1] == expected[-1]).all()
+                helped.extend([1] * bool(backend._partner._box[0]))
+            return True
+
+        other = towline.launch(call_until_helped)
+        assert call_until_helped() and other.result()
+        until(lambda: backend._partner._invitations and not backend._partner._box[0])
+    """)
