@@ -3,6 +3,9 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 SOURCES := $(sort $(shell find runtime executors guards -name '*.py'))
 
+# Compiling every installed module would take minutes, so each is compiled when it is first used.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: demo serve soak test test-gpu test-all lint bench link clean
 
 demo: link
@@ -21,7 +24,7 @@ test: lint
 CUDA ?= 12
 test-gpu:
 	$(MAKE) VENV=.venv-gpu .venv-gpu/light.stamp link
-	.venv-gpu/bin/pip install -q "cupy-cuda$(CUDA)x[ctk]"
+	.venv-gpu/bin/pip install -q "cupy-cuda$(CUDA)x[ctk]" llvmlite scipy
 	.venv-gpu/bin/pytest -m gpu $(ARGS)
 
 # The newest Python, with and without the GIL, from conda-forge.
@@ -44,7 +47,7 @@ $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
 $(VENV)/%.stamp: $(wildcard requirements/*.txt) | $(BIN)/python
-	$(BIN)/pip install -q -r requirements/$*.txt
+	$(BIN)/pip install -q --no-compile -r requirements/$*.txt
 	touch $@
 
 # A strict editable install is a tree of links, so it is made again when the list of files changes.

@@ -124,6 +124,9 @@ class Pool(Executor):
         """A stand-in for a function that many calls will use, so that it is sent only once."""
         return fn
 
+    def _check_blocking(self) -> None:
+        """Raise if this thread would keep the pool from working by blocking on it."""
+
     def _sets_apart(self, items: Any) -> bool:
         """Whether a loop's items must each be a call, since they belong in different places."""
         return False
@@ -310,6 +313,8 @@ class Pool(Executor):
         """Take no new work. The workers leave once the work that got in is finished."""
         if wait and isinstance(here.job, Call) and here.job._pool is self:
             raise RuntimeError("a task cannot wait for its own pool to shut down; use wait=False")
+        if wait and not self._is_empty():
+            self._check_blocking()
         self._drain()
         if cancel_futures:
             # Newest first, so that none moves up and starts.
@@ -350,7 +355,7 @@ class Pool(Executor):
         self._reset()
 
     def __reduce__(self) -> Any:
-        raise TypeError("a pool cannot be sent to another process; pass its name as `on=`")
+        raise TypeError("a pool cannot be sent to another process; there, use on='thread'")
 
     def __repr__(self) -> str:
         return f"<towline.{type(self).__name__} of {self._size} workers>"

@@ -149,6 +149,8 @@ if not TYPE_CHECKING:  # so that type checkers still catch a misspelt name
 
     def __getattr__(name: str) -> Any:
         _offer_to_joblib()
+        if name.endswith("Pool"):  # it drains every pool at exit
+            importlib.import_module(".service", __name__)
         for module, names in _HOMES.items():
             if name in names.split():
                 value = globals()[name] = getattr(importlib.import_module(module, __name__), name)

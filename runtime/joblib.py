@@ -6,7 +6,7 @@ Importing this module registers it.
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager
 from typing import Any
@@ -68,10 +68,15 @@ class TowlineSession(TowlineBackend):
         # The state is taken here, since joblib submits most batches from callbacks on our threads.
         self._batches = Batches(service.pool_for("process"), self._limit, "joblib", _callers_site())
 
-    def submit(self, func: Callable[[], Any], callback: Any = None) -> Future[Any]:
+    def submit(self, func: Any, callback: Any = None) -> Future[Any]:
         future: Future[Any] = Future()
         if callback is not None:
             future.add_done_callback(callback)
+        if "numpy" in sys.modules and not service.pool_for("process")._in_process:
+            func.items = [
+                (fn, [*map(_shared, args)], {key: _shared(value) for key, value in kwargs.items()})
+                for fn, args, kwargs in func.items
+            ]
         self._batches.add(func, future)
         return future
 
@@ -95,6 +100,23 @@ class TowlineSession(TowlineBackend):
 
     def terminate(self) -> None:
         self.reset_batch_stats()
+
+
+class _Reopened:
+    """Pickles as a view of the same file, as joblib's own back ends pass a memory map."""
+
+    def __init__(self, array: Any) -> None:
+        self._array = array
+
+    def __reduce__(self) -> Any:
+        from joblib._memmapping_reducer import reduce_array_memmap_backward
+
+        return reduce_array_memmap_backward(self._array)
+
+
+def _shared(value: Any) -> Any:
+    is_mapped = isinstance(value, sys.modules["numpy"].memmap) and value.filename
+    return _Reopened(value) if is_mapped else value
 
 
 def _callers_site() -> Site:

@@ -70,6 +70,11 @@ class Ticket:
         self.waiter: Any = None  # the asyncio task that waits for Dask
 
     def pack(self, call: Call[Any], state: Snapshot) -> None:
+        for value in (*call._args, *call._kwargs.values()):
+            if type(value).__module__ == "distributed.client" and type(value).__name__ == "Future":
+                raise TypeError(
+                    "a Dask future is not resolved here; pass its result, or use a graph"
+                )
         self.shared = call._fn if type(call._fn) is Shared else None
         parts = None if self.shared else call._fn, call._args, call._kwargs
         outer, _packing.needs = _packing.needs, self.needs

@@ -9,8 +9,11 @@ a task has started. Only the client's loop touches Dask and `_flying`.
 from __future__ import annotations
 
 import asyncio
+import functools
 import operator
 import pickle
+import sys
+import threading
 import weakref
 from collections.abc import Callable, Coroutine, Iterable
 from contextvars import Context, ContextVar
@@ -23,7 +26,7 @@ from towline.executors.dask import guest
 from towline.executors.dask.parcels import SMALL, Remote, Shared, Ticket
 from towline.executors.helpers import errands
 from towline.executors.here import STOP, here
-from towline.executors.pool import Pool
+from towline.executors.pool import Pool, everywhere
 from towline.executors.process import codec, orders
 from towline.executors.task import RUNNING
 from towline.executors.timers import after
@@ -34,11 +37,31 @@ from towline.guards.state import Snapshot, again
 _LOOK = 0.25  # seconds between looks at the cluster, while there is work
 _SHORT = 0.02  # seconds of a task for which the round trip matters
 _AHEAD = 16
+_EXIT_PATIENCE = 30.0
 
 
 def window(threads: int, backlog: int, seconds: float) -> int:
     """How many calls Dask may have. A crowd of short ones is sent ahead, to hide the round trip."""
     return threads * _AHEAD if seconds < _SHORT and backlog > 4 * threads else threads
+
+
+def _kind(call: Call[Any]) -> object:
+    return call._name(), call._site
+
+
+def _drain_at_exit() -> None:
+    """Before Python stops the executors that Dask needs, which is earlier than `atexit`."""
+    if not isinstance(getattr(sys, "last_value", None), KeyboardInterrupt):
+        deadline = monotonic() + _EXIT_PATIENCE
+        for pool in list(everywhere):
+            if isinstance(pool, DaskPool) and pool._loop and pool._loop.is_running():
+                pool._changed.block_until(pool._is_empty, deadline)
+
+
+@functools.cache
+def _register_for_exit() -> None:
+    # After Dask has been imported, since the last to register runs first.
+    threading._register_atexit(_drain_at_exit)  # type: ignore[attr-defined]
 
 
 class _Worker(outbox.Sender):
@@ -66,6 +89,8 @@ class DaskPool(Pool):
             raise TypeError(f"DaskPool needs a dask.distributed.Client, not {client!r}")
         if client.status != "running":
             raise ValueError(f"the client is {client.status}; connect it first, or await it")
+        if not isinstance(carry, Iterable | None):
+            raise TypeError(f"carry must list ContextVars, as in carry=[var], not {carry!r}")
         self._carry = None if carry is None else [getattr(v, "context_var", v) for v in carry]
         if not all(isinstance(var, ContextVar) for var in self._carry or ()):
             raise TypeError(f"carry must list ContextVars, not {self._carry!r}")
@@ -74,6 +99,7 @@ class DaskPool(Pool):
         self._workers = 0
         super().__init__(1, 1, max_queued)
         self._resize(client.scheduler_info())
+        _register_for_exit()
 
     def _reset(self) -> None:
         super()._reset()
@@ -82,7 +108,7 @@ class DaskPool(Pool):
         self._spent: list[Any] = []  # futures to drop along with the next submission
         self._senders: dict[str, _Worker] = {}
         self._background: set[asyncio.Task[None]] = set()
-        self._seconds = _SHORT  # of recent tasks
+        self._seconds: dict[object, float] = {}  # that each function has lately taken
         self._watching = False
 
     def _after_fork(self) -> None:
@@ -161,7 +187,13 @@ class DaskPool(Pool):
             self._kick()
 
     def _lost(self, cause: BaseException | None = None) -> WorkerCrashed:
-        detail = describe(cause) if cause else f"the client is {self._client.status}"
+        states = {
+            "connecting": "the scheduler cannot be reached",
+            "running": "its loop has stopped",
+        }
+        detail = states.get(self._client.status, "the client has been closed")
+        if cause and self._client.status == "running":
+            detail = describe(cause)
         detail = detail if self._loop else "a forked process cannot use its parent's client"
         error = WorkerCrashed(f"pool {self._label!r} has lost this task on the cluster: {detail}")
         error.__cause__ = cause
@@ -178,7 +210,11 @@ class DaskPool(Pool):
     _interrupt = _signal
 
     def _expect_waiter(self, loop: Any) -> None:
-        if here.blocked and self._loop and asyncio._get_running_loop() is self._loop:
+        if here.blocked:
+            self._check_blocking()
+
+    def _check_blocking(self) -> None:
+        if self._loop and asyncio._get_running_loop() is self._loop:
             raise RuntimeError("an async Dask client needs this loop to run: await the task")
 
     def _stop_workers(self) -> None:
@@ -215,9 +251,14 @@ class DaskPool(Pool):
     def _dispatch(self) -> None:
         # An adaptive cluster grows only for the tasks that it sees.
         adaptive = getattr(self._client.cluster, "_adaptive", None) is not None
-        while adaptive or len(self._flying) < window(self._size, len(self._queue), self._seconds):
-            call = self._queue.take()
+        while adaptive or len(self._flying) < window(self._size, len(self._queue), 0):
+            backlog, call = len(self._queue), self._queue.take()
             if call is None:
+                return
+            seconds = _SHORT if call._options.from_start else self._seconds.get(_kind(call), _SHORT)
+            if not adaptive and len(self._flying) >= window(self._size, backlog, seconds):
+                if call._unclaim():
+                    self._queue.put_back([call])
                 return
             if ticket := call._ticket:
                 self._flying[call] = ticket
@@ -245,7 +286,7 @@ class DaskPool(Pool):
             wanted = (
                 client.submit(operator.getitem, future, 0, **options) if ticket.keep else future
             )
-            outcome = await client.gather(wanted)
+            outcome = await wanted
             report = guest.Report(*(outcome if ticket.keep else outcome[0]))
             if report.kind != guest.MISSING:
                 break
@@ -255,7 +296,9 @@ class DaskPool(Pool):
         if not self._spent:
             asyncio.get_running_loop().call_later(_LOOK, self._spent.clear)
         self._spent.append(wanted)
-        self._seconds = max(report.seconds, 0.8 * self._seconds)
+        if len(self._seconds) > 256:
+            self._seconds.clear()
+        self._seconds[_kind(call)] = max(report.seconds, 0.8 * self._seconds.get(_kind(call), 0))
         errands.do(partial(self._finish, call, report, Remote(future) if ticket.keep else None))
 
     async def _deliver(self, shared: Shared, worker: str) -> None:

@@ -25,7 +25,6 @@ _SCHEDULES = 16  # sets of outputs whose schedules are kept
 
 class _Compiled(NamedTuple):
     schedule: Schedule
-    pools: set[str]
     has_operators: bool
 
 
@@ -116,10 +115,8 @@ class TaskGraph:
         compiled = self._compiled.get(key)
         if compiled is None:
             nodes = depth_first(key)
-            pools = {n._placement.on for n in nodes if n._placement}
             compiled = _Compiled(
                 Schedule(nodes, key),
-                {on for on in pools if isinstance(on, str)},
                 any(map(is_operator, {type(node._fn): node._fn for node in nodes}.values())),
             )
             kept = list(self._compiled.items())[1 - _SCHEDULES :]
@@ -136,8 +133,8 @@ class TaskGraph:
         self, outputs: Node | Sequence[Node], /, *, progress: ProgressOption = False, **inputs: Any
     ) -> Task[Any]:
         """Start computing a node's value, or a list of nodes' values, under the current state."""
-        schedule, pools, has_operators = self._compile(outputs, inputs)
-        for on in pools:
+        schedule, has_operators = self._compile(outputs, inputs)
+        for on in schedule.places:
             service.pool_for(on)
         if has_operators:
             from towline.graph.checking import before_run

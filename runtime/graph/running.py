@@ -253,6 +253,11 @@ class Run(Group[Any]):
         if self._state == RUNNING and self._most_lanes < self._pool._size:
             self._watchdog = after(_LOOK, partial(self._watch, now, used, moved))
 
+    def _about_to_wait(self, loop: Any) -> None:
+        for on in self._schedule.places if here.blocked else ():
+            self._pool_named(on)._check_blocking()
+        super()._about_to_wait(loop)
+
     def _ended(self, started: bool) -> None:
         if self._watchdog:
             self._watchdog.cancel()

@@ -44,6 +44,7 @@ class Schedule:
         self.position = position = {node: index for index, node in enumerate(nodes)}
         self.outputs = [position[node] for node in outputs]
         self.inputs = [index for index, node in enumerate(nodes) if node._fn is None]
+        self.places = {n._placement.on for n in nodes if n._placement and n._placement.on}
         self.reads = [tuple([position[other] for other in node._inputs]) for node in nodes]
         self.followers: list[list[int]] = [[] for _ in nodes]  # highest first, to go on a stack
         self.roots: list[int] = []

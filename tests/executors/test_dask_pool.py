@@ -3,6 +3,7 @@
 import logging
 import operator
 import os
+import pickle
 import signal
 import subprocess
 import sys
@@ -103,6 +104,8 @@ async def test_an_async_client_and_tasks_that_share_a_worker(processes, gate):
                 tasks.append(launch.options(on="dask")(tally, counts, gate, name))
         with pytest.raises(RuntimeError, match="await the task"):
             tasks[0].result()
+        with pytest.raises(RuntimeError, match="await the task"):
+            tasks[0]._pool.shutdown()
         assert [await task for task in tasks] == [*"abcd"]
         assert counts.total() == {"a": 1, "b": 1, "c": 1, "d": 1, "nested": 4}
 
@@ -229,3 +232,23 @@ def test_two_scripts_on_one_cluster_keep_their_own_globals(remote, script):
                 print(type(error) is Odd, error, calls.total())
         """)
         assert done.stdout == f"True {name}! 2\n"
+
+
+def test_unfinished_work_is_drained_at_exit(remote, script, gate):
+    script(f"""
+        import distributed, pickle, towline
+
+        client = distributed.Client({remote._client.scheduler.address!r})
+        gate, there = pickle.loads({pickle.dumps(gate)!r}), towline.DaskPool(client)
+        for index in range(5):
+            there.submit(gate.mark, index)
+    """)
+    assert sorted(gate.marks) == [*"01234"]
+
+
+def test_other_functions_being_short_sends_no_long_task_ahead(remote, gate):
+    for task in [launch.options(on=remote)(abs, 1) for _ in range(30)]:
+        task.result()
+    futures = [remote.submit(gate.hold) for _ in range(30)]
+    gate.reached(2)
+    assert until(lambda: sum(future.cancel() for future in futures) == 28)

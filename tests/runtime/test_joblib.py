@@ -141,3 +141,14 @@ def test_the_back_end_is_found_in_any_import_order(script, imports):
             print(type(joblib.parallel.get_active_backend()[0]).__module__)
     """)
     assert done.stdout == "towline.joblib\n"
+
+
+def test_a_memory_map_is_written_in_place(script):
+    script("""
+        import joblib, numpy as np, towline
+
+        out = np.memmap("out.bin", "f8", "w+", shape=4)
+        with joblib.parallel_config(backend="towline", n_jobs=2):
+            joblib.Parallel()(joblib.delayed(np.copyto)(out[i : i + 1], i) for i in range(4))
+        assert out.tolist() == [0, 1, 2, 3]
+    """)

@@ -292,3 +292,15 @@ def test_shutdown_releases_the_waiters_of_a_loop_whose_item_hangs(gate):
         loop = towline.parallel_for(gate.hold, [1])
         gate.reached()
     assert loop.cancelled()
+
+
+@pytest.mark.parametrize("pool", ["ThreadPool", "ProcessPool"])
+def test_work_that_was_only_submitted_is_drained_at_exit(script, pool):
+    done = script(f"""
+        import towline
+
+        pool = towline.{pool}(1)
+        pool.submit(sum, range(5_000_000))
+        pool.submit(print, "finished", flush=True)
+    """)
+    assert done.stdout == "finished\n"
