@@ -18,7 +18,7 @@ from towline.executors.process import codec, recording, script
 from towline.executors.process.channel import ANNOUNCE, FAILED, PLAIN
 from towline.executors.process.codec import Parcel, is_plain
 from towline.executors.task import Deferred, Failure, describe_site
-from towline.guards import debug, outbox, record, terms
+from towline.guards import debug, record, terms
 from towline.guards.errors import TowlineError, describe, note
 from towline.guards.portable import Exported, Exporter, is_immutable
 from towline.guards.state import Snapshot
@@ -58,8 +58,6 @@ class Order:
     )
 
     def __init__(self, call: Call[Any], in_burst: bool) -> None:
-        if outbox.due:
-            outbox.catch_up()
         fn, args, kwargs = call._fn, call._args, call._kwargs
         self.crashes = self.false_starts = 0  # workers that died in it, and before it began
         self.landed = False  # it is in a helper's or a courier's hands

@@ -105,6 +105,9 @@ class ProcessPool(Pool):
     def _enqueue(self, call: Call[Any]) -> None:
         try:
             supervisor = self._supervisor or self._supervise()
+            if outbox.due:  # what workers are told must be ahead of this call
+                outbox.catch_up()
+                supervisor.act(supervisor.run_requests, dispatch=False)
             call._ticket = Order(call, bool(self._queue))
         except BaseException as error:
             call._unsendable(error)

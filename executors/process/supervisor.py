@@ -104,6 +104,10 @@ class Supervisor:
 
     # Under the lock.
 
+    def run_requests(self) -> None:
+        while self._requests:
+            self._requests.popleft()()
+
     def review_at(self, when: float) -> None:
         if when < self._next_review:
             self._next_review = when
@@ -135,8 +139,7 @@ class Supervisor:
                 worker.read_replies()
             elif worker.life is not Life.DEAD:
                 burial.bury(self, worker)
-        while self._requests:
-            self._requests.popleft()()
+        self.run_requests()
         self.dispatcher.dispatch()
         if self._next_review <= monotonic():
             self._next_review = math.inf

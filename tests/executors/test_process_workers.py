@@ -142,13 +142,15 @@ def test_a_workers_output_reaches_the_parents_streams(script):
 
 
 def test_a_worker_is_a_fresh_interpreter_and_nothing_listens(make_processes):
+    def listening(process):
+        return {c for c in process.net_connections("inet") if c.status == psutil.CONN_LISTEN}
+
+    before = listening(psutil.Process())  # other tests' Dask cluster
     pool = make_processes()
     pid, forked = work.call(pool, lambda: (os.getpid(), "pytest" in sys.modules))
-    assert not forked
-    for process in (psutil.Process(), psutil.Process(pid)):
-        connections = getattr(process, "net_connections", None) or process.connections
-        assert [c for c in connections("inet") if c.status == psutil.CONN_LISTEN] == []
-    assert [c for c in connections("unix") if c.laddr and c.fd > 2] == []
+    worker = psutil.Process(pid)
+    assert not forked and not listening(worker) and listening(psutil.Process()) <= before
+    assert [c for c in worker.net_connections("unix") if c.laddr and c.fd > 2] == []
 
 
 def test_a_task_sees_the_callers_path_and_directory(processes, tmp_path, monkeypatch):
