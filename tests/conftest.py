@@ -27,6 +27,16 @@ POOLS = {
 }
 
 
+def pytest_collection_modifyitems(items):
+    """The shared cluster's threads and sockets come and go, so leak checks must run before it."""
+
+    def uses_cluster(item):
+        params = getattr(getattr(item, "callspec", None), "params", {})
+        return params.get("pool") == "dask" or "remote" in item.fixturenames
+
+    items.sort(key=uses_cluster)
+
+
 @pytest.fixture(params=["asyncio", "uvloop", "trio"])
 def run(request):
     """`run(main)` runs an async function to its end, on each event loop in turn."""

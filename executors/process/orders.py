@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import itertools
 import os
 import pickle
@@ -10,6 +9,7 @@ import sys
 import threading
 from collections.abc import Callable
 from contextvars import ContextVar
+from functools import partial
 from types import BuiltinFunctionType, FunctionType, ModuleType
 from typing import Any
 
@@ -154,22 +154,21 @@ _last_state: tuple[Exported | None, list[str], bytes | None, bytes, bytes]
 _last_state = None, [], None, b"", b""
 
 
+_quick_getcwd: list[Callable[[], bytes | None]] = []
+
+
 def _working_directory(in_burst: bool) -> bytes | None:
     """`None` if it has been deleted."""
-    # It is missing if a signal handler or a finalizer has interrupted that module's import.
-    if in_burst and (quick := getattr(_libc(), "working_directory", None)):
-        return quick()  # type: ignore[no-any-return]
+    if in_burst and not _quick_getcwd:
+        # First, since a signal handler that launches must not enter this import a second time.
+        _quick_getcwd.append(partial(_working_directory, False))
+        from towline.executors.process import libc  # not earlier: it would slow the first call
+
+        _quick_getcwd[0] = getattr(libc, "working_directory", _quick_getcwd[0])
     try:
-        return os.getcwdb()
+        return _quick_getcwd[0]() if in_burst else os.getcwdb()
     except FileNotFoundError:
         return None
-
-
-@functools.cache
-def _libc() -> ModuleType:
-    from towline.executors.process import libc  # not earlier: `ctypes` would slow the first call
-
-    return libc
 
 
 def state_wire(state: Snapshot, in_burst: bool) -> bytes:
