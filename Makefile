@@ -18,7 +18,7 @@ soak: $(VENV)/test.stamp link
 	$(BIN)/python tests/soak.py $(ARGS)
 
 test: lint
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest -n 2 $(ARGS)
 
 # CUDA=13 for the other driver. Tests that need torch skip unless its CUDA build is installed.
 CUDA ?= 12
