@@ -43,10 +43,15 @@ def _invoke_carrying(
 
 
 def recorded(
-    name: str, launch: Any, fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+    name: str,
+    launch: Any,
+    fn: Callable[..., Any],
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+    kind: str = "task",
 ) -> Any:
-    """What `invoke` is given in place of `fn` while callbacks exist: the task as a record."""
-    opened = record.begin(name, "task", launch)
+    """A call as a record. `invoke` is given this in place of `fn` while callbacks exist."""
+    opened = record.begin(name, kind, launch)
     if opened is None:
         return fn(*args, **kwargs)
     try:

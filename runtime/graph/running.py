@@ -20,7 +20,7 @@ from towline import service
 from towline.executors.call import Call
 from towline.executors.cpus import usable_cpus
 from towline.executors.here import here
-from towline.executors.invoke import deliverable, run_coroutine
+from towline.executors.invoke import deliverable, recorded, run_coroutine
 from towline.executors.options import Options
 from towline.executors.pool import Pool
 from towline.executors.task import RUNNING, Failure, Site, in_user_thread
@@ -154,17 +154,11 @@ class Run(Group[Any]):
     def _call_node(self, node: Node) -> Any:
         assert node._fn is not None
         args, kwargs = self._arguments(node)
-        opened = record.begin(node.name, "node") if record.ceiling else None
-        try:
+        if record.ceiling:
+            value = recorded(node.name, None, node._fn, args, kwargs, "node")
+        else:
             value = node._fn(*args, **kwargs)
-            value = run_coroutine(value) if type(value) is CoroutineType else value
-        except BaseException as error:
-            if opened:
-                record.end(opened, error)
-            raise
-        if opened:
-            record.end(opened)
-        return value
+        return run_coroutine(value) if type(value) is CoroutineType else value
 
     # Within steps.
 

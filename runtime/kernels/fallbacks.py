@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
-from towline.guards import devices, record
+from towline.executors.invoke import recorded
+from towline.guards import devices
 from towline.kernels import arrays, operators, resolution
 from towline.kernels.functions import KernelFunction
 from towline.kernels.keys import (
@@ -30,15 +31,7 @@ def install() -> None:
 
 
 def profile(op: Operator, keys: DispatchKeySet, stack: list[Any]) -> None:
-    opened = record.begin(op.name, "operator")
-    try:
-        op.redispatch_boxed(keys.below(), stack)
-    except BaseException as error:
-        if opened:
-            record.end(opened, error)
-        raise
-    if opened:
-        record.end(opened)
+    recorded(op.name, None, op.redispatch_boxed, (keys.below(), stack), {}, "operator")
 
 
 def _has_nan(values: list[Any]) -> bool:
