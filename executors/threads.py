@@ -22,13 +22,13 @@ from queue import Empty, SimpleQueue
 from time import monotonic
 from typing import Any
 
-from towline.executors import waiting
-from towline.executors.call import Call
-from towline.executors.cpus import usable_cpus
-from towline.executors.here import here
-from towline.executors.invoke import close_loop, invoke
-from towline.executors.pool import CLOSED, Pool
-from towline.executors.task import Task
+from towline.executors.core import waiting
+from towline.executors.core.call import Call
+from towline.executors.core.cpus import usable_cpus
+from towline.executors.core.current import here
+from towline.executors.core.invoke import close_loop, invoke
+from towline.executors.core.pool import CLOSED, Pool
+from towline.executors.core.task import Task
 from towline.guards.errors import WorkerCrashed, describe
 
 try:

@@ -10,23 +10,24 @@ import sys
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from towline.executors.core.current import cancelled, checkpoint
+    from towline.executors.core.task import Task
+    from towline.executors.cuda.pool import DevicePool
     from towline.executors.dask.pool import DaskPool
-    from towline.executors.device import DevicePool
-    from towline.executors.here import cancelled, checkpoint
+    from towline.executors.from_thread import on_loop
+    from towline.executors.process.arrays import shared_array
     from towline.executors.process.pool import ProcessPool
-    from towline.executors.process.shared import shared_array
-    from towline.executors.task import Task
     from towline.executors.threads import ThreadPool
-    from towline.executors.visits import on_loop
     from towline.explaining import explain
     from towline.fusion import fuse
     from towline.graph.building import TaskGraph
     from towline.graph.dask import dask_get
     from towline.graph.nodes import Node
-    from towline.guards.carriers import register_state
-    from towline.guards.cuda import CUDAGuard, CUDAStreamGuard, OptionalCUDAGuard
-    from towline.guards.debug import debug_info
-    from towline.guards.devices import current_device
+    from towline.guards.context.carriers import register_state
+    from towline.guards.context.export import keep_local
+    from towline.guards.context.snapshot import ThreadLocalState, ThreadLocalStateGuard, propagate
+    from towline.guards.cuda.devices import current_device
+    from towline.guards.cuda.guards import CUDAGuard, CUDAStreamGuard, OptionalCUDAGuard
     from towline.guards.errors import (
         DeviceError,
         Overloaded,
@@ -35,18 +36,22 @@ if TYPE_CHECKING:
         TowlineError,
         WorkerCrashed,
     )
-    from towline.guards.grad import enable_grad, inference_mode, is_grad_enabled, no_grad
-    from towline.guards.keys import exclude_keys, include_keys
-    from towline.guards.portable import keep_local
-    from towline.guards.profile import profile
-    from towline.guards.record import add_callback, record_function
-    from towline.guards.registry import ThreadDataRegistry
-    from towline.guards.scopes import DebugInfoGuard, isolate
-    from towline.guards.state import ThreadLocalState, ThreadLocalStateGuard, propagate
+    from towline.guards.profiler.profile import profile
+    from towline.guards.profiler.records import add_callback, record_function
+    from towline.guards.registry.registry import ThreadDataRegistry
+    from towline.guards.tasklocal.debug import debug_info
+    from towline.guards.tasklocal.dispatch_keys import exclude_keys, include_keys
+    from towline.guards.tasklocal.grad_guards import (
+        enable_grad,
+        inference_mode,
+        is_grad_enabled,
+        no_grad,
+    )
+    from towline.guards.tasklocal.guard import DebugInfoGuard, isolate
     from towline.launching import launch
-    from towline.loops import parallel_for, parallel_map, parallel_reduce
-    from towline.service import Runtime, run
-    from towline.streaming import stream
+    from towline.parallel.loops import parallel_for, parallel_map, parallel_reduce
+    from towline.parallel.streams import stream
+    from towline.runtimes import Runtime, run
 
 __all__ = [
     "CUDAGuard",
@@ -102,37 +107,37 @@ __all__ = [
 
 _HOMES = {
     ".executors.dask.pool": "DaskPool",
-    ".executors.device": "DevicePool",
-    ".executors.here": "cancelled checkpoint",
+    ".executors.cuda.pool": "DevicePool",
+    ".executors.core.current": "cancelled checkpoint",
     ".executors.process.pool": "ProcessPool",
-    ".executors.process.shared": "shared_array",
-    ".executors.task": "Task",
+    ".executors.process.arrays": "shared_array",
+    ".executors.core.task": "Task",
     ".executors.threads": "ThreadPool",
-    ".executors.visits": "on_loop",
+    ".executors.from_thread": "on_loop",
     ".explaining": "explain",
     ".fusion": "fuse",
     ".graph.building": "TaskGraph",
     ".graph.dask": "dask_get",
     ".graph.nodes": "Node",
-    ".guards.carriers": "register_state",
-    ".guards.cuda": "CUDAGuard CUDAStreamGuard OptionalCUDAGuard",
-    ".guards.debug": "debug_info",
-    ".guards.devices": "current_device",
+    ".guards.context.carriers": "register_state",
+    ".guards.cuda.guards": "CUDAGuard CUDAStreamGuard OptionalCUDAGuard",
+    ".guards.tasklocal.debug": "debug_info",
+    ".guards.cuda.devices": "current_device",
     ".guards.errors": (
         "DeviceError Overloaded RuntimeClosed TaskCancelled TowlineError WorkerCrashed"
     ),
-    ".guards.grad": "enable_grad inference_mode is_grad_enabled no_grad",
-    ".guards.keys": "exclude_keys include_keys",
-    ".guards.portable": "keep_local",
-    ".guards.profile": "profile",
-    ".guards.record": "add_callback record_function",
-    ".guards.registry": "ThreadDataRegistry",
-    ".guards.scopes": "DebugInfoGuard isolate",
-    ".guards.state": "ThreadLocalState ThreadLocalStateGuard propagate",
+    ".guards.tasklocal.grad_guards": "enable_grad inference_mode is_grad_enabled no_grad",
+    ".guards.tasklocal.dispatch_keys": "exclude_keys include_keys",
+    ".guards.context.export": "keep_local",
+    ".guards.profiler.profile": "profile",
+    ".guards.profiler.records": "add_callback record_function",
+    ".guards.registry.registry": "ThreadDataRegistry",
+    ".guards.tasklocal.guard": "DebugInfoGuard isolate",
+    ".guards.context.snapshot": "ThreadLocalState ThreadLocalStateGuard propagate",
     ".launching": "launch",
-    ".loops": "parallel_for parallel_map parallel_reduce",
-    ".service": "Runtime run",
-    ".streaming": "stream",
+    ".parallel.loops": "parallel_for parallel_map parallel_reduce",
+    ".runtimes": "Runtime run",
+    ".parallel.streams": "stream",
 }
 
 
@@ -150,7 +155,7 @@ if not TYPE_CHECKING:  # so that type checkers still catch a misspelt name
     def __getattr__(name: str) -> Any:
         _offer_to_joblib()
         if name.endswith("Pool"):  # it drains every pool at exit
-            importlib.import_module(".service", __name__)
+            importlib.import_module(".runtimes", __name__)
         for module, names in _HOMES.items():
             if name in names.split():
                 value = globals()[name] = getattr(importlib.import_module(module, __name__), name)

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from typing import Any
 
-from towline import service
-from towline.executors.pool import Pool
-from towline.guards.carriers import Carrier, stays_home
-from towline.guards.state import snapshot
+from towline import runtimes
+from towline.executors.core.pool import Pool
+from towline.guards.context.carriers import Carrier, stays_home
+from towline.guards.context.snapshot import snapshot
 
 _PROCESS_WIDE = (
     "Settings of the whole process do not travel; set them in the pool's initializer: "
@@ -18,13 +18,13 @@ _PROCESS_WIDE = (
 
 def explain(on: str | Pool = "process") -> str:
     """What would travel with a task launched here and now, what would stay, and why."""
-    pool = service.pool_for(on)
+    pool = runtimes.pool_for(on)
     state = context, captured = snapshot()
     if pool._in_process:
         sources: list[Any] = [*(set(context) - stays_home), *(c for c, _ in captured)]
         travels = [s.name + (" (carrier)" if isinstance(s, Carrier) else "") for s in sources]
         return _section("Travels", travels) + "Nothing stays: a thread shares this process."
-    from towline.executors.process.orders import exporter
+    from towline.executors.remote.request import exporter
 
     sent = pool._outgoing(state)
     verdicts = [verdict for _, verdict in exporter.judge(sent)]

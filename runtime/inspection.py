@@ -7,10 +7,10 @@ from time import monotonic
 from types import MappingProxyType
 from typing import Any, NamedTuple
 
-from towline.executors.call import Call
-from towline.executors.pool import Pool
-from towline.executors.task import DONE, RUNNING, describe_site
-from towline.guards import debug
+from towline.executors.core.call import Call
+from towline.executors.core.pool import Pool
+from towline.executors.core.task import DONE, RUNNING, describe_site
+from towline.guards.tasklocal import debug
 
 _MOST_NAMED = 20
 

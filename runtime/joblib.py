@@ -19,11 +19,11 @@ from joblib.parallel import (
     SequentialBackend,
 )
 
-from towline import service
-from towline.batches import Batches
-from towline.executors.cpus import usable_cpus
-from towline.executors.here import here
-from towline.executors.task import Site
+from towline import runtimes
+from towline.executors.core.cpus import usable_cpus
+from towline.executors.core.current import here
+from towline.executors.core.task import Site
+from towline.parallel.batches import Batches
 
 __all__: list[str] = []
 
@@ -41,7 +41,7 @@ class TowlineBackend(AutoBatchingMixin, ParallelBackendBase):  # type: ignore[mi
             raise ValueError("n_jobs cannot be 0; use -1 for every worker of the process pool")
         if n_jobs is None or n_jobs > 0:
             return n_jobs or 1
-        pool = service.pool_for("process")
+        pool = runtimes.pool_for("process")
         return max((pool._size if pool._sized else usable_cpus()) + 1 + n_jobs, 1)
 
     def configure(self, n_jobs: int = 1, parallel: Any = None, **_: object) -> int:
@@ -66,13 +66,15 @@ class TowlineSession(TowlineBackend):
 
     def start_call(self) -> None:
         # The state is taken here, since joblib submits most batches from callbacks on our threads.
-        self._batches = Batches(service.pool_for("process"), self._limit, "joblib", _callers_site())
+        self._batches = Batches(
+            runtimes.pool_for("process"), self._limit, "joblib", _callers_site()
+        )
 
     def submit(self, func: Any, callback: Any = None) -> Future[Any]:
         future: Future[Any] = Future()
         if callback is not None:
             future.add_done_callback(callback)
-        if "numpy" in sys.modules and not service.pool_for("process")._in_process:
+        if "numpy" in sys.modules and not runtimes.pool_for("process")._in_process:
             func.items = [
                 (fn, [*map(_shared, args)], {key: _shared(value) for key, value in kwargs.items()})
                 for fn, args, kwargs in func.items

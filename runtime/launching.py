@@ -6,12 +6,12 @@ import sys
 from collections.abc import Callable, Coroutine
 from typing import Any, ParamSpec, TypeVar, overload
 
-from towline import service
-from towline.executors.call import Call
-from towline.executors.options import DEFAULT, OnCancel, Options, check_callable
-from towline.executors.pool import Pool
-from towline.executors.task import Task
-from towline.guards.state import snapshot
+from towline import runtimes
+from towline.executors.core.call import Call
+from towline.executors.core.options import DEFAULT, OnCancel, Options, check_callable
+from towline.executors.core.pool import Pool
+from towline.executors.core.task import Task
+from towline.guards.context.snapshot import snapshot
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -23,7 +23,7 @@ class Launcher:
     __slots__ = ("_on", "_options")
 
     def __init__(self, on: str | Pool, options: Options) -> None:
-        self._on: Any = on if isinstance(on, str) else service.pool_for(on)
+        self._on: Any = on if isinstance(on, str) else runtimes.pool_for(on)
         self._options = options
 
     @overload
@@ -37,13 +37,13 @@ class Launcher:
     def __call__(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Task[Any]:
         if not callable(fn):
             check_callable(fn)
-        pool = service.quick.get(self._on) or service.pool_for(self._on)
+        pool = runtimes.quick.get(self._on) or runtimes.pool_for(self._on)
         frame = sys._getframe(1)
         site = frame.f_code, frame.f_lasti
         call: Call[Any] = Call(pool, fn, args, kwargs, snapshot(), self._options, site)
         pool._submit(call)
-        if service.exiting:
-            service.finish_late(call)
+        if runtimes.exiting:
+            runtimes.finish_late(call)
         return call
 
     def options(

@@ -13,12 +13,12 @@ from itertools import accumulate
 from time import monotonic
 from typing import TYPE_CHECKING, Any
 
-from towline.guards.record import CallbackHandle, Record, add_callback
+from towline.guards.profiler.records import CallbackHandle, Record, add_callback
 
 if TYPE_CHECKING:
-    from towline.executors.call import Call
-    from towline.executors.pool import Pool
-    from towline.service import Runtime
+    from towline.executors.core.call import Call
+    from towline.executors.core.pool import Pool
+    from towline.runtimes import Runtime
 
 __all__ = ["PrometheusCollector", "trace_tasks"]
 
@@ -82,7 +82,7 @@ class PrometheusCollector:
     """A runtime's counts and timings, for a `prometheus_client` registry. Timing starts now."""
 
     def __init__(self, runtime: Runtime) -> None:
-        from towline.service import Runtime
+        from towline.runtimes import Runtime
 
         if not isinstance(runtime, Runtime):
             raise TypeError(f"PrometheusCollector needs a towline.Runtime, not {runtime!r}")

@@ -1,5 +1,5 @@
 """For tests of code that uses towline."""
 
-from towline.guards.simulated import simulated_devices
+from towline.guards.cuda.simulation import simulated_devices
 
 __all__ = ["simulated_devices"]

@@ -21,18 +21,18 @@ from functools import partial
 from time import monotonic
 from typing import Any
 
-from towline.executors.call import Call
-from towline.executors.dask import guest
-from towline.executors.dask.parcels import SMALL, Remote, Shared, Ticket
-from towline.executors.helpers import errands
-from towline.executors.here import STOP, here
-from towline.executors.pool import Pool, everywhere
-from towline.executors.process import codec, orders
-from towline.executors.task import RUNNING
-from towline.executors.timers import after
-from towline.guards import outbox
+from towline.executors.core.background import errands
+from towline.executors.core.call import Call
+from towline.executors.core.current import STOP, here
+from towline.executors.core.pool import Pool, everywhere
+from towline.executors.core.task import RUNNING
+from towline.executors.core.timers import after
+from towline.executors.dask import worker
+from towline.executors.dask.submission import SMALL, Remote, Shared, Ticket
+from towline.executors.remote import pickling, request
+from towline.guards.context import back_channel
+from towline.guards.context.snapshot import Snapshot, again
 from towline.guards.errors import WorkerCrashed, describe, log
-from towline.guards.state import Snapshot, again
 
 _LOOK = 0.25  # seconds between looks at the cluster, while there is work
 _SHORT = 0.02  # seconds of a task for which the round trip matters
@@ -64,7 +64,7 @@ def _register_for_exit() -> None:
     threading._register_atexit(_drain_at_exit)  # type: ignore[attr-defined]
 
 
-class _Worker(outbox.Sender):
+class _Worker(back_channel.Sender):
     def tell(self, fn: Callable[..., object], /, *args: Any) -> None:
         pass  # a Dask worker keeps nothing of a task's that it would have to be told to drop
 
@@ -124,10 +124,10 @@ class DaskPool(Pool):
     def _outgoing(self, state: Snapshot) -> Snapshot:
         if self._carry is None:
             return state
-        from towline.guards import local
+        from towline.guards.tasklocal import variables
 
         context = Context()
-        for var in (*self._carry, local.keys, local.device):
+        for var in (*self._carry, variables.keys, variables.device):
             if var in state[0]:
                 context.run(var.set, state[0][var])
         return context, state[1]
@@ -138,7 +138,7 @@ class DaskPool(Pool):
         return shared
 
     def _forget(self, key: str) -> None:
-        self._on_loop(lambda: self._spawn(self._everywhere(guest.forget, key)))
+        self._on_loop(lambda: self._spawn(self._everywhere(worker.forget, key)))
 
     def _keeper(self) -> Ticket:
         """The ticket of a call whose result stays on the cluster."""
@@ -146,9 +146,9 @@ class DaskPool(Pool):
 
     def _upload(self, value: object) -> object:
         """A stand-in for an argument of many calls, so that it is sent only once."""
-        if isinstance(value, Remote) or codec.is_plain(value):
+        if isinstance(value, Remote) or pickling.is_plain(value):
             return value
-        wire = codec.dumps(value)
+        wire = pickling.dumps(value)
         return Remote(wire=wire) if len(wire) > SMALL else value
 
     # On any thread.
@@ -272,23 +272,23 @@ class DaskPool(Pool):
             call._start_clock()
         for remote in ticket.needs:
             if remote.future is None:
-                remote.future = client.submit(guest.hold, remote.wire, pure=False)
+                remote.future = client.submit(worker.hold, remote.wire, pure=False)
                 remote.wire = b""
         function = shared and (shared.key, shared.wire if len(shared.wire) <= SMALL else None)
-        order = ticket.key, self._id, guest.PROCESS, ticket.keep, function, *ticket.call
+        order = ticket.key, self._id, worker.PROCESS, ticket.keep, function, *ticket.call
         needs, where = [remote.future for remote in ticket.needs], None
         self._spent.clear()
         while True:
             options: dict[str, Any] = {"pure": False, "priority": call._options.priority}
             if where:
                 options.update(workers=[where], allow_other_workers=True)
-            future = client.submit(guest.perform, pickle.dumps(order), *needs, **options)
+            future = client.submit(worker.perform, pickle.dumps(order), *needs, **options)
             wanted = (
                 client.submit(operator.getitem, future, 0, **options) if ticket.keep else future
             )
             outcome = await wanted
-            report = guest.Report(*(outcome if ticket.keep else outcome[0]))
-            if report.kind != guest.MISSING:
+            report = worker.Report(*(outcome if ticket.keep else outcome[0]))
+            if report.kind != worker.MISSING:
                 break
             assert shared is not None
             await self._deliver(shared, where := report.worker)
@@ -301,14 +301,14 @@ class DaskPool(Pool):
         self._seconds[_kind(call)] = max(report.seconds, 0.8 * self._seconds.get(_kind(call), 0))
         errands.do(partial(self._finish, call, report, Remote(future) if ticket.keep else None))
 
-    async def _deliver(self, shared: Shared, worker: str) -> None:
-        if worker not in shared.deliveries:
+    async def _deliver(self, shared: Shared, address: str) -> None:
+        if address not in shared.deliveries:
             sending = self._client.run(
-                guest.share, shared.key, shared.wire, workers=[worker], on_error="ignore"
+                worker.share, shared.key, shared.wire, workers=[address], on_error="ignore"
             )
-            shared.deliveries[worker] = task = self._spawn(sending)
-            task.add_done_callback(lambda _: shared.deliveries.pop(worker))
-        await asyncio.shield(shared.deliveries[worker])
+            shared.deliveries[address] = task = self._spawn(sending)
+            task.add_done_callback(lambda _: shared.deliveries.pop(address))
+        await asyncio.shield(shared.deliveries[address])
 
     def _landed(self, call: Call[Any], waiter: asyncio.Task[None]) -> None:
         self._flying.pop(call).waiter = None
@@ -327,7 +327,7 @@ class DaskPool(Pool):
 
     async def _send_flags(self) -> None:
         flags, self._flags = self._flags, {}
-        answers = await self._everywhere(guest.signal, flags)
+        answers = await self._everywhere(worker.signal, flags)
         begun = {key for keys in answers.values() for key in keys}
         for ticket in self._flying.values():
             if flags.get(ticket.key) == STOP and ticket.key not in begun:
@@ -335,14 +335,14 @@ class DaskPool(Pool):
 
     # On a helper's thread.
 
-    def _finish(self, call: Call[Any], report: guest.Report, remote: Remote | None) -> None:
+    def _finish(self, call: Call[Any], report: worker.Report, remote: Remote | None) -> None:
         if call._snapshot[0] is None:  # it has been given up for lost
             return
         sender = self._senders.setdefault(report.worker, _Worker(f"Dask worker {report.worker}"))
         context = again(call._snapshot)[0]
-        context.run(sender.run, report.errands, codec.unpack)
+        context.run(sender.run, report.errands, pickling.unpack)
         if report.wire is None:
             call._end(remote)
             return
-        result, error = orders.open_part(report.kind, report.wire)
+        result, error = request.open_part(report.kind, report.wire)
         call._end(result if error is None else call._failure(error))

@@ -11,7 +11,7 @@ import pickle
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from towline.executors.process.cargo import Dock
+    from towline.executors.process.shared_memory import Dock
 
 Message = tuple[Any, ...]
 
@@ -57,7 +57,7 @@ class Channel:
     def open_dock(self) -> Dock:
         """The dock loads on first use: most workers never see a large value."""
         if self.dock is None:
-            from towline.executors.process.cargo import Dock
+            from towline.executors.process.shared_memory import Dock
 
             self.dock = Dock(self._dock_socket.detach())
         return self.dock

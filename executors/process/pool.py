@@ -11,17 +11,19 @@ from functools import partial
 from time import monotonic
 from typing import Any
 
-from towline.executors.call import Call
-from towline.executors.cpus import usable_cpus
-from towline.executors.options import optional_count, seconds
-from towline.executors.pool import Pool
-from towline.executors.process import codec, policy, script
+from towline.executors.core.call import Call
+from towline.executors.core.cpus import usable_cpus
+from towline.executors.core.options import optional_count, seconds
+from towline.executors.core.pool import Pool
+from towline.executors.core.task import QUEUED
+from towline.executors.process import policy
 from towline.executors.process.channel import SETUP, Message
-from towline.executors.process.handle import Life
-from towline.executors.process.orders import Order, SharedFunction, open_part
+from towline.executors.process.child import Life
 from towline.executors.process.supervisor import Supervisor
-from towline.executors.task import QUEUED
-from towline.guards import outbox, terms
+from towline.executors.remote import main_module, pickling
+from towline.executors.remote.forwarding import capture
+from towline.executors.remote.request import Order, SharedFunction, open_part
+from towline.guards.context import back_channel
 from towline.guards.errors import TowlineError, WorkerCrashed, describe
 
 Environment = Mapping[str, str]
@@ -77,17 +79,17 @@ class ProcessPool(Pool):
     def _supervise(self) -> Supervisor:
         """Start the supervisor on first use."""
         try:
-            initializer = self._init and codec.dumps((self._init, self._init_args))
+            initializer = self._init and pickling.dumps((self._init, self._init_args))
         except Exception as error:
             raise TowlineError(
                 f"the initializer or its arguments cannot be pickled ({describe(error)})"
             ) from error
         settings = {
             "argv": sys.argv,
-            "package": script.namespace().get("__package__"),
+            "package": main_module.namespace().get("__package__"),
             "max_tasks": self._max_tasks,
             "max_memory": self._max_memory,
-            "terms": terms.draw_up(copy_context()),
+            "terms": capture.draw_up(copy_context()),
         }
         with self._lock:
             if self._supervisor is None:
@@ -105,8 +107,8 @@ class ProcessPool(Pool):
     def _enqueue(self, call: Call[Any]) -> None:
         try:
             supervisor = self._supervisor or self._supervise()
-            if outbox.due:  # what workers are told must be ahead of this call
-                outbox.catch_up()
+            if back_channel.due:  # what workers are told must be ahead of this call
+                back_channel.catch_up()
                 supervisor.act(supervisor.run_requests, dispatch=False)
             call._ticket = Order(call, bool(self._queue))
         except BaseException as error:
@@ -199,7 +201,7 @@ class ProcessPool(Pool):
     def _join(self, timeout: float | None) -> None:
         if supervisor := self._supervisor:
             supervisor.thread.join()  # it kills the workers that are slow to leave
-            if outbox.sender() is None:  # an errand would be waiting for itself
+            if back_channel.sender() is None:  # an errand would be waiting for itself
                 deadline = None if timeout is None else monotonic() + timeout
                 self._changed.block_until(lambda: not supervisor.crew.buried, deadline)
 

@@ -20,13 +20,13 @@ from functools import partial
 from time import monotonic
 from typing import TYPE_CHECKING, Any
 
-from towline.executors.here import here
-from towline.executors.pool import CLOSED
-from towline.executors.process import burial
-from towline.executors.process.crew import Crew
-from towline.executors.process.dispatcher import Dispatcher
-from towline.executors.process.handle import Handle, Life
-from towline.executors.process.switchboard import Switchboard
+from towline.executors.core.current import here
+from towline.executors.core.pool import CLOSED
+from towline.executors.process import recovery
+from towline.executors.process.child import Handle, Life
+from towline.executors.process.lifecycle import Crew
+from towline.executors.process.poller import Switchboard
+from towline.executors.process.scheduler import Dispatcher
 
 if TYPE_CHECKING:
     from towline.executors.process.pool import ProcessPool
@@ -100,7 +100,7 @@ class Supervisor:
 
     def recover(self, error: BaseException) -> None:
         """A step was cut short: by a bug, a lack of memory or Ctrl-C."""
-        self.request(partial(burial.audit, self, error))
+        self.request(partial(recovery.audit, self, error))
 
     # Under the lock.
 
@@ -138,7 +138,7 @@ class Supervisor:
             elif worker is self.switchboard:
                 worker.read_replies()
             elif worker.life is not Life.DEAD:
-                burial.bury(self, worker)
+                recovery.bury(self, worker)
         self.run_requests()
         self.dispatcher.dispatch()
         if self._next_review <= monotonic():

@@ -18,15 +18,18 @@ from contextvars import Context
 from time import monotonic
 from typing import Any
 
-from towline.executors.here import STOP, here
-from towline.executors.invoke import deliverable, invoke, name_of, recorded
+from towline.executors.core.current import STOP, here
+from towline.executors.core.invoke import deliverable, invoke, name_of, recorded
 from towline.executors.process import channel as words
-from towline.executors.process import codec, recording, script, system
+from towline.executors.process import system
 from towline.executors.process.channel import FAILED, FLAGS, PICKLED, PLAIN, RUN, Channel, Message
-from towline.guards import carriers, outbox, record, relay, relay_warnings
-from towline.guards.arrival import Arrivals
+from towline.executors.remote import main_module, pickling, record_callbacks
+from towline.executors.remote.forwarding import config, warning_filters
+from towline.guards.context import back_channel, carriers
+from towline.guards.context.restore import Arrivals
+from towline.guards.context.snapshot import Snapshot, again
 from towline.guards.errors import TowlineError, describe
-from towline.guards.state import Snapshot, again
+from towline.guards.profiler import records
 
 _WATCH = 0.02  # seconds between looks at the flag, for a task that is waiting or is a coroutine
 _NO_KEYWORDS: dict[str, Any] = {}
@@ -42,7 +45,7 @@ class Job:
         self._flag = worker.flags[ticket % FLAGS :]
 
     def _when_stopped(self, action: Callable[[], object]) -> Callable[[], object]:
-        from towline.executors.timers import after
+        from towline.executors.core.timers import after
 
         wanted = True
 
@@ -62,7 +65,7 @@ class Job:
     def _report(self, value: Any) -> None:
         result, error = value
         report = words.REPORT, self._ticket, *self._worker.pack(result, error)
-        outbox.collect()  # the item now counts as done, even if the worker dies on the next
+        back_channel.collect()  # the item now counts as done, even if the worker dies on the next
         self._worker.send(report)
 
 
@@ -80,13 +83,13 @@ class Worker:
         self._shared: dict[int, list[Any]] = {}  # a loop's function: [wire, function once loaded]
         self._state_wire = b""
         self._state: tuple[Any, ...] = ()
-        self._terms: relay.Terms
+        self._terms: config.Terms
         self._built: tuple[Snapshot, int, object] | None = None
         self._calls_left = sys.maxsize
         self._max_memory: int | None = None
         self._pid = os.getpid()
         self._spare = [os.dup(page)]  # given up to import what it takes to report an error
-        self._arrivals = Arrivals(codec.unpack, self._refuse)
+        self._arrivals = Arrivals(pickling.unpack, self._refuse)
 
     # As a `Lender`: its subtasks have threads of their own, so there is nothing to lend.
 
@@ -103,8 +106,8 @@ class Worker:
 
     def serve(self) -> None:
         self._arrivals.install()
-        relay.install()
-        relay_warnings.install()
+        config.install()
+        warning_filters.install()
         inbox = self._inbox
         while True:
             while not inbox:
@@ -156,19 +159,19 @@ class Worker:
 
     def _set_up(self, settings: dict[str, Any], initializer: bytes | None) -> None:
         sys.argv[:] = settings["argv"]
-        script.namespace()["__package__"] = settings["package"]
+        main_module.namespace()["__package__"] = settings["package"]
         self._calls_left = settings["max_tasks"] or sys.maxsize
         self._max_memory = settings["max_memory"]
-        terms = relay.assume(settings["terms"])
+        terms = config.assume(settings["terms"])
         try:
             if initializer:
-                relay_warnings.obey(terms)
+                warning_filters.obey(terms)
                 fn, args = _unpack_quietly(initializer)
                 invoke(Context(), (), fn, args, {})
         except BaseException as error:
-            self.send((words.UNFIT, codec.pack_error(error)))
+            self.send((words.UNFIT, pickling.pack_error(error)))
             raise EOFError from None
-        outbox.collect()
+        back_channel.collect()
         self.send((words.READY,))
 
     # Running.
@@ -184,8 +187,8 @@ class Worker:
         here.job = None
         if os.getpid() != self._pid:  # the task forked, and the child has returned here too
             os._exit(0)
-        if outbox.collectors:
-            outbox.collect()
+        if back_channel.collectors:
+            back_channel.collect()
         try:
             sys.stdout.flush()
         except (AttributeError, OSError, ValueError):
@@ -203,7 +206,7 @@ class Worker:
         del message
         self._enter(state)
         # First, so that the globals which come with the function are the ones that stay.
-        hooks = brief and recording.load(brief[2], self._refuse)
+        hooks = brief and record_callbacks.load(brief[2], self._refuse)
         try:
             fn = self._function(function)
             if type(arguments) is list:
@@ -218,11 +221,11 @@ class Worker:
                 f"the function or an argument cannot be {problem} in the worker: {describe(error)}"
             ) from error
         if hooks:
-            record.variable()  # its module brings state of its own, which the snapshot must see
+            records.variable()  # its module brings state of its own, which the snapshot must see
         context, captured = self._snapshot()
         if hooks:
-            record.adopt(context, hooks)
-        if record.ceiling:
+            records.adopt(context, hooks)
+        if records.ceiling:
             name, launch = brief[:2] if brief else (name_of(fn), None)
             fn, args, kwargs = recorded, [name, launch, fn, args, kwargs], _NO_KEYWORDS
         if mode & words.ANNOUNCE:
@@ -236,8 +239,8 @@ class Worker:
             return wire[1]
         if type(wire) is not bytes:
             return None
-        if self._generation != script.generation or len(self._fixed) > 256:
-            self._generation, self._fixed = script.generation, {}
+        if self._generation != main_module.generation or len(self._fixed) > 256:
+            self._generation, self._fixed = main_module.generation, {}
         fn = self._fixed.get(wire)
         if fn is None:
             fn = self._fixed[wire] = _unpack_quietly(wire)
@@ -246,8 +249,8 @@ class Worker:
     def _enter(self, wire: bytes) -> None:
         if wire != self._state_wire:
             self._state_wire, self._state, self._built = wire, pickle.loads(wire), None
-            self._terms = relay.assume(self._state[4])
-        relay_warnings.obey(self._terms)
+            self._terms = config.assume(self._state[4])
+        warning_filters.obey(self._terms)
         _, _, path, folder, _ = self._state
         if sys.path != path:
             sys.path[:] = path
@@ -263,20 +266,20 @@ class Worker:
         return again(built[0])
 
     def _refuse(self, name: str, reason: str) -> None:
-        from towline.guards.portable import warn_once
+        from towline.guards.context.export import warn_once
 
-        outbox.post(warn_once, name, reason, now=True)
+        back_channel.post(warn_once, name, reason, now=True)
 
     # Writing.
 
     def pack(self, result: object, error: BaseException | None) -> tuple[int, Any]:
         if error is not None:
             return self._pack_failure(error)
-        if codec.is_plain(result):
+        if pickling.is_plain(result):
             return PLAIN, result
         problem = "pickled"
         try:
-            wire = codec.pack(result).wire()
+            wire = pickling.pack(result).wire()
             problem = "put in shared memory"
             return PICKLED, wire if isinstance(wire, bytes) else self._channel.open_dock().load(
                 wire
@@ -292,7 +295,7 @@ class Worker:
             self._calls_left = 1
             if self._spare:
                 os.close(self._spare.pop())
-        return FAILED, codec.pack_error(error)
+        return FAILED, pickling.pack_error(error)
 
     def send(self, *messages: Message) -> None:
         """Write `messages`, behind the errands that have been posted."""
@@ -301,11 +304,11 @@ class Worker:
                 return
             self._mid_frame = True
             try:
-                if messages and not outbox.posted:
+                if messages and not back_channel.posted:
                     self._channel.send([*messages])
                     messages = ()
-                while outbox.posted:
-                    self._channel.send([(words.HOME, self._ticket, outbox.take()), *messages])
+                while back_channel.posted:
+                    self._channel.send([(words.HOME, self._ticket, back_channel.take()), *messages])
                     messages = ()
             finally:
                 self._mid_frame = False
@@ -317,19 +320,19 @@ class Worker:
             pass
 
     def retire(self) -> None:
-        outbox.collect(retiring=True)
+        back_channel.collect(retiring=True)
         self.flush()
 
 
 def _unpack_quietly(wire: Any) -> Any:
     """Without the warnings of the imports that it causes, which the caller is already past."""
-    modules, relay_warnings.muted = len(sys.modules), True
+    modules, warning_filters.muted = len(sys.modules), True
     try:
-        return codec.unpack(wire)
+        return pickling.unpack(wire)
     finally:
-        relay_warnings.muted = False
-        if len(sys.modules) != modules and (terms := relay.current()):
-            relay_warnings.obey(terms)  # a library may have put its filters first
+        warning_filters.muted = False
+        if len(sys.modules) != modules and (terms := config.current()):
+            warning_filters.obey(terms)  # a library may have put its filters first
 
 
 def _memory_used() -> int:
@@ -346,9 +349,9 @@ def main() -> None:
     system.die_with_parent(lifeline)
     os.lseek(page, FLAGS, os.SEEK_SET)
     faulthandler.enable(page)
-    codec.in_worker = True
+    pickling.in_worker = True
     worker = here.worker = Worker(socket, dock, tickets, page)
-    outbox.connect(codec.dumps, worker.flush)
+    back_channel.connect(pickling.dumps, worker.flush)
     atexit.register(worker.retire)  # the first, so it runs last: after the subtasks have drained
     try:
         worker.serve()

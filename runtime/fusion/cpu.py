@@ -17,10 +17,10 @@ from typing import Any
 import numpy as np
 from llvmlite import binding as llvm
 
-from towline import service
-from towline.executors.call import Call
-from towline.executors.cpus import usable_cpus
-from towline.executors.options import Options
+from towline import runtimes
+from towline.executors.core.call import Call
+from towline.executors.core.cpus import usable_cpus
+from towline.executors.core.options import Options
 from towline.fusion.domain import Domain
 from towline.fusion.llvm_emit import Emitter
 from towline.fusion.partner import MOST_ARRAYS, Partner
@@ -138,7 +138,7 @@ def _together(
                 return
             kernel(numbers, scalars, begin, end, *arrays)
 
-    pool, helpers = service.pool_for("thread"), []
+    pool, helpers = runtimes.pool_for("thread"), []
     try:
         for index in range(min(threads - 1, pool._size) if pool._in_process else 0):
             # From both ends, so that two threads seldom fault on the same huge page.

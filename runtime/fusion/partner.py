@@ -16,8 +16,8 @@ from functools import partial
 from time import monotonic
 from typing import Any
 
-from towline import service
-from towline.executors.helpers import errands
+from towline import runtimes
+from towline.executors.core.background import errands
 
 MOST_ARRAYS = 5
 _ABSENT, _LISTENING, _CLAIMED, _OFFERED, _TAKEN, _DONE = range(6)
@@ -145,7 +145,7 @@ class Partner:
         return run
 
     def _invite(self) -> None:
-        if len(service.pool_for("thread")._calls) >= self._cpus:  # there is no processor to spare
+        if len(runtimes.pool_for("thread")._calls) >= self._cpus:  # there is no processor to spare
             return
         try:
             self._invitations.pop()

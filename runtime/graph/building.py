@@ -8,17 +8,17 @@ from collections.abc import Callable, Iterable, Sequence
 from operator import itemgetter
 from typing import Any, NamedTuple
 
-from towline import service
-from towline.executors.invoke import name_of
-from towline.executors.options import OnCancel, Options, check_callable
-from towline.executors.pool import Pool
-from towline.executors.task import Site, Task
+from towline import runtimes
+from towline.executors.core.invoke import name_of
+from towline.executors.core.options import OnCancel, Options, check_callable
+from towline.executors.core.pool import Pool
+from towline.executors.core.task import Site, Task
 from towline.graph import drawing
 from towline.graph.nodes import Node, Placement
 from towline.graph.running import Run
 from towline.graph.schedule import Schedule, depth_first
 from towline.graph.streams import is_operator
-from towline.progress import ProgressOption
+from towline.parallel.progress import ProgressOption
 
 _SCHEDULES = 16  # sets of outputs whose schedules are kept
 
@@ -87,7 +87,7 @@ class TaskGraph:
         earlier = (after,) if isinstance(after, Node) else tuple(after)
         self._own(earlier, "`after`")
         if not isinstance(on, str | None):
-            service.pool_for(on)
+            runtimes.pool_for(on)
         given = device, timeout, priority, on_cancel, retries
         options = Options(
             device=device,
@@ -135,7 +135,7 @@ class TaskGraph:
         """Start computing a node's value, or a list of nodes' values, under the current state."""
         schedule, has_operators = self._compile(outputs, inputs)
         for on in schedule.places:
-            service.pool_for(on)
+            runtimes.pool_for(on)
         if has_operators:
             from towline.graph.checking import before_run
 

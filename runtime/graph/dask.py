@@ -7,9 +7,9 @@ from collections.abc import Hashable, Iterator, Mapping
 from functools import partial
 from typing import Any
 
-from towline import service
-from towline.executors.cpus import usable_cpus
-from towline.executors.options import optional_count
+from towline import runtimes
+from towline.executors.core.cpus import usable_cpus
+from towline.executors.core.options import optional_count
 from towline.graph.nodes import Node
 from towline.graph.running import Run
 from towline.graph.schedule import Schedule
@@ -38,7 +38,7 @@ def dask_get(graph: Any, keys: Any, *, num_workers: int | None = None, **ignored
         node = nodes[key] = Node(None, partial(_call, task, needs), args, {}, site, str(key))
         node._index = len(nodes) - 1
     schedule = Schedule(list(nodes.values()), [nodes[key] for key in wanted])
-    pool = service.pool_for("thread")
+    pool = runtimes.pool_for("thread")
     lanes = optional_count("num_workers", num_workers or dask.config.get("num_workers", None))
     lanes = lanes or (pool._size if pool._sized else usable_cpus())
     run = Run(

@@ -7,10 +7,10 @@ from collections import deque
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
-from towline.executors.invoke import name_of
-from towline.executors.options import Options
-from towline.executors.pool import Pool
-from towline.executors.task import Site, describe_site
+from towline.executors.core.invoke import name_of
+from towline.executors.core.options import Options
+from towline.executors.core.pool import Pool
+from towline.executors.core.task import Site, describe_site
 
 _CONTAINERS = list, tuple, dict, set, frozenset, deque, slice
 

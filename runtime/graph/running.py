@@ -16,25 +16,27 @@ from time import monotonic, process_time
 from types import CoroutineType
 from typing import Any
 
-from towline import service
-from towline.executors.call import Call
-from towline.executors.cpus import usable_cpus
-from towline.executors.here import here
-from towline.executors.invoke import deliverable, recorded, run_coroutine
-from towline.executors.options import Options
-from towline.executors.pool import Pool
-from towline.executors.task import RUNNING, Failure, Site, in_user_thread
-from towline.executors.timers import Timer, after
+from towline import runtimes
+from towline.executors.core.call import Call
+from towline.executors.core.cpus import usable_cpus
+from towline.executors.core.current import here
+from towline.executors.core.invoke import deliverable, recorded, run_coroutine
+from towline.executors.core.options import Options
+from towline.executors.core.pool import Pool
+from towline.executors.core.task import RUNNING, Failure, Site, in_user_thread
+from towline.executors.core.timers import Timer, after
 from towline.graph.cluster import Cluster
 from towline.graph.nodes import Node
 from towline.graph.schedule import Schedule
 from towline.graph.streams import Streams
-from towline.group import Group
-from towline.guards import carriers, devices, record
-from towline.guards.carriers import Settable
+from towline.guards.context import carriers
+from towline.guards.context.carriers import Settable
+from towline.guards.context.snapshot import active_carriers, detach, run_under
+from towline.guards.cuda import devices
 from towline.guards.errors import note
-from towline.guards.state import active_carriers, detach, run_under
-from towline.progress import Progress, ProgressOption
+from towline.guards.profiler import records
+from towline.parallel.group import Group
+from towline.parallel.progress import Progress, ProgressOption
 
 _LANE = -1  # a lane's tag; a node's task has the node's position
 _TURN = 0.01  # seconds after which a lane lets other queued work have its thread
@@ -59,10 +61,10 @@ class Run(Group[Any]):
         progress: ProgressOption = False,
         lanes: int | None = None,
     ) -> None:
-        pool = service.pool_for("thread")
+        pool = runtimes.pool_for("thread")
         super().__init__(pool, Options(name="graph", on_cancel="wait"), site)
         self._schedule, self._shape = schedule, shape
-        self._runtime = service.here_and_now()
+        self._runtime = runtimes.here_and_now()
         self._lane_options = Options(name="graph", on_cancel="wait")
         self._values: list[Any] = [None] * len(schedule.nodes)
         self._waits, self._readers = schedule.countdowns()
@@ -130,7 +132,7 @@ class Run(Group[Any]):
                 self._step(self._start_watching)
             fn: Any = node._fn
             try:
-                if simple[index] and not record.ceiling:
+                if simple[index] and not records.ceiling:
                     value = (inner := fresh()).run(fn, *[values[i] for i in reads[index]])
                     if type(value) is CoroutineType:
                         value = inner.run(run_coroutine, value)
@@ -154,7 +156,7 @@ class Run(Group[Any]):
     def _call_node(self, node: Node) -> Any:
         assert node._fn is not None
         args, kwargs = self._arguments(node)
-        if record.ceiling:
+        if records.ceiling:
             value = recorded(node.name, None, node._fn, args, kwargs, "node")
         else:
             value = node._fn(*args, **kwargs)

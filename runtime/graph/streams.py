@@ -12,14 +12,14 @@ from contextvars import Context
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from towline.executors import placement
-from towline.executors.call import Call
-from towline.executors.device import Booking, DevicePool
-from towline.executors.helpers import errands
-from towline.executors.options import Options
-from towline.executors.pool import Pool
+from towline.executors.core.background import errands
+from towline.executors.core.call import Call
+from towline.executors.core.options import Options
+from towline.executors.core.pool import Pool
+from towline.executors.cuda import placement
+from towline.executors.cuda.pool import Booking, DevicePool
 from towline.graph.nodes import Node
-from towline.guards import devices
+from towline.guards.cuda import devices
 
 if TYPE_CHECKING:
     from towline.graph.running import Run

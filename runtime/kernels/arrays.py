@@ -7,7 +7,7 @@ import weakref
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from towline.guards import devices
+from towline.guards.cuda import devices
 from towline.kernels import keys, tables
 from towline.kernels.keys import CPU, CUDA, META, NAMED, DispatchError, DispatchKey, Tier
 from towline.kernels.tables import Registration, Table

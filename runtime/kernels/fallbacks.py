@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
-from towline.executors.invoke import recorded
-from towline.guards import devices
+from towline.executors.core.invoke import recorded
+from towline.guards.cuda import devices
 from towline.kernels import arrays, operators, resolution
 from towline.kernels.functions import KernelFunction
 from towline.kernels.keys import (

@@ -11,7 +11,9 @@ import importlib
 from collections.abc import Callable
 from typing import Any, overload
 
-from towline.guards import devices, local, record
+from towline.guards.cuda import devices
+from towline.guards.profiler import records
+from towline.guards.tasklocal import variables
 from towline.kernels import arrays, resolution
 from towline.kernels.functions import KernelFunction
 from towline.kernels.keys import (
@@ -33,7 +35,7 @@ from towline.kernels.tables import Registration, Table
 
 Route = Callable[..., Any]
 _NOT_GIVEN: Any = object()
-_local_keys = local.keys.get
+_local_keys = variables.keys.get
 
 fallbacks: Table[DispatchKey, KernelFunction] = Table(arrays.forget_all, __name__, "fallbacks")
 
@@ -122,7 +124,7 @@ class Operator:
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if kwargs or len(args) != self._arity:
             args = self._schema.bind(args, kwargs)
-        if record.ceiling or _local_keys():
+        if records.ceiling or _local_keys():
             return self._route(self._mask(args))(*args)
         # Fast path, which saves looking at each argument: their types alone often settle it.
         by_types, types = self._by_types, tuple(map(type, args))
@@ -152,7 +154,7 @@ class Operator:
         return mask if any(k._tier is Tier.BACKEND for k in from_mask(mask)) else mask | CPU._bit
 
     def _mask(self, args: Any) -> int:
-        mask = self._argument_mask(args) | (PROFILE._bit if record.ceiling else 0)
+        mask = self._argument_mask(args) | (PROFILE._bit if records.ceiling else 0)
         return with_local(mask, switched) if (switched := _local_keys()) else mask
 
     def _device(self, args: Any, mask: int) -> int | None:

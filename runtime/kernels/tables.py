@@ -11,8 +11,8 @@ import weakref
 from collections.abc import Callable
 from typing import Any, Generic, NamedTuple, Self, TypeVar
 
-from towline.guards import carriers
-from towline.guards.carriers import Carrier, Recipe, Undo
+from towline.guards.context import carriers
+from towline.guards.context.carriers import Carrier, Recipe, Undo
 
 Exported = tuple[list[str], list[tuple[Any, Any]]]
 K = TypeVar("K")

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from towline.guards import devices
+from towline.guards.cuda import devices
 from towline.kernels.arrays import mask_of
 from towline.kernels.keys import CPU
 

@@ -14,7 +14,7 @@ from support.sync import PATIENCE
 import towline
 from towline import launch, parallel_map
 from towline.executors.process.policy import thread_limits
-from towline.guards import relay
+from towline.executors.remote.forwarding import config
 
 log = logging.getLogger("home.test")
 
@@ -145,14 +145,14 @@ def test_the_applications_record_factory_sees_the_tasks_context(processes, caplo
 
 def test_adopted_terms_cover_one_context_and_leave_the_rest_of_a_worker_alone(processes, caplog):
     def job():
-        terms, relay._assumed = relay._assumed, None
+        terms, config._assumed = config._assumed, None
         try:
             context = contextvars.Context()
-            relay.adopt(context, terms)
+            config.adopt(context, terms)
             context.run(say, logging.INFO, "the task's")
             say(logging.INFO, "the host's")
         finally:
-            relay._assumed = terms
+            config._assumed = terms
 
     with caplog.at_level(logging.INFO):
         work.call(processes, job)

@@ -23,7 +23,7 @@ from support.sync import PATIENCE, until
 
 import towline
 from towline import TowlineError, WorkerCrashed, launch, parallel_map
-from towline.executors.process import channel, dispatcher, handle, policy
+from towline.executors.process import channel, child, policy, scheduler
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 LARGE = 1 << 20
@@ -101,7 +101,7 @@ def test_a_task_whose_worker_dies_before_reading_it_runs_elsewhere_once(sturdy, 
 
 def test_a_large_task_whose_worker_goes_while_it_is_copied_runs_elsewhere(sturdy):
     def hang_up():  # what the copier sees of a death that the supervisor has yet to notice
-        from towline.executors.here import here
+        from towline.executors.core.current import here
 
         here.worker._channel._dock_socket.close()
 
@@ -132,7 +132,7 @@ def test_a_death_halfway_through_writing_a_result_fails_that_task_alone(sturdy, 
                 real.send(frame[: len(frame) // 2], flags)
                 work.die()
 
-        from towline.executors.here import here
+        from towline.executors.core.current import here
 
         line = here.worker._channel
         real, line.socket = line.socket, Torn()
@@ -340,8 +340,8 @@ def fail_once(monkeypatch, owner, name):
         (channel.Channel, "receive", True),
         (policy, "next_cost", False),
         (policy, "next_cost", True),
-        (dispatcher, "Reply", False),
-        (dispatcher.Dispatcher, "_send", False),
+        (scheduler, "Reply", False),
+        (scheduler.Dispatcher, "_send", False),
     ],
 )
 def test_a_failure_inside_the_supervisor_ends_the_task(sturdy, monkeypatch, owner, name, awaited):
@@ -360,7 +360,7 @@ def test_a_failure_inside_the_supervisor_ends_the_task(sturdy, monkeypatch, owne
 
 
 def test_a_failure_during_a_burial_ends_the_task(sturdy, monkeypatch):
-    fail_once(monkeypatch, handle.Handle, "cause_of_death")
+    fail_once(monkeypatch, child.Handle, "cause_of_death")
     with pytest.raises(WorkerCrashed, match="none left"):
         work.call(sturdy(), work.die)
 

@@ -60,8 +60,8 @@ def test_a_value_that_crosses_devices_is_copied(gpus):
     second = graph.options(device=1)(add, first, 2)
     third = graph.options(on="cuda")(lambda a, b: (gpus.current(), gpus.copy(b)), first, second)
     cell, (device, copy) = graph.run([second, third], x=gpus.cell()).result()
-    assert towline.guards.devices.device_of(cell) == 1 and gpus.peek(cell) == 3
-    assert device == towline.guards.devices.device_of(copy) == 0 and gpus.peek(copy) == 3
+    assert towline.guards.cuda.devices.device_of(cell) == 1 and gpus.peek(cell) == 3
+    assert device == towline.guards.cuda.devices.device_of(copy) == 0 and gpus.peek(copy) == 3
 
 
 def test_an_operator_that_is_sent_to_a_device_gets_host_arrays_there(sim):

@@ -14,7 +14,7 @@ from support.sync import until
 
 import towline
 from towline import add_callback, launch, parallel_for, profile, record_function
-from towline.guards import record
+from towline.guards.profiler import records
 
 
 def noting(write, **options):
@@ -104,7 +104,7 @@ def test_a_task_keeps_its_callbacks_after_the_caller_has_left_the_block(make_poo
 def test_records_are_free_again_once_nothing_holds_a_callback(script):
     done = script("""
         import towline
-        from towline.guards import record
+        from towline.guards.profiler import records as record
 
         with towline.add_callback(id, sample=0.01) as rare:
             with towline.profile() as kept:
@@ -117,7 +117,7 @@ def test_records_are_free_again_once_nothing_holds_a_callback(script):
 
 @pytest.mark.parametrize("rates", [(0.01, 0.1), (0, 0.1, 1)])
 def test_each_callback_is_sampled_at_its_own_rate_in_whole_pairs(rates):
-    record._dice.seed(1)
+    records._dice.seed(1)
     state = random.getstate()
     heard = [([], []) for _ in rates]
     handles = [add_callback(a.append, b.append, r) for (a, b), r in zip(heard, rates, strict=True)]

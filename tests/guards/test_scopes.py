@@ -8,7 +8,8 @@ from support import work
 
 import towline
 from towline import DebugInfoGuard, debug_info, is_grad_enabled, isolate, launch, no_grad
-from towline.guards import carriers, local
+from towline.guards.context import carriers
+from towline.guards.tasklocal import variables
 
 
 @pytest.fixture
@@ -207,7 +208,7 @@ def test_debug_info_is_in_the_notes_of_a_tasks_error(pool):
 
 
 def read_keys():
-    return local.keys.get()
+    return variables.keys.get()
 
 
 def test_the_key_set_nests_and_travels(pool):

@@ -295,7 +295,7 @@ def test_each_request_keeps_its_own_thread_local_state(run):
     try:
         run(main)
     finally:
-        towline.guards.carriers.deactivate("asgi")
+        towline.guards.context.carriers.deactivate("asgi")
     assert seen == {"a": "a", "b": "b", "c": "c"} and local.value is None
 
 
@@ -318,7 +318,7 @@ def test_a_requests_state_ends_with_it_however_it_ends(run, suspends):
                 await Peer().visit(TowlineMiddleware(inner))
             assert torch.is_grad_enabled()
             await anyio.sleep(0)
-            assert torch.is_grad_enabled() and not towline.guards.local.held.get()
+            assert torch.is_grad_enabled() and not towline.guards.tasklocal.variables.held.get()
 
     run(main)
 

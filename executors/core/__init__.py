@@ -1,0 +1,1 @@
+"""What all pools share: tasks, the queue, admission, and the `Backend` protocol."""

@@ -1,0 +1,1 @@
+"""The pool on CUDA devices, and the choice of a task's device."""

@@ -1,0 +1,159 @@
+"""Large parcels: they cross one channel through segments of shared memory.
+
+The sender owns a segment and copies into it. The receiver reads it in place, and says so when
+nothing refers to it any more. Segments are then used again, because touching fresh memory costs ten
+times the copy. One thread at a time loads, and one unloads.
+"""
+
+from __future__ import annotations
+
+import io
+import itertools
+import os
+import socket
+from collections import deque
+from typing import TYPE_CHECKING, Any
+
+from towline.executors.process import arrays, libc, system
+
+if TYPE_CHECKING:
+    from towline.executors.remote.pickling import Parcel
+
+_KEPT = 4  # segments that a sender remembers; an older one lasts only while the receiver uses it
+_MAX_FDS = 250  # the kernel's limit for one message is 253
+
+# (segment or 0, its size if it is new, segments still remembered, spans, [(block, size)])
+Manifest = tuple[int, int, tuple[int, ...], list[tuple[int, int]], list[tuple[bytes, int]]]
+
+_forks = 0
+
+
+def _count_fork() -> None:
+    global _forks
+    _forks += 1
+
+
+os.register_at_fork(before=_count_fork)
+
+
+class Cargo:
+    """A large parcel that has arrived: its pickle and its buffers, or why they were lost."""
+
+    def __init__(self) -> None:
+        self.parts: list[memoryview] = []
+        self.blocks: list[arrays.Block] = []
+        self.error: OSError | None = None
+
+
+class Reader(io.RawIOBase):
+    """A view as a file, so that unpickling a large `bytes` does not hold the GIL."""
+
+    def __init__(self, view: memoryview) -> None:
+        self._rest = view
+
+    def readinto(self, target: Any) -> int:
+        target = memoryview(target)
+        piece, self._rest = self._rest[: target.nbytes], self._rest[target.nbytes :]
+        libc.copy(libc.address_of(target), piece)
+        return piece.nbytes
+
+
+class Dock:
+    """One end of a channel's traffic in segments. Descriptors pass over a socket of their own."""
+
+    def __init__(self, fd: int) -> None:
+        self._socket = socket.socket(fileno=fd)
+        self._socket.setblocking(False)
+        self._ids = itertools.count(1)
+        self._own: dict[int, libc.Mapping] = {}
+        self._theirs: dict[int, libc.Mapping] = {}
+        self._free: set[int] = set()
+        self.to_release: deque[int] = deque()  # theirs, which this side has finished with
+
+    def load(self, parcel: Parcel) -> Manifest:
+        """Copy a parcel into a segment. The manifest must then be sent, come what may."""
+        fds = [block.fd for block in parcel.blocks]
+        if len(fds) >= _MAX_FDS:
+            raise OSError(f"one task can use at most {_MAX_FDS - 1} shared arrays")
+        parts = [[memoryview(p).cast("B") for p in parcel.pieces], *([b] for b in parcel.buffers)]
+        spans, end = [], 0
+        for part in parts:
+            start = -(-end // 64) * 64
+            end = start + sum(piece.nbytes for piece in part)
+            spans.append((start, end))
+        key, fresh = self._reusable(end), None
+        try:
+            if key:
+                segment = self._own.pop(key)
+            else:
+                size = -(-(end + end // 16) // 65536) * 65536
+                key, fresh = next(self._ids), system.memory_file(size)
+                segment = libc.Mapping(fresh, size)
+                fds.append(fresh)
+            for part, (at, _) in zip(parts, spans, strict=True):
+                for piece in part:
+                    libc.copy(segment.address + at, piece)
+                    at += piece.nbytes
+            if fds:
+                socket.send_fds(self._socket, [b"."], fds, socket.MSG_NOSIGNAL)
+        finally:
+            if fresh is not None:
+                os.close(fresh)
+        self._own = dict([*self._own.items(), (key, segment)][-_KEPT:])
+        blocks = [(block.key, block.size) for block in parcel.blocks]
+        return key, 0 if fresh is None else segment.size, tuple(self._own), spans, blocks
+
+    def _reusable(self, size: int) -> int:
+        # Not one far too large: a small result that the user keeps would pin all of it.
+        for key, segment in self._own.items():
+            if key in self._free and size <= segment.size <= 2 * size + 65536:
+                self._free.discard(key)
+                return key
+        return 0
+
+    def unload(self, manifest: Manifest) -> Cargo:
+        key, fresh_size, remembered, spans, blocks = manifest
+        cargo = Cargo()
+        expected = len(blocks) + bool(fresh_size)
+        fds: list[int] = []
+        try:
+            if expected:
+                fds = socket.recv_fds(self._socket, 1, expected)[1]
+                for fd in fds:
+                    os.set_inheritable(fd, False)
+            if len(fds) < expected:
+                raise OSError("too many open files; raise the limit with `ulimit -n`")
+            if fresh_size:
+                self._theirs[key] = libc.Mapping(fds[-1], fresh_size)
+            for (name, size), fd in zip(blocks, fds, strict=False):
+                cargo.blocks.append(arrays.blocks.get(name) or arrays.Block(name, os.dup(fd), size))
+            forks = _forks
+
+            def release() -> None:
+                if forks == _forks:  # else a forked child may still be reading it
+                    self.to_release.append(key)
+
+            view = self._theirs[key].view(release)
+            cargo.parts = [view[start:end] for start, end in spans]
+        except OSError as error:
+            cargo.error = error
+        finally:
+            for fd in fds:
+                os.close(fd)
+        self._theirs = {k: mapping for k, mapping in self._theirs.items() if k in remembered}
+        return cargo
+
+    def take_released(self) -> list[int]:
+        return [self.to_release.popleft() for _ in range(len(self.to_release))]
+
+    def released(self, keys: list[int]) -> None:
+        own = self._own
+        self._free.update(key for key in keys if key in own)
+
+    def forget(self) -> None:
+        """Give the memory back. Both ends do this together, while nothing is under way."""
+        self._own, self._theirs, self._free = {}, {}, set()
+
+    def close(self) -> None:
+        self.forget()
+        self._socket.close()

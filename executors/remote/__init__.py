@@ -1,0 +1,1 @@
+"""What any worker in another process needs: pickling, `__main__`, requests and replies."""

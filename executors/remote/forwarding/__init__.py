@@ -1,0 +1,1 @@
+"""Forwarding a worker's log records, warnings and spans to the application."""

@@ -1,0 +1,110 @@
+"""Drawing up a caller's log levels, warning filters and sampler, for `relay` in a worker.
+
+This runs at each launch to another process, so each part is remembered until it changes. Every
+memo is replaced whole, and any thread may call.
+"""
+
+from __future__ import annotations
+
+import itertools
+import logging
+import os
+import pickle
+import sys
+import warnings
+from contextvars import Context
+from typing import Any
+
+from towline.guards.context import carriers
+
+_KEY = object()
+_root: Any = logging.root
+_every_handler: list[Any] = logging._handlerList  # type: ignore[attr-defined]
+# From 3.14, `catch_warnings` may keep its filters in a context variable.
+_scoped: Any = getattr(warnings, "_warnings_context", None)
+if _scoped is not None:
+    carriers.stays_home.add(_scoped)
+
+_editions = itertools.count()
+_filters: tuple[object, list[Any], Any] = None, [], None
+_last: tuple[object, object, object, bytes] = None, None, None, b""
+
+
+def draw_up(context: Context) -> bytes:
+    """The same object for as long as the settings stay the same."""
+    global _last
+    logs, filters, last = _logs(), _warning_filters(context), _last
+    provider = getattr(sys.modules.get("opentelemetry.trace"), "_TRACER_PROVIDER", None)
+    if logs is not last[0] or filters is not last[1] or provider is not last[2]:
+        last = _last = logs, filters, provider, pickle.dumps((logs, filters, _sampler(provider)))
+    return last[3]
+
+
+def _logs() -> object:
+    # `logging` empties this cache whenever any level is set, which saves a pass over all loggers.
+    memo: Any = _root._cache.get(_KEY)
+    counts = len(_every_handler), len(_root.handlers)
+    if memo and memo[0][0] == counts:
+        return memo[0][1]
+    memo = _root._cache[_KEY] = []  # first, so that a change during the pass discards it
+    known = _root.manager.loggerDict.copy().values()
+    loggers = [_root, *(each for each in known if isinstance(each, logging.Logger))]
+    levels = {logger.name: int(logger.level) for logger in loggers if logger.level}
+    if _root.handlers or _root.level != logging.WARNING:
+        levels[_root.name] = int(_root.level)
+    else:  # nothing was set here, so what an initializer sets may stand
+        del levels[_root.name]
+    handlers = {
+        logger.name: kinds
+        for logger in loggers
+        if (kinds := [kind_of(h) for h in logger.handlers if type(h) is not logging.NullHandler])
+    }
+    logs = levels, int(_root.manager.disable), handlers
+    memo.append((counts, logs))
+    return logs
+
+
+def kind_of(handler: logging.Handler) -> tuple[str, str]:
+    """What a handler has in common with the one that the same code makes in another process."""
+    return type(handler).__qualname__, str(getattr(handler, "baseFilename", ""))
+
+
+def _warning_filters(context: Context) -> object:
+    global _filters
+    scope = _scoped and context.get(_scoped)
+    filters: Any = scope._filters if scope else warnings.filters
+    last = _filters
+    if filters is last[0] and filters == last[1]:
+        return last[2]
+    copy = list(filters)
+    rules = [
+        (action, _pattern(text), (kind.__module__, kind.__qualname__), _pattern(module), line)
+        for action, text, kind, module, line in copy
+        if isinstance(kind, type)
+    ]
+    # As at home, a warning that has been shown is shown again once the filters have changed.
+    drawn = (os.getpid(), next(_editions)), rules
+    _filters = filters, copy, drawn
+    return drawn
+
+
+def _pattern(matcher: Any) -> object:
+    if hasattr(matcher, "pattern"):
+        return matcher.pattern, matcher.flags
+    return matcher if matcher is None else str(matcher)
+
+
+def _sampler(provider: Any) -> bytes | None:
+    """`None` if spans are not recorded here; empty if the sampler cannot travel."""
+    if not hasattr(provider, "_active_span_processor"):
+        # This may itself be a worker, whose spans go on to its own parent.
+        return provider.sampler_wire() if hasattr(provider, "sampler_wire") else None
+    import cloudpickle
+
+    try:
+        return bytes(cloudpickle.dumps(provider.sampler))
+    except Exception as error:
+        from towline.guards.context.export import warn_once
+
+        warn_once("OpenTelemetry's sampler", f"it cannot be pickled ({error!r})")
+        return b""

@@ -1,0 +1,117 @@
+"""Rebuilding a caller's state in a worker process.
+
+A worker imports nothing just to carry state. An entry whose module is missing waits, and an import
+hook applies it if and when the task imports that module.
+"""
+
+from __future__ import annotations
+
+import sys
+import threading
+from collections.abc import Callable, Iterable
+from contextvars import Context, ContextVar
+from typing import TYPE_CHECKING, Any
+
+from towline.guards.context import carriers, libraries
+from towline.guards.context.carriers import Carrier, Undo
+from towline.guards.context.import_hooks import ImportWatcher
+from towline.guards.errors import describe
+
+if TYPE_CHECKING:
+    from towline.guards.context.snapshot import Snapshot
+
+# (name, module to wait for, pickled (function, arguments) that sets it)
+Entry = tuple[str, str, bytes]
+
+
+class _Waiting(threading.local):
+    entries: tuple[Entry, ...] = ()
+    undos: list[Undo] | None = None
+
+
+class Arrivals(Carrier):
+    """Rebuilds snapshots. It is also the carrier of the waiting entries, for nested launches."""
+
+    name = "towline.waiting_state"
+    module = __name__
+
+    def __init__(self, loads: Callable[[bytes], Any], refuse: Callable[[str, str], None]) -> None:
+        self.loads = loads
+        self._refuse = refuse
+        self._waiting = _Waiting()
+
+    def install(self) -> None:
+        global _installed
+        _installed = self
+        carriers.activate(self)
+        ImportWatcher(self._is_awaited, self.catch_up).install()
+
+    def rebuild(self, entries: Iterable[Entry]) -> Snapshot:
+        libraries.wake()
+        context = Context()
+        # Blanks first, so that a mode which one task leaves behind does not reach the next.
+        values = {c: c.blank for c in carriers.active if hasattr(c, "blank")}
+        waiting = []
+        for entry in entries:
+            if entry[1] not in sys.modules:
+                waiting.append(entry)
+            elif found := context.run(self._load, entry):
+                values[found[0]] = found[1]
+        if waiting:
+            values[self] = tuple(waiting)
+        return context, tuple(values.items())
+
+    def _load(self, entry: Entry) -> tuple[Carrier, Any] | None:
+        try:
+            function, args = self.loads(entry[2])
+            found: tuple[Carrier, Any] | None = function(*args)
+        except Exception as error:
+            self._refuse(entry[0], f"it cannot be unpickled in the worker ({describe(error)})")
+            return None
+        return found
+
+    def capture(self) -> tuple[Entry, ...]:
+        return self._waiting.entries
+
+    def apply(self, value: tuple[Entry, ...]) -> Undo:
+        waiting = self._waiting
+        before = waiting.entries, waiting.undos
+        undos: list[Undo] = []
+        waiting.entries, waiting.undos = value, undos
+        self.catch_up()
+
+        def undo() -> None:
+            waiting.entries, waiting.undos = before
+            carriers.undo_all(undos)
+
+        return undo
+
+    def catch_up(self, just_imported: str = "") -> None:
+        """Apply the waiting entries whose modules have been imported, by any thread."""
+        waiting = self._waiting
+        ready = [e for e in waiting.entries if e[1] == just_imported or libraries.is_imported(e[1])]
+        if ready and waiting.undos is not None:
+            waiting.entries = tuple(e for e in waiting.entries if e not in ready)
+            libraries.wake(just_imported)
+            for carrier, value in filter(None, map(self._load, ready)):
+                waiting.undos.append(carrier.apply(value))
+
+    def _is_awaited(self, module: str) -> bool:
+        return any(entry[1] == module for entry in self._waiting.entries)
+
+
+_installed: Arrivals
+
+
+def set_variable(var: ContextVar[Any], value: object) -> None:
+    var.set(value)
+
+
+def find_carrier(name: str, value: object, accessors: bytes | None) -> tuple[Carrier, Any]:
+    carrier = carriers.named(name)
+    if carrier is None:
+        if accessors is None:
+            raise LookupError("its getter and setter cannot be pickled, and no import registers it")
+        carrier = _installed.loads(accessors)
+        carriers.activate(carrier)
+    return carrier, value

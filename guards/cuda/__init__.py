@@ -1,0 +1,1 @@
+"""CUDA guards, the driver interface, and CuPy, torch and the simulation behind it."""

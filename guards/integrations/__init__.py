@@ -1,0 +1,1 @@
+"""What towline knows of other libraries' state: one file for each library."""

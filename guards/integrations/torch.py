@@ -1,0 +1,115 @@
+"""Carriers for torch's thread-local modes. Imported only once the application has torch."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch._C import _len_torch_function_stack
+
+from towline.guards.context import carriers
+from towline.guards.context.carriers import Settable
+from towline.guards.tasklocal import grad_mode
+from towline.guards.tasklocal.grad_mode import GRAD, INFERENCE
+
+_AUTOCAST_DEVICES = ("cpu", "cuda", "xpu", "mps")
+
+_is_grad = torch.is_grad_enabled
+_is_inference = torch.is_inference_mode_enabled
+_any_autocast = torch._C._is_any_autocast_enabled
+_deeper = torch.autocast_increment_nesting
+_shallower = torch.autocast_decrement_nesting
+
+
+def activate() -> None:
+    grad_mode.mode.hand_over(_get_grad_mode, _set_grad_mode)
+    carriers.activate(grad_mode.mode)
+    carriers.activate(Modes())
+    if torch.backends.cuda.is_built():
+        from towline.guards.cuda import torch_driver
+
+        torch_driver.activate()
+
+
+def _get_grad_mode() -> int:
+    return int(_is_grad() + 2 * _is_inference())
+
+
+def _set_grad_mode(value: int) -> None:
+    inference = bool(value & INFERENCE)
+    if inference != _is_inference():
+        # Inference mode has no setter, only a scope that restores what it found. The inner scope
+        # finds the mode we want, so leaving it last sets that mode with no scope left open.
+        outer, inner = torch._C._InferenceMode(inference), torch._C._InferenceMode(inference)
+        outer.__enter__()
+        inner.__enter__()
+        outer.__exit__(None, None, None)
+        inner.__exit__(None, None, None)
+    torch._C._set_grad_enabled(bool(value & GRAD))
+
+
+class Modes(Settable):
+    """Autocast and the default device: `None` while neither is in use."""
+
+    name = "torch.autocast_and_default_device"
+    module = "torch"
+    blank = None
+
+    def __init__(self) -> None:
+        self._off = (0, True, tuple((False, _default_dtype(d)) for d in _AUTOCAST_DEVICES))
+
+    def capture(self) -> Any:
+        _deeper()
+        depth = _shallower()  # torch has no plain getter for the depth
+        autocast = device = None
+        if depth or _any_autocast():
+            flags = tuple(
+                (torch.is_autocast_enabled(d), torch.get_autocast_dtype(d))
+                for d in _AUTOCAST_DEVICES
+            )
+            autocast = (depth, torch.is_autocast_cache_enabled(), flags)
+        if _len_torch_function_stack():
+            device = _default_device_mode()
+        return None if autocast is None and device is None else (autocast, device)
+
+    def portable(self, value: Any) -> Any:
+        if value is None or value[1] is None:
+            return value
+        return value[0], type(value[1])(value[1].device)
+
+    def set(self, value: Any) -> None:
+        autocast, device = value or (None, None)
+        depth, cached, flags = autocast or self._off
+        for kind, (enabled, dtype) in zip(_AUTOCAST_DEVICES, flags, strict=True):
+            torch.set_autocast_enabled(kind, enabled)
+            torch.set_autocast_dtype(kind, dtype)
+        torch.set_autocast_cache_enabled(cached)
+        now = _deeper()
+        while now != depth:
+            now = _deeper() if now < depth else _shallower()
+        # Weights cast under another task's autocast may have changed since.
+        torch.clear_autocast_cache()
+        _set_default_device_mode(device)
+
+
+def _default_dtype(kind: str) -> Any:
+    return torch.bfloat16 if kind == "cpu" else torch.float16
+
+
+def _is_device_mode(mode: object) -> bool:
+    return type(mode).__name__ == "DeviceContext"
+
+
+def _default_device_mode() -> Any:
+    """torch keeps the default device as a mode at the bottom of its function-mode stack."""
+    bottom = torch._C._get_function_stack_at(0)
+    return bottom if _is_device_mode(bottom) else None
+
+
+def _set_default_device_mode(device: Any) -> None:
+    stack = [torch._C._pop_torch_function_stack() for _ in range(_len_torch_function_stack())]
+    others = [mode for mode in reversed(stack) if not _is_device_mode(mode)]
+    for mode in others if device is None else [device, *others]:
+        torch._C._push_on_torch_function_stack(mode)
+    # `set_default_device` leaves the mode that it finds here, so it must be the one in force.
+    torch._GLOBAL_DEVICE_CONTEXT.device_context = device

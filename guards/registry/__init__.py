@@ -1,0 +1,1 @@
+"""The per-thread registry, its shards, and their sync between processes."""

@@ -1,0 +1,36 @@
+"""Debug info: facts about the work at hand, which show in the notes of its errors."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Mapping
+from contextvars import Context
+from types import MappingProxyType
+from typing import Any
+
+from towline.guards.errors import note
+
+_LABEL = "Debug info: "
+
+
+def debug_info() -> Mapping[str, Any]:
+    """What the enclosing `DebugInfoGuard`s hold, as an immutable mapping."""
+    from towline.guards.tasklocal import variables
+
+    return MappingProxyType(dict(variables.debug_info.get() or ()))
+
+
+def info_in(context: Context | None) -> dict[str, Any]:
+    local = sys.modules.get("towline.guards.tasklocal.variables")
+    var = getattr(local, "debug_info", None)
+    return dict(context.get(var) or ()) if context is not None and var is not None else {}
+
+
+def add_note(error: BaseException, info: Mapping[str, Any]) -> None:
+    """Note `info` on an error, unless it has the fuller note of an inner guard or task."""
+    if info and not any(str(n).startswith(_LABEL) for n in getattr(error, "__notes__", ())):
+        import reprlib
+
+        short = reprlib.Repr()  # it also survives a broken `__repr__`
+        short.maxstring = short.maxother = 200
+        note(error, _LABEL + ", ".join(f"{key}={short.repr(v)}" for key, v in info.items()))

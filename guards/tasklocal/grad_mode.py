@@ -1,0 +1,69 @@
+"""The carrier of grad mode and inference mode: torch's own flags, or ours until torch is loaded."""
+
+from __future__ import annotations
+
+import sys
+import threading
+from collections.abc import Callable
+from typing import Any
+
+from towline.guards.context import carriers
+from towline.guards.context.carriers import Recipe, Settable
+
+GRAD, INFERENCE = 1, 2
+
+
+class _Flags(threading.local):
+    bits = GRAD
+
+
+class GradMode(Settable):
+    name = "torch.grad_mode"
+    module = "torch"
+    is_grad_mode = True
+    blank = GRAD
+
+    def __init__(self) -> None:
+        self._own = _Flags()
+
+    def capture(self) -> int:
+        return self._own.bits
+
+    def set(self, value: int) -> None:
+        self._own.bits = value
+
+    def hand_over(self, capture: Callable[[], int], set: Callable[[int], None]) -> None:
+        """From now on the flags are torch's. The thread that loaded it keeps its mode."""
+        vars(self).update(capture=capture, set=set)
+        if self._own.bits != GRAD:
+            set(self._own.bits)
+
+    def recipes(self, value: Any) -> list[Recipe]:
+        # Whichever of the two a task imports.
+        return [
+            (module, _arrive, (value,))
+            for module in ("torch", "towline.guards.tasklocal.grad_guards")
+        ]
+
+
+mode = GradMode()
+_lock = threading.Lock()
+
+
+def activate() -> GradMode:
+    """Start carrying the mode, even if torch comes only later."""
+    from towline.guards.context import libraries
+    from towline.guards.context.import_hooks import ImportWatcher
+
+    if mode not in carriers.active:
+        libraries.wake()
+        with _lock:
+            if mode not in carriers.active:
+                carriers.activate(mode)
+                if "torch" not in sys.modules:
+                    ImportWatcher("torch".__eq__, libraries.wake).install()
+    return mode
+
+
+def _arrive(value: int) -> tuple[GradMode, int]:
+    return activate(), value

@@ -1,0 +1,5 @@
+"""towline inside an ASGI application."""
+
+from towline.asgi.middleware import TowlineMiddleware
+
+__all__ = ["TowlineMiddleware"]

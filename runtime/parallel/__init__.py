@@ -1,0 +1,1 @@
+"""Tasks made of many calls: the parallel loops and streams."""

@@ -1,0 +1,73 @@
+"""The options that loops and streams share, checked and resolved."""
+
+from __future__ import annotations
+
+import sys
+from typing import TypedDict
+
+from towline import runtimes
+from towline.executors.core.cpus import usable_cpus
+from towline.executors.core.options import OnCancel, Options, optional_count, seconds
+from towline.executors.core.pool import Pool
+from towline.parallel.progress import ProgressOption
+
+
+class StreamOptions(TypedDict, total=False):
+    on: str | Pool
+    device: object
+    retries: int
+    timeout: float | None
+    priority: float
+    name: str | None
+    on_cancel: OnCancel
+    concurrency: int | None
+    item_timeout: float | None
+    return_exceptions: bool
+
+
+class LoopOptions(StreamOptions, total=False):
+    grain: int | None
+    chunked: bool
+    progress: ProgressOption
+
+
+class Plan:
+    """Where and how the parts of a loop or stream run."""
+
+    def __init__(self, given: StreamOptions, allowed: type, name: str) -> None:
+        known = allowed.__annotations__
+        for key in given.keys() - known.keys():
+            raise TypeError(
+                f"unknown option {key!r}; the options are {', '.join(known)}. "
+                "To give the function a keyword, use functools.partial"
+            )
+        frame = sys._getframe(2)
+        self.site = frame.f_code, frame.f_lasti
+        self.pool = runtimes.pool_for(given.get("on", "thread"))
+        concurrency = optional_count("concurrency", given.get("concurrency"))
+        self._concurrency = concurrency or (None if self.pool._sized else usable_cpus())
+        self.catch = bool(given.get("return_exceptions"))
+        self.item_timeout = seconds("item_timeout", given.get("item_timeout"))
+        name = given.get("name") or name
+        priority, on_cancel = given.get("priority", 0), given.get("on_cancel", "wait")
+        self.whole = Options(
+            timeout=given.get("timeout"), priority=priority, name=name, on_cancel=on_cancel
+        )
+        device = given.get("device")
+        if device is not None:
+            from towline.guards.cuda.devices import index_of
+
+            device = index_of(device)
+        self.part = Options(
+            device=device,
+            retries=given.get("retries", 0),
+            timeout=self.item_timeout,
+            from_start=self.item_timeout is not None,
+            priority=priority,
+            name=name,
+            on_cancel=on_cancel,
+        )
+
+    @property
+    def concurrency(self) -> int:
+        return self._concurrency or self.pool._size  # a cluster's size changes
