@@ -6,7 +6,7 @@ from typing import Any
 
 from towline import runtimes
 from towline.executors.core.pool import Pool
-from towline.guards.context.carriers import Carrier, stays_home
+from towline.guards.context.carriers import Carrier, never_exported
 from towline.guards.context.snapshot import snapshot
 
 _PROCESS_WIDE = (
@@ -21,7 +21,7 @@ def explain(on: str | Pool = "process") -> str:
     pool = runtimes.pool_for(on)
     state = context, captured = snapshot()
     if pool._in_process:
-        sources: list[Any] = [*(set(context) - stays_home), *(c for c, _ in captured)]
+        sources: list[Any] = [*(set(context) - never_exported), *(c for c, _ in captured)]
         travels = [s.name + (" (carrier)" if isinstance(s, Carrier) else "") for s in sources]
         return _section("Travels", travels) + "Nothing stays: a thread shares this process."
     from towline.executors.remote.request import exporter
@@ -35,7 +35,7 @@ def explain(on: str | Pool = "process") -> str:
         if v.entries
     ]
     stays = [f"{v.name}: {v.stays}" for v in verdicts if v.stays]
-    left_out = set(context) - set(sent[0]) - stays_home
+    left_out = set(context) - set(sent[0]) - never_exported
     stays += [f"{var.name}: it is not in the pool's `carry`" for var in left_out]
     (stays if pool._is_remote else travels).append("sys.path and the working directory")
     return _section("Travels", travels) + _section("Stays", stays) + _PROCESS_WIDE

@@ -69,7 +69,7 @@ class Runtime:
         if name == "thread":
             pool = ThreadPool()
         elif name == "process":
-            if back_channel.can_post():
+            if back_channel.current():
                 return self._pools.get("thread") or self._make("thread")
             from towline.executors.process.pool import ProcessPool
 
@@ -247,7 +247,7 @@ _stack_lock = threading.RLock()
 current = _default
 # While several are open, a launch inside one's block goes to that one. `quick` is then empty.
 _enclosing: ContextVar[tuple[Runtime, ...]] = ContextVar("towline.runtime", default=())
-carriers.stays_home.add(_enclosing)
+carriers.never_exported.add(_enclosing)
 quick = current._pools
 # True from the start if an exit handler is the first user: one registered then is never called.
 exiting = (

@@ -70,7 +70,7 @@ class Call(Task[T]):
         self._reports: list[Any] | None = None  # a list, if the launcher wants early results
         self._ticket: Any = None  # the pool's own record of this call
         if records.ceiling:
-            self._launch = records.here_and_now()
+            self._launch = records.current_place()
 
     def _launched(self) -> tuple[int, int, str, float] | None:
         """Where and when, if a record callback existed at the time."""

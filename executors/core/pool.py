@@ -32,7 +32,7 @@ from towline.executors.core.queue import CallQueue
 from towline.executors.core.task import DONE, QUEUED, Failure, Task
 from towline.executors.core.waiting import Signal
 from towline.executors.loops import event_loops
-from towline.guards.context.snapshot import Snapshot, again, snapshot
+from towline.guards.context.snapshot import Snapshot, fresh_copy, snapshot
 from towline.guards.errors import Overloaded, RuntimeClosed
 
 P = ParamSpec("P")
@@ -297,7 +297,7 @@ class Pool(Executor):
         def submitter(work: Callable[..., Any]) -> executor_map.Submit:
             shared = self._share(work)
             return lambda args: self._submit_future(
-                Call(self, shared, args, {}, again(state), options, site)
+                Call(self, shared, args, {}, fresh_copy(state), options, site)
             )
 
         rows = zip(*iterables, strict=False)

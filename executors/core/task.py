@@ -373,7 +373,7 @@ class Task(Generic[T]):
         )
 
     def _drive(self, value: Any, error: BaseException | None) -> Any:
-        driver = waiting.current_driver()
+        driver = waiting.running_task()
         if self._drivers is None:
             self._drivers = {}
         steps = self._drivers.pop(driver, None)

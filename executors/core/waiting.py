@@ -15,8 +15,8 @@ from typing import Any
 
 from towline.executors.core.current import here
 from towline.guards.tasklocal.running import asyncio_loop as asyncio_loop
-from towline.guards.tasklocal.running import current_driver as current_driver
 from towline.guards.tasklocal.running import in_trio as in_trio
+from towline.guards.tasklocal.running import running_task as running_task
 
 Wake = Callable[[], object]
 _modules = sys.modules

@@ -31,7 +31,7 @@ from towline.executors.dask import worker
 from towline.executors.dask.submission import SMALL, Remote, Shared, Ticket
 from towline.executors.remote import pickling, request
 from towline.guards.context import back_channel
-from towline.guards.context.snapshot import Snapshot, again
+from towline.guards.context.snapshot import Snapshot, fresh_copy
 from towline.guards.errors import WorkerCrashed, describe, log
 
 _LOOK = 0.25  # seconds between looks at the cluster, while there is work
@@ -220,7 +220,7 @@ class DaskPool(Pool):
     def _stop_workers(self) -> None:
         self._forget(self._id)
         while self._senders:
-            self._senders.popitem()[1].leave()
+            self._senders.popitem()[1].exited()
 
     # On the client's loop.
 
@@ -339,7 +339,7 @@ class DaskPool(Pool):
         if call._snapshot[0] is None:  # it has been given up for lost
             return
         sender = self._senders.setdefault(report.worker, _Worker(f"Dask worker {report.worker}"))
-        context = again(call._snapshot)[0]
+        context = fresh_copy(call._snapshot)[0]
         context.run(sender.run, report.errands, pickling.unpack)
         if report.wire is None:
             call._end(remote)

@@ -21,7 +21,7 @@ from towline.executors.process.channel import FAILED, PICKLED
 from towline.executors.remote import main_module, pickling, record_callbacks
 from towline.executors.remote.forwarding import config, warning_filters
 from towline.guards.context import back_channel, carriers
-from towline.guards.context.restore import Arrivals
+from towline.guards.context.restore import Restorer
 from towline.guards.errors import TaskCancelled, TowlineError, describe
 from towline.guards.profiler import records
 
@@ -58,9 +58,9 @@ _running: dict[str, _Job] = {}
 _started: dict[str, bool] = {}  # lately: true if it began, false if it must not
 _shared: dict[str, list[Any]] = {}  # [pickle, the function once it is loaded]
 _scripts: dict[str, dict[str, Any]] = {}
-_arrivals: list[Arrivals] = []
+_arrivals: list[Restorer] = []
 _kept: ContextVar[tuple[Any, ...]] = ContextVar("towline.kept")
-carriers.stays_home.add(_kept)
+carriers.never_exported.add(_kept)
 
 
 def _latest(table: dict[str, Any], key: str, value: Any, limit: int) -> Any:
@@ -105,7 +105,7 @@ def perform(order: bytes, *kept: tuple[Any, bytes]) -> tuple[tuple[Any, ...], by
     """Returns the report, and the result apart from it if that is to stay on the cluster."""
     from distributed import get_worker
 
-    began, tray = monotonic(), back_channel.Tray(pickling.dumps)
+    began, tray = monotonic(), back_channel.BackChannel(pickling.dumps)
     key, driver, process, keep, shared, *call = pickle.loads(order)
     if shared and shared[1]:
         share(*shared)
@@ -119,7 +119,7 @@ def perform(order: bytes, *kept: tuple[Any, bytes]) -> tuple[tuple[Any, ...], by
     def furnish(context: Context) -> Context:
         for var in [var for var in ambient if context.get(var) is None]:
             context.run(var.set, ambient[var])
-        context.run(back_channel.tray.set, tray)
+        back_channel.connect_task(context, tray)
         context.run(main_module.guest.set, space)
         return context
 
@@ -144,7 +144,8 @@ def perform(order: bytes, *kept: tuple[Any, bytes]) -> tuple[tuple[Any, ...], by
         with _lock:
             if _running.get(key) is job:
                 del _running[key]
-    errands = context.run(tray.close)
+    context.run(tray.collect, True)
+    errands = tray.take()
     stays = keep and kind == PICKLED
     report = kind, None if stays else wire, errands, get_worker().address, monotonic() - began
     return report, wire if stays else b""
@@ -160,9 +161,9 @@ def kept_value(index: int) -> Any:
 
 
 def _refuse(name: str, reason: str) -> None:
-    from towline.guards.context.export import warn_once
+    from towline.guards.context.export import warn_stays
 
-    back_channel.post(warn_once, name, reason)
+    back_channel.current().post(warn_stays, name, reason)
 
 
 def _call(
@@ -176,7 +177,7 @@ def _call(
 ) -> Any:
     with _lock:
         if not _arrivals:
-            _arrivals.append(Arrivals(pickling.unpack, _refuse))
+            _arrivals.append(Restorer(pickling.unpack, _refuse))
             _arrivals[0].install()
             if is_away:
                 config.install()
@@ -191,8 +192,6 @@ def _call(
         raise TowlineError(
             f"the function or an argument cannot be unpickled in the worker: {describe(error)}"
         ) from error
-    if hooks:
-        records.variable()
     context, captured = _arrivals[0].rebuild(entries)
     furnish(context)
     if is_away:

@@ -31,7 +31,7 @@ class Patron(Protocol):
 
 
 patron: ContextVar[Patron | None] = ContextVar("towline.patron", default=None)
-carriers.stays_home.add(patron)
+carriers.never_exported.add(patron)
 
 
 def current() -> Any:

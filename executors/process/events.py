@@ -21,7 +21,7 @@ from towline.executors.core.current import here
 from towline.executors.process.channel import TOLD, Message
 from towline.executors.remote import pickling
 from towline.guards.context.back_channel import Sender
-from towline.guards.context.snapshot import again
+from towline.guards.context.snapshot import fresh_copy
 from towline.guards.errors import log
 
 
@@ -37,7 +37,7 @@ class Courier(Sender):
         """Run `errands`, under the context of the call that they came with."""
         state = call._snapshot if call else (Context(), ())
         self._used = True
-        self._add(lambda: again(state)[0].run(self.run, errands, pickling.unpack))
+        self._add(lambda: fresh_copy(state)[0].run(self.run, errands, pickling.unpack))
 
     def after(self, action: Callable[[], object]) -> None:
         """Call `action`, which runs no users' code, once the errands so far have run."""
@@ -50,7 +50,7 @@ class Courier(Sender):
         """The worker has gone, and all that it wrote has been read."""
         self._write = None
         if self._used:
-            self._add(self.leave)
+            self._add(self.exited)
         self.after(then)
 
     def tell(self, fn: Callable[..., object], /, *args: Any) -> None:

@@ -107,8 +107,8 @@ class ProcessPool(Pool):
     def _enqueue(self, call: Call[Any]) -> None:
         try:
             supervisor = self._supervisor or self._supervise()
-            if back_channel.due:  # what workers are told must be ahead of this call
-                back_channel.catch_up()
+            if back_channel.before_launch:  # what workers are told must be ahead of this call
+                back_channel.run_before_launch()
                 supervisor.act(supervisor.run_requests, dispatch=False)
             call._ticket = Order(call, bool(self._queue))
         except BaseException as error:

@@ -26,8 +26,8 @@ from towline.executors.process.channel import FAILED, FLAGS, PICKLED, PLAIN, RUN
 from towline.executors.remote import main_module, pickling, record_callbacks
 from towline.executors.remote.forwarding import config, warning_filters
 from towline.guards.context import back_channel, carriers
-from towline.guards.context.restore import Arrivals
-from towline.guards.context.snapshot import Snapshot, again
+from towline.guards.context.restore import Restorer
+from towline.guards.context.snapshot import Snapshot, fresh_copy
 from towline.guards.errors import TowlineError, describe
 from towline.guards.profiler import records
 
@@ -65,7 +65,7 @@ class Job:
     def _report(self, value: Any) -> None:
         result, error = value
         report = words.REPORT, self._ticket, *self._worker.pack(result, error)
-        back_channel.collect()  # the item now counts as done, even if the worker dies on the next
+        self._worker.back.collect()  # the item now counts as done, even if the worker dies on the next
         self._worker.send(report)
 
 
@@ -88,8 +88,9 @@ class Worker:
         self._calls_left = sys.maxsize
         self._max_memory: int | None = None
         self._pid = os.getpid()
+        self.back = back_channel.BackChannel(pickling.dumps, self.flush)
         self._spare = [os.dup(page)]  # given up to import what it takes to report an error
-        self._arrivals = Arrivals(pickling.unpack, self._refuse)
+        self._arrivals = Restorer(pickling.unpack, self._refuse)
 
     # As a `Lender`: its subtasks have threads of their own, so there is nothing to lend.
 
@@ -171,7 +172,7 @@ class Worker:
         except BaseException as error:
             self.send((words.UNFIT, pickling.pack_error(error)))
             raise EOFError from None
-        back_channel.collect()
+        self.back.collect()
         self.send((words.READY,))
 
     # Running.
@@ -187,8 +188,8 @@ class Worker:
         here.job = None
         if os.getpid() != self._pid:  # the task forked, and the child has returned here too
             os._exit(0)
-        if back_channel.collectors:
-            back_channel.collect()
+        if self.back.collectors:
+            self.back.collect()
         try:
             sys.stdout.flush()
         except (AttributeError, OSError, ValueError):
@@ -220,8 +221,6 @@ class Worker:
             raise TowlineError(
                 f"the function or an argument cannot be {problem} in the worker: {describe(error)}"
             ) from error
-        if hooks:
-            records.variable()  # its module brings state of its own, which the snapshot must see
         context, captured = self._snapshot()
         if hooks:
             records.adopt(context, hooks)
@@ -263,12 +262,12 @@ class Worker:
         if not built or built[1] != len(sys.modules) or built[2] is not carriers.active:
             built = self._arrivals.rebuild(entries), len(sys.modules), carriers.active
             self._built = built if immutable else None
-        return again(built[0])
+        return fresh_copy(built[0])
 
     def _refuse(self, name: str, reason: str) -> None:
-        from towline.guards.context.export import warn_once
+        from towline.guards.context.export import warn_stays
 
-        back_channel.post(warn_once, name, reason, now=True)
+        self.back.post(warn_stays, name, reason, now=True)
 
     # Writing.
 
@@ -304,11 +303,11 @@ class Worker:
                 return
             self._mid_frame = True
             try:
-                if messages and not back_channel.posted:
+                if messages and not self.back.events:
                     self._channel.send([*messages])
                     messages = ()
-                while back_channel.posted:
-                    self._channel.send([(words.HOME, self._ticket, back_channel.take()), *messages])
+                while self.back.events:
+                    self._channel.send([(words.HOME, self._ticket, self.back.take()), *messages])
                     messages = ()
             finally:
                 self._mid_frame = False
@@ -320,7 +319,7 @@ class Worker:
             pass
 
     def retire(self) -> None:
-        back_channel.collect(retiring=True)
+        self.back.collect(last=True)
         self.flush()
 
 
@@ -351,7 +350,7 @@ def main() -> None:
     faulthandler.enable(page)
     pickling.in_worker = True
     worker = here.worker = Worker(socket, dock, tickets, page)
-    back_channel.connect(pickling.dumps, worker.flush)
+    back_channel.connect(worker.back)
     atexit.register(worker.retire)  # the first, so it runs last: after the subtasks have drained
     try:
         worker.serve()

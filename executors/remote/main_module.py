@@ -26,7 +26,7 @@ Table = dict[str, tuple[int | None, Any]]
 generation = 0  # rises when a global is overwritten, which outdates functions loaded before
 # A cluster's worker has its own `__main__`, and serves several drivers: each gets a stand-in.
 guest: ContextVar[dict[str, Any] | None] = ContextVar("towline.script", default=None)
-carriers.stays_home.add(guest)
+carriers.never_exported.add(guest)
 _digests: dict[str, int] = {}
 _pending: Table = {}
 _loading: list[str] = []

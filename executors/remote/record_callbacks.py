@@ -29,7 +29,7 @@ def brief(call: Call[Any]) -> Brief | None:
 
 def _wire(callback: records.Callback) -> bytes:
     if callback.wire is None:
-        from towline.guards.context.export import LIMIT, TOO_LARGE, warn_once
+        from towline.guards.context.export import LIMIT, TOO_LARGE, warn_stays
 
         hooks = callback.start, callback.end, callback.sample
         try:
@@ -40,7 +40,7 @@ def _wire(callback: records.Callback) -> bytes:
             name = getattr(hook, "__qualname__", type(hook).__qualname__)
             large = isinstance(error, OverflowError)
             reason = TOO_LARGE if large else f"it cannot be pickled ({describe(error)})"
-            warn_once(f"record callback {name}", reason)
+            warn_stays(f"record callback {name}", reason)
     return callback.wire
 
 

@@ -1,16 +1,13 @@
-"""Errands: calls that a worker asks its parent to make, which is how side effects come home.
+"""The back channel: how a task in another process has an effect in the application.
 
-In a worker, any thread may `post` an errand. It rides with the next reply, or goes at once. Code
-that would rather send a summary than each change registers a collector, which runs before each
-reply and once more when the worker retires.
+A worker posts *events*. An event is a pickled call, such as "handle this log record", that the
+application makes. It is sent with the task's reply, or at once. Code that would rather send a
+summary than each change adds a *collector*, which is called before each reply.
 
-The parent runs one worker's errands in order, on a thread that may run users' code, under the
-context of the task that they came with, and before that task completes for its waiters. So an
-errand must not wait for a task of the same pool.
+The application runs one worker's events in order, on a background thread, under the context of
+their task, and before that task completes. So an event must not wait for a task of the same pool.
 
-A kind of pool supplies the transport. In its worker it calls `connect`, then `collect` and `take`
-for each reply; or, if the worker is shared, it gives each task a `Tray`. In the parent it makes a
-`Sender` for each worker, and calls `run` and `leave`.
+Having a back channel is what makes code a worker's: `current()` is the one record of that.
 """
 
 from __future__ import annotations
@@ -19,157 +16,132 @@ import os
 import threading
 from collections import deque
 from collections.abc import Callable, Iterable
-from contextvars import ContextVar
+from contextvars import Context, ContextVar
 from typing import Any
 
 from towline.guards.context import carriers
 from towline.guards.errors import describe, log
 
-Collector = Callable[[bool], object]  # its argument: whether the worker is retiring
-
-# Both are changed in place, so a worker tests them directly and pays nothing while they are empty.
-posted: deque[bytes] = deque()
-collectors: dict[Collector, None] = {}
-_link: tuple[Callable[[object], bytes], Callable[[], object]] | None = None
+Collector = Callable[[bool], object]  # its argument: whether this is the channel's last reply
 
 
 # In a worker.
 
 
-def connect(dumps: Callable[[object], bytes], flush: Callable[[], object]) -> None:
-    """Make this process a worker. `flush` sends what `take` gives, without waiting for a reply."""
-    global _link
-    _link = dumps, flush
+class BackChannel:
+    """A worker process has one for its life. On a shared worker each task has its own."""
 
-
-def is_away() -> bool:
-    """Whether this process is a worker, with a parent to post to."""
-    return _link is not None
-
-
-class Tray:
-    """The errands of one task and its subtasks. They go home together, or not at all."""
-
-    def __init__(self, dumps: Callable[[object], bytes]) -> None:
-        global has_trays
-        has_trays = True
+    def __init__(
+        self, dumps: Callable[[object], bytes], flush: Callable[[], object] | None = None
+    ) -> None:
         self.dumps = dumps
-        self.errands: list[bytes] = []
-        self.belongings: dict[Any, Any] = {}  # each value has a `send_home`
+        # With no `flush`, the events go with the task's result or not at all.
+        self.per_task = flush is None
+        self.events: deque[bytes] = deque()
+        self.collectors: dict[Collector, None] = {}
+        self.storage: dict[Any, Any] = {}  # what other modules keep for as long as the channel
+        self._flush = flush
 
-    def close(self) -> list[bytes]:
-        for belonging in list(self.belongings.values()):
-            belonging.send_home()
-        return self.errands.copy()
+    def post(self, fn: Callable[..., object], /, *args: Any, now: bool = False) -> None:
+        """Have the application call `fn(*args)`. This raises if they cannot be pickled."""
+        self.events.append(self.dumps((fn, args)))
+        if now and self._flush:
+            self._flush()
+
+    def add_collector(self, collector: Collector) -> None:
+        """Have `collector(last)` called before each reply. Adding it again changes nothing."""
+        self.collectors[collector] = None
+
+    def collect(self, last: bool = False) -> None:
+        for collector in self.collectors.copy():
+            try:
+                collector(last)
+            except Exception:
+                log().exception("a worker could not collect what it has to send back")
+
+    def take(self) -> list[bytes]:
+        """The events posted so far. One thread at a time may take, and must send them in order."""
+        return [self.events.popleft() for _ in range(len(self.events))]
 
 
-tray: ContextVar[Tray | None] = ContextVar("towline.tray", default=None)
-carriers.stays_home.add(tray)
-due: dict[Callable[[], object], None] = {}  # in a parent: to call once, before the next launch
-has_trays = False  # saves other processes a look at the context
+_of_process: BackChannel | None = None
+_of_task: ContextVar[BackChannel | None] = ContextVar("towline.back_channel", default=None)
+carriers.never_exported.add(_of_task)
+any_per_task = False  # until it is true, hot paths need not look for a task's own channel
 
 
-def catch_up() -> None:
-    for action in due.copy():
-        due.pop(action, None)
+def current() -> BackChannel | None:
+    """The running code's back channel. `None` in the application."""
+    return _of_task.get() or _of_process
+
+
+def connect(channel: BackChannel | None) -> None:
+    """Make this whole process a worker."""
+    global _of_process
+    _of_process = channel
+
+
+def connect_task(context: Context, channel: BackChannel) -> None:
+    """Make the code that runs in `context`, and its subtasks, a worker's."""
+    global any_per_task
+    any_per_task = True
+    context.run(_of_task.set, channel)
+
+
+# A worker's forked child must not write to the worker's socket.
+os.register_at_fork(after_in_child=lambda: connect(None))
+
+
+# In the application.
+
+before_launch: dict[Callable[[], object], None] = {}  # each is called once, before the next launch
+
+
+def run_before_launch() -> None:
+    for action in before_launch.copy():
+        before_launch.pop(action, None)
         action()
 
 
-def can_post() -> bool:
-    return _link is not None or tray.get() is not None
-
-
-def dumps(value: object) -> bytes:
-    """Pickle a part of an errand apart, so that the rest can do without it."""
-    if own := tray.get():
-        return own.dumps(value)
-    if _link is None:
-        raise RuntimeError("only a worker can pickle for its parent")
-    return _link[0](value)
-
-
-def post(fn: Callable[..., object], /, *args: Any, now: bool = False) -> None:
-    """Have the parent call `fn(*args)`. They are pickled here, and this raises if that fails."""
-    if own := tray.get():
-        own.errands.append(own.dumps((fn, args)))
-        return
-    if _link is None:
-        raise RuntimeError("only a worker can post an errand")
-    pickled, flush = _link
-    posted.append(pickled((fn, args)))
-    if now:
-        flush()
-
-
-def add_collector(collector: Collector) -> None:
-    """Have `collector(retiring)` called before each reply. Adding it again changes nothing."""
-    collectors[collector] = None
-
-
-def collect(retiring: bool = False) -> None:
-    for collector in collectors.copy():
-        try:
-            collector(retiring)
-        except Exception:
-            log().exception("a worker could not gather what it has to send home")
-
-
-def take() -> list[bytes]:
-    """The errands posted so far. One thread at a time may take, and must send them in order."""
-    return [posted.popleft() for _ in range(len(posted))]
-
-
-def _disconnect() -> None:
-    """A worker's forked child must not write to the worker's channel."""
-    global _link
-    _link = None
-    posted.clear()
-    collectors.clear()
-
-
-os.register_at_fork(after_in_child=_disconnect)
-
-
-# In the parent.
-
-
 class Sender:
-    """A worker, as its errands see it."""
+    """A worker, as the events that it sent see it."""
 
     def __init__(self, name: str) -> None:
         self.name = name
-        self._farewells: dict[Callable[[Sender], object], None] = {}
+        self._on_exit: dict[Callable[[Sender], object], None] = {}
 
-    def on_leave(self, farewell: Callable[[Sender], object]) -> None:
-        """Have `farewell(sender)` called once, after the last errand, however the worker ends."""
-        self._farewells[farewell] = None
+    def on_exit(self, action: Callable[[Sender], object]) -> None:
+        """Have `action(sender)` called once, after the last event, however the worker ends."""
+        self._on_exit[action] = None
 
     def tell(self, fn: Callable[..., object], /, *args: Any) -> None:
-        """Have the worker call an importable `fn` between tasks, if it lives. Never blocks."""
-        raise NotImplementedError
+        """Have the worker call an importable `fn` between tasks, if it lives. Never blocks.
 
-    def run(self, errands: Iterable[bytes], loads: Callable[[bytes], Any]) -> None:
-        """Run errands in the current context. One that fails is logged, and stops no other."""
+        A shared worker keeps nothing between tasks, so it is told nothing.
+        """
+
+    def run(self, events: Iterable[bytes], loads: Callable[[bytes], Any]) -> None:
+        """Run events in the current context. One that fails is logged, and stops no other."""
         outer, _running.sender = _running.sender, self
-        for errand in errands:
+        for event in events:
             try:
-                fn, args = loads(errand)
+                fn, args = loads(event)
                 fn(*args)
             except BaseException as error:
-                self._complain(error)
+                self._log(error)
         _running.sender = outer
 
-    def leave(self) -> None:
+    def exited(self) -> None:
         """The worker has retired or died."""
-        farewells, self._farewells = self._farewells, {}
-        for farewell in farewells:
+        actions, self._on_exit = self._on_exit, {}
+        for action in actions:
             try:
-                farewell(self)
+                action(self)
             except BaseException as error:
-                self._complain(error)
+                self._log(error)
 
-    def _complain(self, error: BaseException) -> None:
-        text = "something that %s sent home could not be taken in: %s"
+    def _log(self, error: BaseException) -> None:
+        text = "something that %s sent back could not be handled: %s"
         log().error(text, self.name, describe(error), exc_info=error)
 
 
@@ -181,5 +153,5 @@ _running = _Running()
 
 
 def sender() -> Sender | None:
-    """The worker whose errand this thread is running."""
+    """The worker whose event this thread is running."""
     return _running.sender

@@ -88,7 +88,7 @@ Captured = tuple[tuple[Carrier, Any], ...]
 active: tuple[Carrier, ...] = ()
 # Variables whose value a task must not share with its caller, each with what the task gets.
 rewritten: tuple[tuple[ContextVar[Any], Callable[[Any], Any]], ...] = ()
-stays_home: set[ContextVar[Any]] = set()  # our own variables that mean nothing elsewhere
+never_exported: set[ContextVar[Any]] = set()  # our own variables that mean nothing elsewhere
 _lock = threading.RLock()
 
 

@@ -58,7 +58,7 @@ def is_immutable(value: object) -> bool:
     return type(value) in ATOMS
 
 
-def warn_once(name: str, reason: str) -> None:
+def warn_stays(name: str, reason: str) -> None:
     if name not in _warned and len(_warned) < 1024:
         _warned.add(name)
         log().warning(
@@ -103,7 +103,7 @@ class Exporter:
         for value, verdict in self.judge(state):
             entries += verdict.entries
             if verdict.stays and not verdict.expected:
-                warn_once(verdict.name, verdict.stays)
+                warn_stays(verdict.name, verdict.stays)
             if not is_immutable(value):
                 reusable = False
                 immutable = immutable and not verdict.entries
@@ -115,7 +115,7 @@ class Exporter:
         context, captured = state
         sources: tuple[tuple[Any, Any], ...] = (*context.items(), *captured)
         for source, value in sources:
-            if source in carriers.stays_home:
+            if source in carriers.never_exported:
                 continue
             known = self._verdicts.get(source)
             if known and known[0]() is value and value is not None:

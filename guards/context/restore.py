@@ -29,7 +29,7 @@ class _Waiting(threading.local):
     undos: list[Undo] | None = None
 
 
-class Arrivals(Carrier):
+class Restorer(Carrier):
     """Rebuilds snapshots. It is also the carrier of the waiting entries, for nested launches."""
 
     name = "towline.waiting_state"
@@ -100,7 +100,7 @@ class Arrivals(Carrier):
         return any(entry[1] == module for entry in self._waiting.entries)
 
 
-_installed: Arrivals
+_installed: Restorer
 
 
 def set_variable(var: ContextVar[Any], value: object) -> None:

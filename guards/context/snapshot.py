@@ -11,7 +11,7 @@ from typing import Any, NoReturn, ParamSpec, Self, TypeVar, cast
 
 from towline.guards.context import carriers, libraries
 from towline.guards.context.carriers import Captured, Carrier, Settable, Undo, apply_all, undo_all
-from towline.guards.tasklocal.running import current_driver
+from towline.guards.tasklocal.running import running_task
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -59,7 +59,7 @@ def snapshot() -> Snapshot:
     return detach(context) if carriers.rewritten else context, captured
 
 
-def again(state: Snapshot) -> Snapshot:
+def fresh_copy(state: Snapshot) -> Snapshot:
     """A copy to run under, which leaves `state` as it is."""
     return detach(state[0].copy()), state[1]
 
@@ -74,7 +74,7 @@ def call_with(captured: Captured, fn: Callable[..., T], /, *args: Any, **kwargs:
 
 
 def run_under(state: Snapshot, fn: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
-    context, captured = again(state)
+    context, captured = fresh_copy(state)
     return context.run(call_with, captured, fn, *args, **kwargs)
 
 
@@ -94,7 +94,7 @@ class ThreadLocalState:
 
     def run(self, fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
         """Call `fn` under this state: on any thread, many at once, any number of times."""
-        state = context, captured = again(self._snapshot)
+        state = context, captured = fresh_copy(self._snapshot)
         result: Any = context.run(call_with, captured, fn, *args, **kwargs)
         if type(result) is CoroutineType:
             result = self._awaiting(result)
@@ -148,7 +148,7 @@ class ThreadLocalStateGuard(Guard):
     def __enter__(self) -> Self:
         from towline.guards.tasklocal import stepping, variables
 
-        context, captured = again(self._state._snapshot)
+        context, captured = fresh_copy(self._state._snapshot)
         hold = stepping.Hold(c for c, _ in captured if isinstance(c, Settable))
         try:
             undos = apply_all(captured)
@@ -160,12 +160,12 @@ class ThreadLocalStateGuard(Guard):
         undos += [
             set_var(var, value) for var, value in context.items() if var is not variables.held
         ]
-        self._entered.append((current_driver(), [hold.release, *undos]))
+        self._entered.append((running_task(), [hold.release, *undos]))
         return self
 
     def __exit__(self, *exc_info: object) -> None:
         # Several tasks may be inside at once. A dropped coroutine is closed by none of them.
-        task = current_driver()
+        task = running_task()
         mine = [i for i, (owner, _) in enumerate(self._entered) if owner is task]
         undo_all(self._entered.pop(mine[-1] if mine else -1)[1])
 

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 from towline.guards.context.carriers import Settable, undo_all
 from towline.guards.cuda import devices
 from towline.guards.tasklocal.guard import Scope
-from towline.guards.tasklocal.running import current_driver
+from towline.guards.tasklocal.running import running_task
 
 if TYPE_CHECKING:
     from towline.guards.tasklocal.stepping import Hold
@@ -41,13 +41,13 @@ class _Switchable(_DeviceScope):
         self._wanted = device
 
     def _act(self) -> None:
-        self._owner = current_driver()
+        self._owner = running_task()
         self._original = self._current = None
         if self._wanted is not None or not isinstance(self, OptionalCUDAGuard):
             self._engage(devices.index_of(self._wanted))
 
     def _check_inside(self) -> None:
-        if self._undos is None or self._owner is not current_driver():
+        if self._undos is None or self._owner is not running_task():
             raise RuntimeError(
                 f"a {type(self).__name__} can be changed only inside its `with` block, "
                 "by the task that entered it"

@@ -16,7 +16,6 @@ from towline.guards.profiler.traces import Event
 
 # By key. A task that outlives its block stops gathering once nobody could read the result.
 _profiles: dict[str, weakref.ref[profile]] = {}
-_unsent: deque[tuple[str, tuple[Any, ...]]] = deque()  # in a worker
 
 
 class profile(Guard):
@@ -69,13 +68,12 @@ def _keep(events: list[tuple[str, tuple[Any, ...]]]) -> None:
         reference = _profiles.get(key)
         if found := reference and reference():
             found._events.append(fields)
-        elif back_channel.tray.get():
-            back_channel.post(_keep, [(key, fields)])
-        elif back_channel.is_away():
-            _unsent.append((key, fields))
-            back_channel.add_collector(_send)
+        elif channel := back_channel.current():
+            channel.storage.setdefault(_send, deque()).append((key, fields))
+            channel.add_collector(_send)
 
 
-def _send(retiring: bool) -> None:
-    if _unsent:
-        back_channel.post(_keep, [_unsent.popleft() for _ in range(len(_unsent))])
+def _send(last: bool) -> None:
+    channel = back_channel.current()
+    if channel and (unsent := channel.storage[_send]):
+        channel.post(_keep, [unsent.popleft() for _ in range(len(unsent))])

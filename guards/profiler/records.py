@@ -22,11 +22,12 @@ import os
 import threading
 import weakref
 from collections.abc import Callable, Iterable
-from contextvars import Context, ContextVar
+from contextvars import Context
 from time import monotonic
 from typing import Any, NamedTuple, Self, TypeVar, cast
 
 from towline.guards.errors import log
+from towline.guards.tasklocal.variables import recording
 
 F = TypeVar("F", bound=Callable[..., Any])
 Hook = Callable[["Record"], object]
@@ -34,7 +35,6 @@ Hook = Callable[["Record"], object]
 ceiling = 0.0
 _rates: dict[object, float] = {}
 _global: tuple[Callback, ...] = ()
-_variable: ContextVar[Any] | None = None  # `local.recording`, once there has been a local callback
 _lock = threading.RLock()
 _dice = _random.Random()  # our own, so that sampling does not disturb a seeded program
 _draw = _dice.random
@@ -53,7 +53,7 @@ class Place(NamedTuple):
     time: float
 
 
-def here_and_now() -> tuple[int, int, str, float]:
+def current_place() -> tuple[int, int, str, float]:
     """The fields of a `Place`, as built-in values."""
     return os.getpid(), threading.get_native_id(), threading.current_thread().name, monotonic()
 
@@ -107,26 +107,16 @@ class _Level(tuple[Callback, ...]):
         return tuple, ()
 
 
-def variable() -> ContextVar[Any]:
-    """The variable of the local callbacks, which is slow to import."""
-    global _variable
-    if _variable is None:
-        from towline.guards.tasklocal import variables
-
-        _variable = variables.recording
-    return _variable
-
-
 def callbacks_in(context: Context) -> tuple[Callback, ...]:
     """Those that a task launched with `context` is heard by."""
-    return (*_global, *((_variable and context.get(_variable)) or ()))
+    return (*_global, *(context.get(recording) or ()))
 
 
 def adopt(context: Context, hooks: Iterable[tuple[Hook | None, Hook | None, float]]) -> None:
     """Give a task in a worker process its caller's callbacks."""
     # A module that adds a callback when it is imported has done so here as well.
     own = [(callback.start, callback.end, callback.sample) for callback in _global]
-    context.run(variable().set, _Level(Callback(*each) for each in hooks if each not in own))
+    context.run(recording.set, _Level(Callback(*each) for each in hooks if each not in own))
 
 
 class _Calling(threading.local):
@@ -141,7 +131,7 @@ def begin(name: str, kind: str, launch: tuple[int, int, str, float] | None = Non
     top = ceiling
     if top < 1 and _draw() >= top:
         return None
-    callbacks = (*_global, *((_variable and _variable.get(None)) or ()))
+    callbacks = (*_global, *(recording.get() or ()))
     chosen = [c for c in callbacks if c.sample >= top or _draw() * top < c.sample]
     if not chosen or _calling.hook:
         return None
@@ -232,8 +222,8 @@ class CallbackHandle:
         global _global
         callback = self._callback()
         if self._local:
-            rest = _Level(c for c in variable().get(None) or () if c is not callback)
-            variable().set(rest or None)
+            rest = _Level(c for c in recording.get(None) or () if c is not callback)
+            recording.set(rest or None)
         else:
             with _lock:
                 _global = tuple(c for c in _global if c is not callback)
@@ -266,7 +256,7 @@ def add_callback(
         raise ValueError(f"sample must be from 0 to 1, not {sample!r}")
     callback = Callback(start, end, float(sample))
     if local:
-        variable().set(_Level((*(variable().get(None) or ()), callback)))
+        recording.set(_Level((*(recording.get(None) or ()), callback)))
     else:
         with _lock:
             _global = (*_global, callback)

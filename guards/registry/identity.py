@@ -51,11 +51,11 @@ class Identity:
         self._where: Whereabouts | None = None
         self._looked = self._published = self._warned = False
         if _pairs:  # it may be about to take another's place in a module
-            back_channel.due[_find_replaced] = None
-        if back_channel.is_away():
+            back_channel.before_launch[_find_replaced] = None
+        if (channel := back_channel.current()) and not channel.per_task:
             with _lock:
                 _of_ledger[ledger] = weakref.ref(self)
-            back_channel.add_collector(_collect)
+            channel.add_collector(_collect)
 
     def reduce(self, make: Callable[..., Any], *recipe: Any) -> tuple[Any, ...]:
         """How to pickle the registry. `make(*recipe)` makes a twin."""
@@ -85,7 +85,7 @@ class Identity:
                 )
         if self.home:
             try:
-                post = partial(back_channel.post, _receive, self.home, self.token)
+                post = partial(_post, _receive, self.home, self.token)
                 sync.remit(self.ledger, retiring, post)
             except Exception as error:
                 # A value that another thread was changing goes with the next reply.
@@ -98,10 +98,15 @@ class Identity:
     def _warn(self, reason: str, remedy: str) -> None:
         if not self._warned:
             self._warned = True
-            back_channel.post(_warn_once, self.ledger.label, reason, remedy)
+            _post(_warn_once, self.ledger.label, reason, remedy)
 
 
 # In a worker.
+
+
+def _post(fn: Callable[..., object], *args: Any) -> None:
+    if channel := back_channel.current():
+        channel.post(fn, *args)
 
 
 def _imported(where: Whereabouts) -> Any:
@@ -119,22 +124,23 @@ def _twin(token: str, make: Callable[..., Any], recipe: tuple[Any, ...]) -> Any:
         return registry
     registry = make(*recipe)
     identity: Identity = registry._identity
-    if not back_channel.can_post() and identity.ledger.folds:
+    if not back_channel.current() and identity.ledger.folds:
         raise TowlineError(
             f"{identity.ledger.label} belongs to another process, which could not learn what is "
             "added here. Only towline's workers can be given a registry; otherwise pass its total()"
         )
     identity.token = identity.home = token
     identity._born = Birth((), None)
+    channel = back_channel.current()
     if (
-        back_channel.tray.get() and identity.ledger.folds
+        channel and channel.per_task and identity.ledger.folds
     ):  # its values go with each task: nothing lasts
         identity.publish()
         return registry
     if (first := _twins.setdefault(token, registry)) is registry:
         identity.publish()
-        if back_channel.is_away():
-            back_channel.post(_enrol, token)
+        if channel and not channel.per_task:
+            _post(_enrol, token)
     return first
 
 
@@ -145,16 +151,16 @@ class StandIn:
         factory, name, fold = registry._recipe
         self._original, self.registry = registry, type(registry)(factory, name=name, fold=fold)
         self.registry._is_stand_in = True
+        if channel := back_channel.current():
+            channel.add_collector(lambda _: self.send_home())
 
     def send_home(self) -> None:
         try:
-            back_channel.post(
-                _credit, self._original, [slot.value for slot in self.registry._copies()]
-            )
+            _post(_credit, self._original, [slot.value for slot in self.registry._copies()])
         except Exception as error:
             reason = f"a value cannot be pickled ({describe(error)})"
             remedy = "If it is meant to stay there, make the registry with fold=False"
-            back_channel.post(_warn_once, self._original._ledger.label, reason, remedy)
+            _post(_warn_once, self._original._ledger.label, reason, remedy)
 
 
 def _release(token: str) -> None:
@@ -211,7 +217,7 @@ def _enrol(name: Name) -> Identity | None:
     if identity:
         identity.publish()
         _guests.setdefault(sender, set()).add(identity.token)
-        sender.on_leave(_farewell)
+        sender.on_exit(_farewell)
     return identity
 
 

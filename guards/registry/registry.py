@@ -49,10 +49,10 @@ class ThreadDataRegistry(Generic[T]):
     _is_stand_in = False
 
     def _of_this_task(self) -> ThreadDataRegistry[T] | None:
-        tray = back_channel.tray.get()
-        if tray is None or self._is_stand_in or not self._ledger.folds:
+        tray = back_channel.current()
+        if tray is None or not tray.per_task or self._is_stand_in or not self._ledger.folds:
             return None
-        stand_in = tray.belongings.get(self) or tray.belongings.setdefault(self, StandIn(self))
+        stand_in = tray.storage.get(self) or tray.storage.setdefault(self, StandIn(self))
         return stand_in.registry  # type: ignore[no-any-return]
 
     @property
@@ -61,7 +61,7 @@ class ThreadDataRegistry(Generic[T]):
 
     def get(self) -> T:
         """This thread's own value, with what it has inherited from threads that have ended."""
-        if back_channel.has_trays and (own := self._of_this_task()):
+        if back_channel.any_per_task and (own := self._of_this_task()):
             return own.get()
         try:
             slot = self._local.slot
@@ -78,7 +78,7 @@ class ThreadDataRegistry(Generic[T]):
 
     def add(self, x: Any) -> None:
         """Fold `x` into this thread's value. Readers see all of it or none."""
-        if back_channel.has_trays and (own := self._of_this_task()):
+        if back_channel.any_per_task and (own := self._of_this_task()):
             return own.add(x)
         try:
             slot = self._local.slot
@@ -99,7 +99,7 @@ class ThreadDataRegistry(Generic[T]):
 
     def set(self, x: T) -> None:
         """Replace this thread's value. What it has yet to inherit is kept."""
-        if back_channel.has_trays and (own := self._of_this_task()):
+        if back_channel.any_per_task and (own := self._of_this_task()):
             return own.set(x)
         slot = getattr(self._local, "slot", None) or self._ledger.join(self._local, x)
         with slot.lock:

@@ -36,6 +36,11 @@ changed: dict[Ledger, None] = {}
 _everywhere: weakref.WeakSet[Ledger] = weakref.WeakSet()
 
 
+def _in_worker() -> bool:
+    channel = back_channel.current()
+    return channel is not None and not channel.per_task
+
+
 class Slot:
     """One value. A worker clears `quick` and `exposed` when it has sent the value home."""
 
@@ -141,7 +146,7 @@ class Ledger:
         if added is not None:
             slot.added = plus(added, slot.value[size:] if type(added) is list else x)
         elif self.fold is plus:
-            slot.bare = type(slot.value) in folding.NUMBERS and not back_channel.is_away()
+            slot.bare = type(slot.value) in folding.NUMBERS and not _in_worker()
             slot.quick = not (slot.bare or folding.counts_like_counter(slot.value))
 
     def expose(self, slot: Slot) -> None:
@@ -168,7 +173,7 @@ class Ledger:
         self.touch()
 
     def touch(self) -> None:
-        if self.folds and back_channel.is_away():
+        if self.folds and _in_worker():
             changed[self] = None
 
     def was_used(self) -> bool:

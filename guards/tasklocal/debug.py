@@ -2,28 +2,24 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Mapping
 from contextvars import Context
 from types import MappingProxyType
 from typing import Any
 
 from towline.guards.errors import note
+from towline.guards.tasklocal import variables
 
 _LABEL = "Debug info: "
 
 
 def debug_info() -> Mapping[str, Any]:
     """What the enclosing `DebugInfoGuard`s hold, as an immutable mapping."""
-    from towline.guards.tasklocal import variables
-
     return MappingProxyType(dict(variables.debug_info.get() or ()))
 
 
 def info_in(context: Context | None) -> dict[str, Any]:
-    local = sys.modules.get("towline.guards.tasklocal.variables")
-    var = getattr(local, "debug_info", None)
-    return dict(context.get(var) or ()) if context is not None and var is not None else {}
+    return dict(context.get(variables.debug_info) or ()) if context is not None else {}
 
 
 def add_note(error: BaseException, info: Mapping[str, Any]) -> None:

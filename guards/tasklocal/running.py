@@ -23,7 +23,7 @@ def in_trio() -> bool:
         return False
 
 
-def current_driver() -> object:
+def running_task() -> object:
     """The asyncio or trio task that is running."""
     if loop := asyncio_loop():
         return _modules["asyncio"].current_task(loop)

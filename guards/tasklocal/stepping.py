@@ -20,7 +20,7 @@ from towline.guards.context.carriers import Carrier, Settable
 from towline.guards.context.snapshot import active_carriers
 from towline.guards.errors import TowlineError, log
 from towline.guards.tasklocal import suspension
-from towline.guards.tasklocal.running import asyncio_loop, current_driver
+from towline.guards.tasklocal.running import asyncio_loop, running_task
 from towline.guards.tasklocal.variables import held
 
 T = TypeVar("T")
@@ -254,7 +254,7 @@ def _open_midway(task: object) -> Step:
 
 def _running_step() -> tuple[bool, Step | None]:
     """Whether an event loop is running, and the step of its task, which is opened if need be."""
-    loop, task = asyncio_loop(), current_driver()
+    loop, task = asyncio_loop(), running_task()
     if loop and not getattr(loop, "_towline_hooked", False):
         _hook_asyncio(loop)
     if task is None:
@@ -279,7 +279,7 @@ class Hold:
 
     def __init__(self, carriers: Iterable[Settable]) -> None:
         self.originals = {carrier: carrier.capture() for carrier in carriers}
-        self.task = current_driver()
+        self.task = running_task()
         self._token: Token[Any] | None = None
         looping, step = _running_step()
         if not looping:
@@ -311,7 +311,7 @@ class Hold:
             held.reset(token)
         except ValueError:  # a dropped coroutine is being closed by some other task or thread
             return False
-        task = current_driver()
+        task = running_task()
         step = _step_of(task) if task else None
         if EVERYTHING in self.originals and EVERYTHING not in self._before:
             for late in (step.base if step else values).keys() - self._before.keys():
@@ -332,7 +332,7 @@ class Hold:
 @coroutine
 def stepped(coro: Coroutine[Any, Any, T]) -> Generator[Any, Any, T]:
     """Await `coro`, which is going to enter a guard. Seeing it suspend from here saves a watch."""
-    loop, task = asyncio_loop(), current_driver()
+    loop, task = asyncio_loop(), running_task()
     if loop is None or _step_of(task):
         return (yield from coro)  # type: ignore[no-any-return]
     step = _open_midway(task)

@@ -19,7 +19,7 @@ from towline.executors.core.invoke import deliverable
 from towline.executors.core.options import Options
 from towline.executors.core.pool import Pool
 from towline.executors.core.task import QUEUED, RUNNING, Failure, Site, Task, in_user_thread
-from towline.guards.context.snapshot import again, snapshot
+from towline.guards.context.snapshot import fresh_copy, snapshot
 from towline.guards.errors import TaskCancelled, describe, note
 from towline.parallel.progress import Progress
 
@@ -108,7 +108,9 @@ class Group(Task[T]):
         reports: bool = False,
         ticket: object = None,
     ) -> Call[Any]:
-        call: Call[Any] = Call(pool, fn, args, kwargs, again(self._snapshot), options, self._site)
+        call: Call[Any] = Call(
+            pool, fn, args, kwargs, fresh_copy(self._snapshot), options, self._site
+        )
         call._flag, call._home = [0], self._home
         if reports:
             call._reports = []

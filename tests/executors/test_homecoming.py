@@ -35,7 +35,7 @@ def hold(gate):
 
 def post_all(values):
     for value in values:
-        back_channel.post(hear, value, now=value % 7 == 0)
+        back_channel.current().post(hear, value, now=value % 7 == 0)
 
 
 def test_errands_run_in_order_and_before_their_task_is_done(make_processes):
@@ -49,7 +49,7 @@ def test_errands_run_in_order_and_before_their_task_is_done(make_processes):
 
 def test_an_errand_runs_under_its_tasks_context_on_a_helper_thread(processes):
     token = request.set("r1")
-    task = launch.options(on=processes)(back_channel.post, hear_context)
+    task = launch.options(on=processes)(lambda: back_channel.current().post(hear_context))
     request.reset(token)
     task.result()
     assert HEARD == [("r1", "towline-errands")]
@@ -60,7 +60,7 @@ def test_a_slow_errand_holds_back_its_task_however_that_ends(ending, make_proces
     submit = launch.options(on=make_processes())
 
     def work():
-        back_channel.post(hold, gate, now=True)
+        back_channel.current().post(hold, gate, now=True)
         return ending()
 
     task = submit(work)
@@ -81,10 +81,10 @@ def test_an_urgent_errand_arrives_while_its_task_runs(processes, gate):
 
 def test_an_errand_that_fails_is_logged_and_stops_nothing(processes, caplog):
     def work():
-        back_channel.post(divmod, 1, 0)
+        back_channel.current().post(divmod, 1, 0)
         with pytest.raises(TypeError):
-            back_channel.post(hear, threading.Lock())
-        back_channel.post(hear, "next")
+            back_channel.current().post(hear, threading.Lock())
+        back_channel.current().post(hear, "next")
         return 5
 
     assert launch.options(on=processes)(work).result() == 5
@@ -101,12 +101,14 @@ def test_a_done_callback_can_wait_for_the_same_worker(make_processes, gate):
 
 
 def enlist():
-    back_channel.sender().on_leave(lambda sender: hear("left"))
+    back_channel.sender().on_exit(lambda sender: hear("left"))
 
 
 def start_collecting():
-    back_channel.post(enlist)
-    back_channel.add_collector(lambda retiring: back_channel.post(hear, retiring))
+    back_channel.current().post(enlist)
+    back_channel.current().add_collector(
+        lambda retiring: back_channel.current().post(hear, retiring)
+    )
 
 
 @pytest.mark.parametrize("max_tasks", [None, 2])
@@ -127,11 +129,10 @@ def test_the_parent_learns_of_a_death(make_processes):
 
 def fork_and_ask():
     if (child := os.fork()) == 0:
-        os._exit(back_channel.is_away())
-    return back_channel.is_away(), os.waitpid(child, 0)[1]
+        os._exit(bool(back_channel.current()))
+    return bool(back_channel.current()), os.waitpid(child, 0)[1]
 
 
 def test_only_a_worker_can_post(processes):
     assert launch.options(on=processes)(fork_and_ask).result() == (True, 0)
-    with pytest.raises(RuntimeError, match="only a worker"):
-        back_channel.post(hear, 1)
+    assert back_channel.current() is None

@@ -23,7 +23,7 @@ _every_handler: list[Any] = logging._handlerList  # type: ignore[attr-defined]
 # From 3.14, `catch_warnings` may keep its filters in a context variable.
 _scoped: Any = getattr(warnings, "_warnings_context", None)
 if _scoped is not None:
-    carriers.stays_home.add(_scoped)
+    carriers.never_exported.add(_scoped)
 
 _editions = itertools.count()
 _filters: tuple[object, list[Any], Any] = None, [], None
@@ -104,7 +104,7 @@ def _sampler(provider: Any) -> bytes | None:
     try:
         return bytes(cloudpickle.dumps(provider.sampler))
     except Exception as error:
-        from towline.guards.context.export import warn_once
+        from towline.guards.context.export import warn_stays
 
-        warn_once("OpenTelemetry's sampler", f"it cannot be pickled ({error!r})")
+        warn_stays("OpenTelemetry's sampler", f"it cannot be pickled ({error!r})")
         return b""

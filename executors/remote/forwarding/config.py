@@ -34,7 +34,7 @@ class Terms:
 # In a worker.
 
 _adopted: ContextVar[Terms | None] = ContextVar("towline.relay", default=None)
-carriers.stays_home.add(_adopted)
+carriers.never_exported.add(_adopted)
 _assumed: Terms | None = None
 
 
@@ -63,7 +63,7 @@ def adopt(context: Context, terms: Terms) -> None:
 
 def current() -> Terms | None:
     """`None` for code that is not ours to relay, such as a task's forked child."""
-    return (_adopted.get() or _assumed) if back_channel.can_post() else None
+    return (_adopted.get() or _assumed) if back_channel.current() else None
 
 
 def is_atom(value: object) -> bool:
@@ -77,7 +77,7 @@ def wrap(value: object) -> tuple[bytes | None, str]:
     except Exception:
         text = object.__repr__(value)
     try:
-        return back_channel.dumps(value), text
+        return back_channel.current().dumps(value), text
     except Exception:
         return None, text
 

@@ -72,7 +72,7 @@ def _relay(logger: logging.Logger, record: logging.LogRecord) -> None:
     heard = not terms.handlers.keys().isdisjoint(_names(logger.name))
     if heard or not logger.hasHandlers():
         # At once, so that the record outlives a worker that is killed before its task ends.
-        back_channel.post(_handle, logger.name, *_pack(record), now=True)
+        back_channel.current().post(_handle, logger.name, *_pack(record), now=True)
     for each in _lineage(logger):
         for handler in each.handlers:
             if record.levelno >= handler.level and not (heard and _repeats(handler, each, terms)):

@@ -68,20 +68,20 @@ def _recorder(sampler_wire: bytes) -> trace.TracerProvider:
     try:
         sampler = pickle.loads(sampler_wire) if sampler_wire else None
     except Exception as error:
-        from towline.guards.context.export import warn_once
+        from towline.guards.context.export import warn_stays
 
         reason = f"it cannot be unpickled in the worker ({describe(error)})"
-        back_channel.post(warn_once, "OpenTelemetry's sampler", reason)
+        back_channel.current().post(warn_stays, "OpenTelemetry's sampler", reason)
     provider = TracerProvider(sampler, Resource.get_empty(), shutdown_on_exit=False)
     provider.add_span_processor(Homeward())
     return provider
 
 
 def _post(span: Any) -> None:
-    if not back_channel.can_post():
+    if not back_channel.current():
         return
     scope = span.instrumentation_scope
-    back_channel.post(
+    back_channel.current().post(
         _replay,
         (scope.name, scope.version, scope.schema_url, dict(scope.attributes or {}) or None),
         {"name": span.name, "context": span.context, "parent": span.parent, "kind": span.kind},

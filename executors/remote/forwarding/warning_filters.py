@@ -98,7 +98,9 @@ def _relay(
     place = {"once": (), "module": (filename,), "default": (filename, lineno)}.get(action)
     key = None if place is None else (terms.filters[0], text, category.__qualname__, *place)
     base = next((base for base in category.__mro__ if base.__module__ == "builtins"), Warning)
-    back_channel.post(_show, config.wrap(message), base, text, filename, lineno, key, now=True)
+    back_channel.current().post(
+        _show, config.wrap(message), base, text, filename, lineno, key, now=True
+    )
 
 
 def _action(text: str, category: type[Warning], filename: str, lineno: int) -> str:

@@ -1,0 +1,44 @@
+"""Locks that survive a `fork`. Every lasting lock in towline is made here, and a test checks it.
+
+A child has only the thread that forked, so a lock that another thread held would stay held for
+ever. The locks are re-entrant, because a signal handler or a finalizer may run while one is held.
+"""
+
+from __future__ import annotations
+
+import os
+import threading
+import weakref
+from typing import Any
+
+_locks: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+
+
+def new_lock() -> threading.RLock:
+    """A lock that a forked child finds free, even if what it guards was being changed."""
+    lock = threading.RLock()
+    _locks[id(lock)] = lock
+    return lock
+
+
+def new_fork_blocking_lock() -> threading.RLock:
+    """A module's lock for which `fork` waits, so that a child finds what it guards whole."""
+    lock: Any = threading.RLock()
+    os.register_at_fork(
+        before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release
+    )
+    return lock  # type: ignore[no-any-return]
+
+
+def is_held_here(lock: Any) -> bool:
+    """Whether the current thread holds `lock`."""
+    return bool(lock._is_owned())
+
+
+def _free_in_child() -> None:
+    for reference in _locks.valuerefs():
+        if (lock := reference()) is not None and not is_held_here(lock):
+            lock._at_fork_reinit()
+
+
+os.register_at_fork(after_in_child=_free_in_child)
