@@ -16,7 +16,7 @@ from typing import Any, TypeVar, TypeVarTuple, overload
 from towline.executors.core.current import checkpoint, here
 from towline.executors.core.invoke import deliverable
 from towline.executors.core.options import check_callable
-from towline.executors.loops import event_loops
+from towline.executors.loops import running
 from towline.guards.context.snapshot import ThreadLocalState, ThreadLocalStateGuard
 from towline.guards.errors import TowlineError
 
@@ -49,15 +49,15 @@ def on_loop(fn: Callable[[*Ts], Any], /, *args: *Ts) -> Any:
         )
     _check(home)
     visit = Visit(home, partial(fn, *args))
-    if not event_loops.post(home, visit.arrive):
+    if not running.post(home, visit.arrive):
         raise Unreachable(_STOPPED)
     return visit.wait()
 
 
 def _check(home: Any) -> None:
-    if event_loops.has_stopped(home):
+    if running.has_stopped(home):
         raise Unreachable(_STOPPED)
-    if event_loops.is_stalled(home):
+    if running.is_stalled(home):
         raise Unreachable(
             "on_loop would deadlock: the event loop that launched this task is blocked in "
             "result(), or in another wait for tasks. There, use `await` or `async with` instead"
@@ -89,7 +89,7 @@ class Visit:
         except BaseException:
             if not self._over.is_set():
                 if not self._ticket.acquire(blocking=False):
-                    event_loops.post(self._home, self._call_off)
+                    running.post(self._home, self._call_off)
                 raise
         finally:
             if worker:
@@ -140,7 +140,7 @@ class Visit:
                 self._over.set()
 
         try:
-            self._cancel = event_loops.spawn(self._home, main)
+            self._cancel = running.spawn(self._home, main)
         except RuntimeError:  # trio is about to finish
             coroutine.close()
             raise Unreachable(_STOPPED) from None

@@ -24,10 +24,10 @@ from typing import Any
 
 from towline.executors.core import waiting
 from towline.executors.core.call import Call
-from towline.executors.core.cpus import usable_cpus
+from towline.executors.cpus import usable_cpus
 from towline.executors.core.current import here
 from towline.executors.core.invoke import close_loop, invoke
-from towline.executors.core.pool import CLOSED, Pool
+from towline.executors.pool import CLOSED, Pool
 from towline.executors.core.task import Task
 from towline.guards.errors import WorkerCrashed, describe
 

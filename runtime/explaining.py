@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from towline import runtimes
-from towline.executors.core.pool import Pool
+from towline.executors.pool import Pool
 from towline.guards.context.carriers import Carrier, never_exported
 from towline.guards.context.snapshot import snapshot
 

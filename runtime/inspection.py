@@ -8,7 +8,7 @@ from types import MappingProxyType
 from typing import Any, NamedTuple
 
 from towline.executors.core.call import Call
-from towline.executors.core.pool import Pool
+from towline.executors.pool import Pool
 from towline.executors.core.task import DONE, RUNNING, describe_site
 from towline.guards.tasklocal import debug
 

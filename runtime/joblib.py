@@ -20,7 +20,7 @@ from joblib.parallel import (
 )
 
 from towline import runtimes
-from towline.executors.core.cpus import usable_cpus
+from towline.executors.cpus import usable_cpus
 from towline.executors.core.current import here
 from towline.executors.core.task import Site
 from towline.parallel.batches import Batches

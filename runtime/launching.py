@@ -9,7 +9,7 @@ from typing import Any, ParamSpec, TypeVar, overload
 from towline import runtimes
 from towline.executors.core.call import Call
 from towline.executors.core.options import DEFAULT, OnCancel, Options, check_callable
-from towline.executors.core.pool import Pool
+from towline.executors.pool import Pool
 from towline.executors.core.task import Task
 from towline.guards.context.snapshot import snapshot
 

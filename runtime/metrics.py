@@ -17,7 +17,7 @@ from towline.guards.profiler.records import CallbackHandle, Record, add_callback
 
 if TYPE_CHECKING:
     from towline.executors.core.call import Call
-    from towline.executors.core.pool import Pool
+    from towline.executors.pool import Pool
     from towline.runtimes import Runtime
 
 __all__ = ["PrometheusCollector", "trace_tasks"]

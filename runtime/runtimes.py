@@ -15,9 +15,9 @@ from towline.executors.core import background
 from towline.executors.core.call import Call
 from towline.executors.core.current import here
 from towline.executors.core.options import Options, check_callable, seconds
-from towline.executors.core.pool import CLOSED, Pool, ShutDown, everywhere
+from towline.executors.pool import CLOSED, Pool, ShutDown, everywhere
 from towline.executors.core.task import Task, report_unseen
-from towline.executors.loops import event_loops
+from towline.executors.loops import running
 from towline.executors.threads import ThreadPool
 from towline.guards.context import back_channel, carriers
 from towline.guards.errors import log
@@ -187,7 +187,7 @@ def _off_loop(fn: Callable[..., None], *args: object) -> Task[None]:
     return call
 
 
-@event_loops.stalls
+@running.stalls
 def drain(pools: Callable[[], Iterable[Pool]], timeout: float | None, quietly: bool) -> None:
     """Stop admission, wait for the work that got in, cancel what is left, and stop the workers."""
     try:

@@ -16,7 +16,7 @@ from towline.guards.errors import TaskCancelled
 from towline.guards.profiler import records
 
 if TYPE_CHECKING:
-    from towline.executors.core.pool import Pool
+    from towline.executors.pool import Pool
 
 T = TypeVar("T")
 _UNFLAGGED = (0,)  # saves a list for each call; only a loop's chunk needs a flag of its own

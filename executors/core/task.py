@@ -25,8 +25,8 @@ from towline.executors.core.current import here
 from towline.executors.core.options import Options, check_callable, seconds
 from towline.executors.core.timers import Timer, after
 from towline.executors.core.waiting import Wake
-from towline.executors.loops.event_loops import current as current_home
-from towline.executors.loops.event_loops import patron, stalls
+from towline.executors.loops.running import current as current_home
+from towline.executors.loops.running import patron, stalls
 from towline.guards.context.snapshot import Snapshot, run_under, snapshot
 from towline.guards.errors import TaskCancelled, log, note
 from towline.guards.tasklocal import debug

@@ -15,7 +15,7 @@ from typing import Any
 
 from towline.executors.core.call import Call
 from towline.executors.core.options import count
-from towline.executors.core.pool import Pool
+from towline.executors.pool import Pool
 from towline.executors.core.task import Failure
 from towline.executors.cuda import placement
 from towline.executors.threads import ThreadPool, Worker

@@ -24,7 +24,7 @@ from typing import Any
 from towline.executors.core.background import errands
 from towline.executors.core.call import Call
 from towline.executors.core.current import STOP, here
-from towline.executors.core.pool import Pool, everywhere
+from towline.executors.pool import Pool, everywhere
 from towline.executors.core.task import RUNNING
 from towline.executors.core.timers import after
 from towline.executors.dask import worker

@@ -13,7 +13,7 @@ from time import monotonic
 from typing import TYPE_CHECKING, Any
 
 from towline.executors.core import background
-from towline.executors.core.pool import CLOSED
+from towline.executors.pool import CLOSED
 from towline.executors.process import channel as words
 from towline.executors.process import policy, recovery
 from towline.executors.process.channel import Message

@@ -11,7 +11,7 @@ from time import monotonic
 from typing import TYPE_CHECKING, Any
 
 from towline.executors.core import waiting
-from towline.executors.core.pool import CLOSED
+from towline.executors.pool import CLOSED
 from towline.executors.process.channel import Message
 from towline.executors.process.child import Handle, Life
 from towline.executors.process.loop_reader import TICK, Helm

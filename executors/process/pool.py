@@ -12,9 +12,9 @@ from time import monotonic
 from typing import Any
 
 from towline.executors.core.call import Call
-from towline.executors.core.cpus import usable_cpus
+from towline.executors.cpus import usable_cpus
 from towline.executors.core.options import optional_count, seconds
-from towline.executors.core.pool import Pool
+from towline.executors.pool import Pool
 from towline.executors.core.task import QUEUED
 from towline.executors.process import policy
 from towline.executors.process.channel import SETUP, Message

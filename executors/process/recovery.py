@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from towline.executors.core import background
 from towline.executors.core.call import Call
-from towline.executors.core.pool import CLOSED
+from towline.executors.pool import CLOSED
 from towline.executors.core.task import DONE, QUEUED, RUNNING
 from towline.executors.process import policy
 from towline.executors.process.child import Handle, Life, no_fork

@@ -21,7 +21,7 @@ from time import monotonic
 from typing import TYPE_CHECKING, Any
 
 from towline.executors.core.current import here
-from towline.executors.core.pool import CLOSED
+from towline.executors.pool import CLOSED
 from towline.executors.process import recovery
 from towline.executors.process.child import Handle, Life
 from towline.executors.process.lifecycle import Crew

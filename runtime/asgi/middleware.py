@@ -12,7 +12,7 @@ from towline import runtimes
 from towline.asgi.lifespan import App, Host, Receive, Scope, Send
 from towline.asgi.request import Exchange
 from towline.executors.core.options import check_callable
-from towline.executors.loops import event_loops
+from towline.executors.loops import running
 from towline.guards.tasklocal import debug
 from towline.guards.tasklocal.isolation import isolated
 from towline.guards.tasklocal.variables import debug_info
@@ -45,7 +45,7 @@ class TowlineMiddleware:
             return await self._host.lifespan(self.app, scope, receive, send)
         if not self._host.ready:
             await self._host.open_late()
-        home, runtime, exchange = event_loops.current(), self._host.runtime, None
+        home, runtime, exchange = running.current(), self._host.runtime, None
         if scope["type"] == "http":
             exchange = Exchange(scope, receive, send, home)
             send = exchange.send
@@ -55,7 +55,7 @@ class TowlineMiddleware:
         info = _describe(scope)
         tokens: list[Token[Any]] = [
             debug_info.set(info),
-            event_loops.patron.set(exchange if self._cancels else None),
+            running.patron.set(exchange if self._cancels else None),
         ]
         if runtime:  # a server's requests do not inherit the lifespan's context, which names it
             tokens.append(runtimes._enclosing.set((runtime,)))

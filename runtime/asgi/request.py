@@ -18,7 +18,7 @@ from typing import Any
 from towline.asgi.lifespan import Message, Receive, Scope, Send
 from towline.executors.core.task import Task
 from towline.executors.core.waiting import Signal
-from towline.executors.loops import event_loops
+from towline.executors.loops import running
 from towline.guards.errors import Overloaded, RuntimeClosed, TaskCancelled
 
 _DELAY = 0.02  # seconds: most requests are over by then, and never pay for a listener
@@ -127,12 +127,12 @@ class Exchange:
     def waits_for(self, task: Task[Any]) -> None:
         context = task._snapshot[0]
         # A task that someone else launched may have other waiters.
-        if self._complete or context is None or context.get(event_loops.patron) is not self:
+        if self._complete or context is None or context.get(running.patron) is not self:
             return
-        if event_loops.current() is self._home:
+        if running.current() is self._home:
             self._watch(task)
         else:
-            event_loops.post(self._home, partial(self._watch, task))
+            running.post(self._home, partial(self._watch, task))
 
     def _watch(self, task: Task[Any]) -> None:
         if self._complete:
@@ -151,7 +151,7 @@ class Exchange:
         task._subscribe(partial(self._tasks.discard, task))
 
     def _start_listening(self) -> None:
-        self._stop_listening = event_loops.spawn(self._home, self._listen)
+        self._stop_listening = running.spawn(self._home, self._listen)
 
     async def _listen(self) -> None:
         ahead: deque[Message | Exception] = deque()

@@ -19,7 +19,7 @@ from llvmlite import binding as llvm
 
 from towline import runtimes
 from towline.executors.core.call import Call
-from towline.executors.core.cpus import usable_cpus
+from towline.executors.cpus import usable_cpus
 from towline.executors.core.options import Options
 from towline.fusion.domain import Domain
 from towline.fusion.llvm_emit import Emitter

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from towline import runtimes
 from towline.executors.core.invoke import name_of
 from towline.executors.core.options import OnCancel, Options, check_callable
-from towline.executors.core.pool import Pool
+from towline.executors.pool import Pool
 from towline.executors.core.task import Site, Task
 from towline.graph import drawing
 from towline.graph.nodes import Node, Placement

@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any
 
 from towline import runtimes
-from towline.executors.core.cpus import usable_cpus
+from towline.executors.cpus import usable_cpus
 from towline.executors.core.options import optional_count
 from towline.graph.nodes import Node
 from towline.graph.running import Run

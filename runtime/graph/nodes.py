@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from towline.executors.core.invoke import name_of
 from towline.executors.core.options import Options
-from towline.executors.core.pool import Pool
+from towline.executors.pool import Pool
 from towline.executors.core.task import Site, describe_site
 
 _CONTAINERS = list, tuple, dict, set, frozenset, deque, slice

@@ -18,11 +18,11 @@ from typing import Any
 
 from towline import runtimes
 from towline.executors.core.call import Call
-from towline.executors.core.cpus import usable_cpus
+from towline.executors.cpus import usable_cpus
 from towline.executors.core.current import here
 from towline.executors.core.invoke import deliverable, recorded, run_coroutine
 from towline.executors.core.options import Options
-from towline.executors.core.pool import Pool
+from towline.executors.pool import Pool
 from towline.executors.core.task import RUNNING, Failure, Site, in_user_thread
 from towline.executors.core.timers import Timer, after
 from towline.graph.cluster import Cluster

@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any
 from towline.executors.core.background import errands
 from towline.executors.core.call import Call
 from towline.executors.core.options import Options
-from towline.executors.core.pool import Pool
+from towline.executors.pool import Pool
 from towline.executors.cuda import placement
 from towline.executors.cuda.pool import Booking, DevicePool
 from towline.graph.nodes import Node

@@ -10,7 +10,7 @@ from typing import Any
 
 from towline.executors.core.call import Call
 from towline.executors.core.options import Options
-from towline.executors.core.pool import Pool
+from towline.executors.pool import Pool
 from towline.executors.core.task import RUNNING, Failure, Site
 from towline.parallel.group import Group
 

@@ -17,7 +17,7 @@ from towline import runtimes
 from towline.executors.core.call import Call
 from towline.executors.core.invoke import deliverable
 from towline.executors.core.options import Options
-from towline.executors.core.pool import Pool
+from towline.executors.pool import Pool
 from towline.executors.core.task import QUEUED, RUNNING, Failure, Site, Task, in_user_thread
 from towline.guards.context.snapshot import fresh_copy, snapshot
 from towline.guards.errors import TaskCancelled, describe, note

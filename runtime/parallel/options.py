@@ -6,9 +6,9 @@ import sys
 from typing import TypedDict
 
 from towline import runtimes
-from towline.executors.core.cpus import usable_cpus
+from towline.executors.cpus import usable_cpus
 from towline.executors.core.options import OnCancel, Options, optional_count, seconds
-from towline.executors.core.pool import Pool
+from towline.executors.pool import Pool
 from towline.parallel.progress import ProgressOption
 
 

@@ -12,7 +12,7 @@ from towline.executors.core import waiting
 from towline.executors.core.call import name_of
 from towline.executors.core.options import check_callable, count
 from towline.executors.core.task import RUNNING, Failure
-from towline.executors.loops import event_loops
+from towline.executors.loops import running
 from towline.parallel.options import Plan, StreamOptions
 from towline.parallel.stream_task import Flow
 
@@ -139,7 +139,7 @@ class Stream(Generic[T]):
             self._sleep()
         return self._take(StopIteration)
 
-    @event_loops.stalls
+    @running.stalls
     def _sleep(self) -> None:
         waiting.announce_block(self._flow)
         self._flow.changed.block_until(self._is_due)

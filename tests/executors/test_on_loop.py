@@ -55,7 +55,7 @@ def test_it_raises_if_the_loop_is_blocked_in_result(run, gate, afterwards):
     ran = []
 
     def job():
-        until(lambda: afterwards or towline.executors.loops.event_loops._stalled)
+        until(lambda: afterwards or towline.executors.loops.running._stalled)
         on_loop(ran.append, gate.mark())
 
     async def main():

@@ -11,7 +11,7 @@ from towline.executors.core.call import Call
 from towline.executors.core.current import here
 from towline.executors.core.task import Failure, in_user_thread
 from towline.executors.core.waiting import announce_block
-from towline.executors.loops.event_loops import stalls
+from towline.executors.loops.running import stalls
 
 T = TypeVar("T")
 

@@ -15,10 +15,10 @@ from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Executor, Future
 from typing import Any, ParamSpec, TypeVar
 
-from towline.executors.core import executor_map
+from towline.executors import executor_map
 from towline.executors.core.call import Call
 from towline.executors.core.current import here
-from towline.executors.core.future import CallFuture, is_settling
+from towline.executors.future import CallFuture, is_settling
 from towline.executors.core.invoke import name_of
 from towline.executors.core.options import (
     DEFAULT,
@@ -31,7 +31,7 @@ from towline.executors.core.options import (
 from towline.executors.core.queue import CallQueue
 from towline.executors.core.task import DONE, QUEUED, Failure, Task
 from towline.executors.core.waiting import Signal
-from towline.executors.loops import event_loops
+from towline.executors.loops import running
 from towline.guards.context.snapshot import Snapshot, fresh_copy, snapshot
 from towline.guards.errors import Overloaded, RuntimeClosed
 
@@ -207,7 +207,7 @@ class Pool(Executor):
 
         Each event loop has a line of its own, so that one that has stopped holds up no other.
         """
-        home, turn, lines = event_loops.current(), Signal(), self._lines
+        home, turn, lines = running.current(), Signal(), self._lines
         line = lines.setdefault(home, OrderedDict())
         line[turn] = None
         try:
@@ -326,7 +326,7 @@ class Pool(Executor):
         if wait:
             # A future's callback would be waiting for itself.
             finished = self._is_empty if is_settling() else self._is_settled
-            event_loops.stalls(self._changed.block_until)(finished)
+            running.stalls(self._changed.block_until)(finished)
         self._close_when_empty()
         if wait:
             self._join(None)
