@@ -1,4 +1,4 @@
-"""Writes `runtime/fusion/coefficients.py`: Chebyshev fits with the fewest terms that will do."""
+"""Writes the fuser's `coefficients.py`: Chebyshev fits with the fewest terms that will do."""
 
 from pathlib import Path
 
@@ -58,5 +58,5 @@ TABLES = {
 HEADER = '''"""Written by `tools/fit_coefficients.py`. Highest term first."""
 
 '''
-target = Path(__file__).parent.parent / "runtime" / "fusion" / "coefficients.py"
+target = Path(__file__).parent.parent / "runtime" / "fusion" / "codegen" / "coefficients.py"
 target.write_text(HEADER + "".join(f"{name} = {value!r}\n" for name, value in TABLES.items()))

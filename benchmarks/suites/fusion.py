@@ -13,7 +13,7 @@ from trials import MS, US
 
 import towline
 from suites.guards import has_gpu
-from towline.fusion import segment
+from towline.fusion.execution import segment
 
 COPY, JAX, NO_SUMMARY = "`x.copy()`", "jax.jit", "the same with no summary"
 LARGE, SMALL = (4096, 4096), (256, 1024)

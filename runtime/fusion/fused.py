@@ -11,11 +11,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from towline.fusion.calls import Mismatch, is_array, leaves
-from towline.fusion.program import Program, Shortcut
-from towline.fusion.proxies import Proxy
-from towline.fusion.segment import SIZES, VARIANTS, Backend, Ledger, remember
-from towline.fusion.tracing import is_number
+from towline.fusion.execution.program import Program, Shortcut
+from towline.fusion.execution.segment import SIZES, VARIANTS, Backend, Ledger, remember
+from towline.fusion.frontend.calls import Mismatch, is_array, leaves
+from towline.fusion.frontend.proxies import Proxy
+from towline.fusion.frontend.tracing import is_number
 from towline.guards.errors import TowlineError
 from towline.kernels import DispatchKey, Operator
 from towline.kernels.arrays import arrays_in
@@ -34,7 +34,7 @@ class CacheInfo(NamedTuple):
 @functools.cache
 def _cpu() -> Backend:
     try:
-        from towline.fusion.cpu import CPUBackend
+        from towline.fusion.execution.cpu import CPUBackend
     except ModuleNotFoundError as error:
         raise TowlineError(f"fuse needs {error.name}: install towline[fusion]") from error
     return CPUBackend()
@@ -42,7 +42,7 @@ def _cpu() -> Backend:
 
 @functools.cache
 def _cuda() -> Backend:
-    from towline.fusion.cuda import CUDABackend
+    from towline.fusion.execution.cuda import CUDABackend
 
     return CUDABackend()
 

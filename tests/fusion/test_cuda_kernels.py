@@ -12,9 +12,9 @@ from support.cuda import real_cupy
 from support.cuda_on_cpu import Emulated, emulated
 
 from towline import fuse, launch
-from towline.fusion.cuda import OPTIONS
+from towline.fusion.execution.cuda import OPTIONS
+from towline.fusion.execution.segment import Ledger
 from towline.fusion.fused import Engine
-from towline.fusion.segment import Ledger
 
 needs_compiler = pytest.mark.skipif(not shutil.which("g++"), reason="g++ is not installed")
 SEEDS = range(40)

@@ -12,8 +12,9 @@ from support.workloads import random
 
 import towline
 from towline import fuse
-from towline.fusion import analysis, schedulers, segment
-from towline.fusion.summary import Entry, HeuristicSummary, fact
+from towline.fusion.analysis import facts, schedulers
+from towline.fusion.analysis.summary import Entry, HeuristicSummary, fact
+from towline.fusion.execution import segment
 
 X = random(6, 40)
 
@@ -215,7 +216,7 @@ def test_a_summary_records_once_validates_and_is_then_read_only():
     assert {e for scheduler in schedulers.SCHEDULERS for e in scheduler.entries} == set(Entry)
 
 
-NOTHING = analysis.Keeping((), 0)
+NOTHING = facts.Keeping((), 0)
 WRONG = {
     "reference_tensors": ("broadcast", lambda r: r._replace(order=r.order[::-1])),
     "vectorizable": ("pointwise", lambda _: ()),
@@ -223,7 +224,7 @@ WRONG = {
     "unrollable": ("pointwise", lambda u: u._replace(cost=1000)),
     "reduction_tensors": ("long rows", lambda _: ()),
     "persistent_buffers": ("softmax", lambda _: []),
-    "scope_persistent_factors": ("softmax", lambda _: analysis.Factors(*[NOTHING] * 3)),
+    "scope_persistent_factors": ("softmax", lambda _: facts.Factors(*[NOTHING] * 3)),
     "broadcast_byte_multiples": ("wide", lambda pairs: [(pairs[0][1],) * 2] * len(pairs)),
 }
 
@@ -240,8 +241,8 @@ def test_each_entry_drives_a_decision(entry, monkeypatch):
 
     monkeypatch.setattr(type(towline.fusion.fused._cpu()), "launcher", record)
     fuse(fn)(*args)
-    right = getattr(analysis.Facts, entry)
-    monkeypatch.setattr(analysis.Facts, entry, lambda self: spoil(right(self)))
+    right = getattr(facts.Facts, entry)
+    monkeypatch.setattr(facts.Facts, entry, lambda self: spoil(right(self)))
     fuse(fn)(*args)
     assert len(chosen) == 2 and chosen[0] != chosen[1]
 

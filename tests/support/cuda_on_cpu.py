@@ -12,9 +12,9 @@ from pathlib import Path
 
 import numpy as np
 
-from towline.fusion.cuda import CUDABackend
+from towline.fusion.execution.cuda import CUDABackend
+from towline.fusion.execution.segment import Ledger
 from towline.fusion.fused import Engine
-from towline.fusion.segment import Ledger
 
 SHIM = r"""
 #include <math.h>

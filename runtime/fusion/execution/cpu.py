@@ -21,11 +21,11 @@ from towline import runtimes
 from towline.executors.core.call import Call
 from towline.executors.cpus import usable_cpus
 from towline.executors.core.options import Options
-from towline.fusion.domain import Domain
-from towline.fusion.llvm_emit import Emitter
-from towline.fusion.partner import MOST_ARRAYS, Partner
-from towline.fusion.schedulers import Heuristics, Plan, Target
-from towline.fusion.segment import Launch
+from towline.fusion.analysis.domain import Domain
+from towline.fusion.analysis.schedulers import Heuristics, Plan, Target
+from towline.fusion.codegen.llvm_emit import Emitter
+from towline.fusion.execution.segment import Launch
+from towline.fusion.execution.spin_worker import MOST_ARRAYS, Partner
 from towline.guards.errors import RuntimeClosed
 
 _SHARE = 2**20  # instructions that are worth waking a thread for

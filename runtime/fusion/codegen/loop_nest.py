@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from towline.fusion.domain import Domain, Expr
-from towline.fusion.schedulers import Heuristics
+from towline.fusion.analysis.domain import Domain, Expr
+from towline.fusion.analysis.schedulers import Heuristics
 
 
 def identity(reduction: Expr) -> Any:

@@ -5,13 +5,13 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from towline.fusion import schedulers, segmenting
-from towline.fusion.analysis import Facts
-from towline.fusion.calls import Mismatch, leaves, walk
-from towline.fusion.domain import Domain, Lowering
-from towline.fusion.ir import Kind, Value
-from towline.fusion.segment import Backend, Ledger, Segment
-from towline.fusion.tracing import Trace
+from towline.fusion.analysis import partition, schedulers
+from towline.fusion.analysis.domain import Domain, Lowering
+from towline.fusion.analysis.facts import Facts
+from towline.fusion.execution.segment import Backend, Ledger, Segment
+from towline.fusion.frontend.calls import Mismatch, leaves, walk
+from towline.fusion.frontend.ir import Kind, Value
+from towline.fusion.frontend.tracing import Trace
 
 Shortcut = Callable[[Any], Any]
 
@@ -103,7 +103,7 @@ class Program:
         ledger.traces += 1
         self._result = trace.result
         results = [leaf for leaf in leaves(trace.result) if type(leaf) is Value]
-        groups, stored = segmenting.segment([*results, *trace.guards])
+        groups, stored = partition.segment([*results, *trace.guards])
         self._blank = [
             value.detail if value.kind is Kind.INPUT else None
             for value in trace.graph.values[len(args) :]
@@ -112,7 +112,7 @@ class Program:
         alive = set(results)
         for group in reversed(groups):
             step: _Fused | _Plain
-            if segmenting.is_fused(group[0]):
+            if partition.is_fused(group[0]):
                 step = _Fused(group, stored, backend, ledger)
             else:
                 step = _Plain(group[0], backend.library)

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import NamedTuple
 
-from towline.fusion.domain import Domain
-from towline.fusion.summary import Entry, HeuristicSummary, fact
+from towline.fusion.analysis.domain import Domain
+from towline.fusion.analysis.summary import Entry, HeuristicSummary, fact
 
 Layout = tuple[tuple[int, ...], ...]  # each input's axes, from the largest stride to the smallest
 

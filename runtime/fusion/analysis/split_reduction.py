@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from towline.fusion.domain import Axes, Domain, Operand
+from towline.fusion.analysis.domain import Axes, Domain, Operand
 
 
 def _copy(source: Domain, target: Domain, roots: list[int], known: dict[int, int]) -> list[int]:

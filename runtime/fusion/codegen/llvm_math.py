@@ -7,9 +7,9 @@ from collections.abc import Callable
 
 import numpy as np
 
-from towline.fusion import coefficients as fitted
-from towline.fusion.ir import FLOAT32, FLOAT64
-from towline.fusion.llvm_ir import Vector
+from towline.fusion.codegen import coefficients as fitted
+from towline.fusion.codegen.llvm_ir import Vector
+from towline.fusion.frontend.ir import FLOAT32, FLOAT64
 
 # Constants in parts, the first of which have enough trailing zeros for a product to be exact.
 _LN2 = {4: fitted.LN2_FLOAT32, 8: fitted.LN2_FLOAT64}

@@ -10,10 +10,10 @@ from typing import TYPE_CHECKING, Any, NoReturn
 import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
 
-from towline.fusion.ir import FusionError, Value
+from towline.fusion.frontend.ir import FusionError, Value
 
 if TYPE_CHECKING:
-    from towline.fusion.tracing import Trace
+    from towline.fusion.frontend.tracing import Trace
 
 _AS_FUNCTIONS = frozenset({"sum", "mean", "max", "min", "var", "std", "any", "all"})
 _IN_PLACE = frozenset({"fill", "sort", "partition", "put", "resize", "setflags", "setfield"})

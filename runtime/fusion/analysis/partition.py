@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
-from towline.fusion import schedulers
-from towline.fusion.analysis import Facts
-from towline.fusion.domain import Conflict, Lowering
-from towline.fusion.ir import Kind, Value
+from towline.fusion.analysis import schedulers
+from towline.fusion.analysis.domain import Conflict, Lowering
+from towline.fusion.analysis.facts import Facts
+from towline.fusion.frontend.ir import Kind, Value
 
 Step = list[Value]  # what it computes: several values only in a fused segment
 

@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from towline.fusion.cuda_emit import Emitter
-from towline.fusion.domain import Domain
-from towline.fusion.schedulers import Heuristics, Plan, Target
-from towline.fusion.segment import Launch
+from towline.fusion.analysis.domain import Domain
+from towline.fusion.analysis.schedulers import Heuristics, Plan, Target
+from towline.fusion.codegen.cuda_emit import Emitter
+from towline.fusion.execution.segment import Launch
 
 OPTIONS = ("--fmad=false",)  # so that arithmetic rounds as NumPy's does
 _THREADS, _WARP, _MOST_BLOCKS = 256, 32, 65535

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from towline.fusion.ir import BOOL, FLOAT64, INT64, TYPES, UINT8, DType, Graph, Kind, Value
+from towline.fusion.frontend.ir import BOOL, FLOAT64, INT64, TYPES, UINT8, DType, Graph, Kind, Value
 
 
 class Unfusable(Exception):

@@ -12,11 +12,11 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
-from towline.fusion import ir, operations
-from towline.fusion.calls import Call, Mismatch, is_array, leaves, walk
-from towline.fusion.ir import Extent, FusionError, Graph, Kind, Value
-from towline.fusion.operations import Unfusable, supported
-from towline.fusion.proxies import Array, Number, Proxy
+from towline.fusion.frontend import ir, operations
+from towline.fusion.frontend.calls import Call, Mismatch, is_array, leaves, walk
+from towline.fusion.frontend.ir import Extent, FusionError, Graph, Kind, Value
+from towline.fusion.frontend.operations import Unfusable, supported
+from towline.fusion.frontend.proxies import Array, Number, Proxy
 
 _REDUCTIONS = {"sum", "mean", "max", "min", "amax", "amin", "var", "std", "any", "all"}
 _WRITERS = {"copyto", "put", "place", "putmask", "put_along_axis", "fill_diagonal"}

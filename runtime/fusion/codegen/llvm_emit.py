@@ -9,11 +9,11 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 
-from towline.fusion import llvm_math
-from towline.fusion.domain import Domain, Pass
-from towline.fusion.llvm_ir import Code, Vector
-from towline.fusion.nests import Nest, identity, number
-from towline.fusion.schedulers import COLUMNS, Heuristics
+from towline.fusion.analysis.domain import Domain, Pass
+from towline.fusion.analysis.schedulers import COLUMNS, Heuristics
+from towline.fusion.codegen import llvm_math
+from towline.fusion.codegen.llvm_ir import Code, Vector
+from towline.fusion.codegen.loop_nest import Nest, identity, number
 
 # Where a NumPy array keeps its address: right after the object's header. Reading it here saves a
 # microsecond for each array.

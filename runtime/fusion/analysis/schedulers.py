@@ -6,8 +6,8 @@ import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from towline.fusion.analysis import Facts
-from towline.fusion.summary import Entry
+from towline.fusion.analysis.facts import Facts
+from towline.fusion.analysis.summary import Entry
 
 
 class Target(NamedTuple):

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from towline.fusion.ir import BOOL, UINT8, DType
+from towline.fusion.frontend.ir import BOOL, UINT8, DType
 
 _NAMES = {"b1": "i1", "u1": "i8", "i4": "i32", "i8": "i64", "u8": "i64", "u4": "i32"}
 _NAMES |= {"f4": "float", "f8": "double"}

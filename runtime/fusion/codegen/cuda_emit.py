@@ -10,10 +10,10 @@ import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from towline.fusion.domain import Domain, Pass
-from towline.fusion.ir import BOOL, UINT8, DType
-from towline.fusion.nests import Nest, identity, number
-from towline.fusion.schedulers import Heuristics
+from towline.fusion.analysis.domain import Domain, Pass
+from towline.fusion.analysis.schedulers import Heuristics
+from towline.fusion.codegen.loop_nest import Nest, identity, number
+from towline.fusion.frontend.ir import BOOL, UINT8, DType
 
 _TYPES = {"b1": "bool", "u1": "unsigned char", "i4": "int", "i8": "long long", "f4": "float"}
 _TYPES |= {"u4": "unsigned int", "u8": "unsigned long long", "f8": "double"}

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from towline.fusion.ir import Value
+from towline.fusion.frontend.ir import Value
 
 
 class Mismatch(Exception):

@@ -14,11 +14,11 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple, Protocol, TypeVar
 
-from towline.fusion.analysis import Facts, Layout
-from towline.fusion.domain import Domain
-from towline.fusion.halves import Halves
-from towline.fusion.schedulers import Geometry, Heuristics, Plan, Target
-from towline.fusion.summary import HeuristicSummary
+from towline.fusion.analysis.domain import Domain
+from towline.fusion.analysis.facts import Facts, Layout
+from towline.fusion.analysis.schedulers import Geometry, Heuristics, Plan, Target
+from towline.fusion.analysis.split_reduction import Halves
+from towline.fusion.analysis.summary import HeuristicSummary
 
 V = TypeVar("V")
 Launch = Callable[[list[Any], list[Any]], list[Any]]  # (arrays, scalars) -> outputs

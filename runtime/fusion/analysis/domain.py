@@ -10,7 +10,7 @@ from __future__ import annotations
 from collections.abc import Container, Iterable, Sequence
 from typing import Any, NamedTuple
 
-from towline.fusion.ir import DType, Extent, Kind, Value
+from towline.fusion.frontend.ir import DType, Extent, Kind, Value
 
 Axes = tuple[int | None, ...]  # the loop of each axis; `None` for an axis of size 1
 
