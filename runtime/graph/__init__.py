@@ -1,1 +1,1 @@
-"""In what order work runs: task graphs, and a scheduler for Dask's."""
+"""Task graphs, and a scheduler that runs Dask's graphs in the same way."""

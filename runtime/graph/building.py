@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import sys
-import threading
 from collections.abc import Callable, Iterable, Sequence
 from operator import itemgetter
 from typing import Any, NamedTuple
@@ -14,10 +13,11 @@ from towline.executors.core.options import OnCancel, Options, check_callable
 from towline.executors.pool import Pool
 from towline.executors.core.task import Site, Task
 from towline.graph import drawing
-from towline.graph.nodes import Node, Placement
-from towline.graph.running import Run
+from towline.graph.nodes import Node, NodeSpec, Placement, spec_of
+from towline.graph.running import start_run
 from towline.graph.schedule import Schedule, depth_first
 from towline.graph.streams import is_operator
+from towline.guards.locks import new_lock
 from towline.parallel.progress import ProgressOption
 
 _SCHEDULES = 16  # sets of outputs whose schedules are kept
@@ -33,43 +33,90 @@ def _caller() -> Site:
     return frame.f_code, frame.f_lasti
 
 
+def _foreign(spec: NodeSpec) -> ValueError:
+    return ValueError(f"{spec.describe()} belongs to another graph")
+
+
 class TaskGraph:
-    """Calls and the edges between them. A node refers only to earlier ones: no cycles."""
+    """Calls and the edges between them, built once and run many times, also at the same time.
+
+    A node can refer only to nodes that were added before it, so a graph has no cycles.
+
+    Example:
+        >>> graph = towline.TaskGraph()
+        >>> x = graph.input("x")
+        >>> extremes = [graph.add(min, x), graph.add(max, x)]
+        >>> graph.run(graph.add(sum, extremes), x=[3, 1, 2]).result()
+        4
+    """
 
     def __init__(self) -> None:
-        self._nodes: list[Node] = []
+        self._nodes: list[NodeSpec] = []
         self._inputs: dict[str, Node] = {}
-        self._compiled: dict[tuple[Node, ...], _Compiled] = {}
-        self._lock = threading.RLock()
+        self._compiled: dict[tuple[NodeSpec, ...], _Compiled] = {}
+        self._lock = new_lock()  # guards `_nodes` and `_inputs`
 
-    def _own(self, nodes: Iterable[object], role: str) -> None:
+    def _specs(self, nodes: Iterable[object], role: str) -> tuple[NodeSpec, ...]:
+        specs = []
         for node in nodes:
             if not isinstance(node, Node):
                 raise TypeError(f"{role} must be nodes of the graph, not {type(node).__name__}")
-            if node._graph is not self:
-                raise ValueError(f"{node._describe()} belongs to another graph")
+            specs.append(spec := spec_of(node))
+            if spec.graph is not self:
+                raise _foreign(spec)
+        return tuple(specs)
 
-    def _append(self, node: Node) -> Node:
-        self._own(node._inputs, "arguments")
+    def _append(self, spec: NodeSpec) -> Node:
+        for other in spec.inputs:
+            if other.graph is not self:
+                raise _foreign(other)
         with self._lock:
-            node._index = len(self._nodes)
-            self._nodes.append(node)
-        return node
+            spec.index = len(self._nodes)
+            self._nodes.append(spec)
+        return Node(spec)
 
     def input(self, name: str) -> Node:
-        """A value that each run is given, as the keyword `name`."""
+        """Add a node whose value is given to each run.
+
+        Args:
+            name: The keyword by which `run` takes the value.
+
+        Raises:
+            ValueError: If the name is empty, is `"progress"`, or is already an input.
+
+        Example:
+            >>> graph = towline.TaskGraph()
+            >>> graph.run(graph.input("x"), x=5).result()
+            5
+        """
         if not isinstance(name, str) or not name or name == "progress":
             raise ValueError(f"an input needs a name other than 'progress', not {name!r}")
         with self._lock:
             if name in self._inputs:
                 raise ValueError(f"the graph already has an input {name!r}; use its node again")
-            node = self._inputs[name] = self._append(Node(self, None, (), {}, _caller(), name))
+            node = self._inputs[name] = self._append(NodeSpec(self, None, (), {}, _caller(), name))
         return node
 
     def add(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Node:
-        """A node for `fn(*args, **kwargs)`: an operator, a plain function or an `async def`."""
+        """Add a node for the call `fn(*args, **kwargs)`.
+
+        Args:
+            fn: An operator, a plain function or an `async def`.
+            *args: Its arguments. Each node among them, also inside a list, tuple or dict, is
+                replaced by its value when the graph runs.
+            **kwargs: Its keyword arguments, which may hold nodes too.
+
+        Raises:
+            TypeError: If `fn` is not callable, or a set, deque or slice holds a node.
+            ValueError: If a node belongs to another graph.
+
+        Example:
+            >>> graph = towline.TaskGraph()
+            >>> graph.run(graph.add(pow, graph.add(abs, -3), 2)).result()
+            9
+        """
         check_callable(fn)
-        return self._append(Node(self, fn, args, kwargs, _caller()))
+        return self._append(NodeSpec(self, fn, args, kwargs, _caller()))
 
     def options(
         self,
@@ -83,9 +130,31 @@ class TaskGraph:
         retries: int = 0,
         after: Iterable[Node] = (),
     ) -> Callable[..., Node]:
-        """An `add` with `launch`'s options. Its nodes also wait for those in `after`."""
-        earlier = (after,) if isinstance(after, Node) else tuple(after)
-        self._own(earlier, "`after`")
+        """Return a function like `add`, whose nodes have these options.
+
+        Args:
+            on: A pool, or its name. By default an operator with CUDA arguments or a `device` runs
+                on `"cuda"`, and anything else on `"thread"`.
+            device: The CUDA device to run on.
+            timeout: Seconds from when the node is ready until it fails with `TimeoutError`.
+            priority: Among queued tasks, the one with the higher priority starts first.
+            name: The node's name in errors, profiles and drawings.
+            on_cancel: As for `launch`, but the default is `"wait"`.
+            retries: How many times the node runs again if its worker crashes.
+            after: Nodes that must finish first, although their values are not passed.
+
+        Raises:
+            TypeError: If an option has the wrong type.
+            ValueError: If an option is out of range, or `after` has a node of another graph.
+
+        Example:
+            >>> graph = towline.TaskGraph()
+            >>> first = graph.add(print, "first")
+            >>> graph.run(graph.options(after=[first])(print, "second")).result()
+            first
+            second
+        """
+        earlier = self._specs((after,) if isinstance(after, Node) else after, "`after`")
         if not isinstance(on, str | None):
             runtimes.pool_for(on)
         given = device, timeout, priority, on_cancel, retries
@@ -104,20 +173,21 @@ class TaskGraph:
             if on is not None or given != (None, None, 0, "wait", 0):
                 placement = Placement(on, options.copy())
                 placement.options.name = name or name_of(fn)
-            return self._append(Node(self, fn, args, kwargs, _caller(), name, placement, earlier))
+            return self._append(
+                NodeSpec(self, fn, args, kwargs, _caller(), name, placement, earlier)
+            )
 
         return add
 
     def _compile(self, outputs: Node | Sequence[Node], inputs: dict[str, Any]) -> _Compiled:
-        wanted = tuple(outputs) if isinstance(outputs, list | tuple) else (outputs,)
-        self._own(wanted, "the outputs")
-        key: Any = wanted
+        wanted = outputs if isinstance(outputs, list | tuple) else (outputs,)
+        key = self._specs(wanted, "the outputs")
         compiled = self._compiled.get(key)
         if compiled is None:
             nodes = depth_first(key)
             compiled = _Compiled(
                 Schedule(nodes, key),
-                any(map(is_operator, {type(node._fn): node._fn for node in nodes}.values())),
+                any(map(is_operator, {type(node.fn): node.fn for node in nodes}.values())),
             )
             kept = list(self._compiled.items())[1 - _SCHEDULES :]
             self._compiled = {**dict(kept), key: compiled}
@@ -132,7 +202,29 @@ class TaskGraph:
     def run(
         self, outputs: Node | Sequence[Node], /, *, progress: ProgressOption = False, **inputs: Any
     ) -> Task[Any]:
-        """Start computing a node's value, or a list of nodes' values, under the current state."""
+        """Start the nodes that `outputs` need, under the caller's state.
+
+        If a node fails, the rest are cancelled, and the task fails with that node's error.
+
+        Args:
+            outputs: A node, or a list of nodes.
+            progress: `True` for a progress bar, or a function that takes `(done, total)`.
+            **inputs: A value for each input that the outputs need.
+
+        Returns:
+            A `Task` of the node's value, or of a list of the nodes' values.
+
+        Raises:
+            TypeError: If an input is missing or unknown, or an output is not a node.
+            ValueError: If an output belongs to another graph, or a node names an unknown pool.
+            Exception: Whatever an operator's `Meta` kernel raises for these inputs' shapes.
+
+        Example:
+            >>> graph = towline.TaskGraph()
+            >>> x = graph.input("x")
+            >>> graph.run([x, graph.add(abs, x)], x=-2).result()
+            [-2, 2]
+        """
         schedule, has_operators = self._compile(outputs, inputs)
         for on in schedule.places:
             runtimes.pool_for(on)
@@ -141,10 +233,31 @@ class TaskGraph:
 
             before_run(schedule, inputs)
         shape: Any = itemgetter(0) if isinstance(outputs, Node) else list
-        return Run(schedule, inputs, shape, _caller(), progress)._launch_now()
+        return start_run(schedule, inputs, shape, _caller(), progress)
 
     def check(self, outputs: Node | Sequence[Node], /, **inputs: Any) -> Any:
-        """The outputs as `MetaArray`s, by Meta and Composite kernels; else `None`."""
+        """Work out the outputs' shapes with `Meta` and `Composite` kernels, running no node.
+
+        Args:
+            outputs: A node, or a list of nodes.
+            **inputs: A value for each input that is needed. A `MetaArray` can stand for an array.
+
+        Returns:
+            A `MetaArray` for each output, or `None` if it needs a node with neither kernel.
+
+        Raises:
+            TypeError: If an input is missing or unknown, or an output is not a node.
+            ValueError: If an output belongs to another graph.
+            Exception: Whatever a kernel raises, with a note that names the node.
+
+        Example:
+            >>> from towline.kernels import DispatchKey, MetaArray, define_op
+            >>> flip = define_op(lambda x: ...)
+            >>> _ = flip.impl(DispatchKey.Meta, lambda x: MetaArray(x.shape[::-1], x.dtype))
+            >>> graph = towline.TaskGraph()
+            >>> graph.check(graph.add(flip, graph.input("x")), x=MetaArray(("n", 3)))
+            MetaArray((3, n), float64)
+        """
         from towline.graph.checking import UNKNOWN, infer
 
         schedule = self._compile(outputs, inputs).schedule
@@ -153,11 +266,26 @@ class TaskGraph:
         return results[0] if isinstance(outputs, Node) else results
 
     def to_mermaid(self) -> str:
-        """The graph as a Mermaid flowchart."""
+        """Return the graph as the text of a Mermaid flowchart.
+
+        Example:
+            >>> graph = towline.TaskGraph()
+            >>> _ = graph.add(abs, graph.input("x"))
+            >>> graph.to_mermaid().splitlines()
+            ['flowchart TD', '    n0(["x"])', '    n1["abs"]', '    n0 --> n1']
+        """
         return drawing.mermaid(self._nodes.copy())
 
     def to_svg(self) -> str:
-        """The graph as a picture, which notebooks also show."""
+        """Return the graph as the text of an SVG picture, which is also what notebooks show.
+
+        Raises:
+            ValueError: If the graph has more than 500 nodes.
+
+        Example:
+            >>> towline.TaskGraph().to_svg()[:4]
+            '<svg'
+        """
         return drawing.svg(self._nodes.copy())
 
     def _repr_svg_(self) -> str | None:

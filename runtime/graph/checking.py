@@ -8,8 +8,9 @@ from towline.graph.schedule import Schedule
 from towline.guards.errors import note
 from towline.kernels import arrays
 from towline.kernels.keys import COMPOSITE, META, DispatchKeySet
-from towline.kernels.operators import Operator
-from towline.kernels.symbols import MetaArray, mapped
+from towline.kernels.nested import leaves, map_leaves
+from towline.kernels.operators import Operator, dispatcher_of
+from towline.kernels.symbols import MetaArray
 
 UNKNOWN = object()
 _META_ONLY = DispatchKeySet([META])
@@ -22,29 +23,27 @@ def _as_meta(value: Any) -> Any:
     return MetaArray(value.shape, value.dtype) if has_shape else UNKNOWN
 
 
-def _leaves(value: Any) -> list[Any]:
-    found: list[Any] = []
-    mapped(value, found.append)
-    return found
-
-
 def infer(schedule: Schedule, inputs: dict[str, Any], composites: bool) -> list[Any]:
-    """Each node's result as `MetaArray`s, or `UNKNOWN` from a node with no Meta kernel on."""
+    """Each node's result as `MetaArray`s. It is `UNKNOWN` at and after a node with no kernel."""
     values: list[Any] = []
     for index, node in enumerate(schedule.nodes):
-        op, value = node._fn, UNKNOWN
+        op, value = node.fn, UNKNOWN
         if op is None:
-            value = mapped(inputs[node.name], _as_meta)
+            value = map_leaves(inputs[node.name], _as_meta)
         elif isinstance(op, Operator) and not any(
             values[other] is UNKNOWN for other in schedule.reads[index]
         ):
-            args, kwargs = mapped(node._arguments(lambda n: values[schedule.position[n]]), _as_meta)
-            able = META in op._kernels.now or (composites and COMPOSITE in op._kernels.now)
-            if able and not any(leaf is UNKNOWN for leaf in _leaves([args, kwargs])):
+            args, kwargs = map_leaves(
+                node.arguments(lambda n: values[schedule.position[n]]), _as_meta
+            )
+            dispatcher = dispatcher_of(op)
+            kernels = dispatcher.kernels.current
+            able = META in kernels or (composites and COMPOSITE in kernels)
+            if able and not any(leaf is UNKNOWN for leaf in leaves([args, kwargs])):
                 try:
-                    value = op.redispatch(_META_ONLY, *op._schema.bind(args, kwargs))
+                    value = op.redispatch(_META_ONLY, *dispatcher.schema.bind(args, kwargs))
                 except Exception as error:
-                    note(error, f"On {node._describe()}, while checking shapes")
+                    note(error, f"On {node.describe()}, while checking shapes")
                     raise
         values.append(value)
     return values
@@ -52,8 +51,8 @@ def infer(schedule: Schedule, inputs: dict[str, Any], composites: bool) -> list[
 
 def before_run(schedule: Schedule, inputs: dict[str, Any]) -> None:
     """Check with the Meta kernels that there are, unless they have seen these shapes already."""
-    shapes = mapped(inputs, _as_meta)
-    plain = all(type(x) in (MetaArray, int, float, bool, str) for x in _leaves(shapes))
+    shapes = map_leaves(inputs, _as_meta)
+    plain = all(type(x) in (MetaArray, int, float, bool, str) for x in leaves(shapes))
     if not plain or shapes != schedule.checked:
         infer(schedule, inputs, composites=False)
         schedule.checked = shapes if plain else None

@@ -18,7 +18,7 @@ class Cluster:
     def _readers(self, index: int, pool: Any) -> list[bool]:
         """For each node that reads a value, whether it runs on `pool`."""
         nodes, reads = self._schedule.nodes, self._schedule.reads
-        places = [nodes[i]._placement for i in self._schedule.followers[index] if index in reads[i]]
+        places = [nodes[i].placement for i in self._schedule.followers[index] if index in reads[i]]
         return [bool(p and p.on and self._pool_named(p.on) is pool) for p in places]
 
     def prepare(self, index: int, pool: Any) -> tuple[tuple[Any, ...], dict[str, Any], object]:
@@ -32,7 +32,7 @@ class Cluster:
                 self._uploads[source, id(pool)] = pool._upload(self._values[source])
             return self._uploads[source, id(pool)]
 
-        args, kwargs = self._schedule.nodes[index]._arguments(value_of)
+        args, kwargs = self._schedule.nodes[index].arguments(value_of)
         stays = index not in self._outputs and all(self._readers(index, pool))
         return args, kwargs, pool._keeper() if stays else None
 

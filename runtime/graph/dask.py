@@ -10,13 +10,34 @@ from typing import Any
 from towline import runtimes
 from towline.executors.cpus import usable_cpus
 from towline.executors.core.options import optional_count
-from towline.graph.nodes import Node
+from towline.graph.nodes import Node, NodeSpec
 from towline.graph.running import Run
 from towline.graph.schedule import Schedule
 
 
 def dask_get(graph: Any, keys: Any, *, num_workers: int | None = None, **ignored: Any) -> Any:
-    """Compute a Dask graph on the thread pool, with the caller's state: pass it as `scheduler=`."""
+    """Compute a Dask graph on the thread pool, under the caller's state.
+
+    Pass this function to Dask as `scheduler=`. It does not call Dask's diagnostics callbacks.
+
+    Args:
+        graph: A mapping of keys to tasks, or an object with `__dask_graph__`.
+        keys: A key, or a list of keys, which may be nested.
+        num_workers: The most tasks to run at once. The default is Dask's `num_workers` setting,
+            or else the size given to the thread pool, or else the number of CPUs.
+        **ignored: Options of other schedulers.
+
+    Returns:
+        The key's value, or nested tuples of the keys' values.
+
+    Raises:
+        KeyError: If a key is not in the graph.
+        Exception: Whatever a task raises, with a note that names it.
+
+    Example:
+        >>> towline.dask_get({"a": -2, "b": (abs, "a")}, "b")
+        2
+    """
     import dask.config
     from dask._task_spec import convert_legacy_graph, cull
     from dask.order import order
@@ -29,14 +50,14 @@ def dask_get(graph: Any, keys: Any, *, num_workers: int | None = None, **ignored
     tasks = cull(tasks, wanted)
     frame = sys._getframe(1)
     site = frame.f_code, frame.f_lasti
-    nodes: dict[Hashable, Node] = {}
+    nodes: dict[Hashable, NodeSpec] = {}
     # Dask's own order, which it has tuned to keep the memory of its collections low.
     for key in sorted(tasks, key=order(tasks).__getitem__):
         task = tasks[key]
         needs = tuple(task.dependencies)
-        args = tuple([nodes[other] for other in needs])
-        node = nodes[key] = Node(None, partial(_call, task, needs), args, {}, site, str(key))
-        node._index = len(nodes) - 1
+        args = tuple([Node(nodes[other]) for other in needs])
+        node = nodes[key] = NodeSpec(None, partial(_call, task, needs), args, {}, site, str(key))
+        node.index = len(nodes) - 1
     schedule = Schedule(list(nodes.values()), [nodes[key] for key in wanted])
     pool = runtimes.pool_for("thread")
     lanes = optional_count("num_workers", num_workers or dask.config.get("num_workers", None))

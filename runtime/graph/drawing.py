@@ -7,39 +7,39 @@ import re
 import statistics
 from collections.abc import Iterator
 
-from towline.graph.nodes import Node
+from towline.graph.nodes import NodeSpec
 
 MOST_DRAWN = 500
 _LETTER, _HEIGHT, _ROW, _GAP = 8, 30, 70, 20  # pixels
 
 
-def _label(node: Node) -> str:
-    on = node._placement and node._placement.on
+def _label(node: NodeSpec) -> str:
+    on = node.placement and node.placement.on
     text = node.name.rpartition("<locals>.")[2] + (f" on {getattr(on, '_label', on)}" if on else "")
     return "".join(letter if letter.isprintable() else " " for letter in text)
 
 
-def _edges(node: Node) -> Iterator[tuple[Node, bool]]:
+def _edges(node: NodeSpec) -> Iterator[tuple[NodeSpec, bool]]:
     """Each with whether a value passes along it."""
-    yield from ((other, True) for other in node._inputs)
-    yield from ((other, False) for other in node._after)
+    yield from ((other, True) for other in node.inputs)
+    yield from ((other, False) for other in node.after)
 
 
-def mermaid(nodes: list[Node]) -> str:
+def mermaid(nodes: list[NodeSpec]) -> str:
     lines = ["flowchart TD"]
     for node in nodes:
         # Mermaid gives meaning to quotes, HTML and Markdown, so all but plain letters are coded.
         text = re.sub(r"[^\w .,]|__", lambda m: "".join(f"#{ord(c)};" for c in m[0]), _label(node))
-        lines.append(f"    n{node._index}" + (f'["{text}"]' if node._fn else f'(["{text}"])'))
+        lines.append(f"    n{node.index}" + (f'["{text}"]' if node.fn else f'(["{text}"])'))
     for node in nodes:
         for other, carries in _edges(node):
-            lines.append(f"    n{other._index} {'-->' if carries else '-.->'} n{node._index}")
+            lines.append(f"    n{other.index} {'-->' if carries else '-.->'} n{node.index}")
     return "\n".join(lines) + "\n"
 
 
-def _layout(nodes: list[Node]) -> tuple[dict[object, tuple[float, float]], float, float]:
+def _layout(nodes: list[NodeSpec]) -> tuple[dict[object, tuple[float, float]], float, float]:
     """The centre of each node, and of each point where an edge (from, to, row) crosses a row."""
-    depth: dict[Node, int] = {}
+    depth: dict[NodeSpec, int] = {}
     rows: list[list[tuple[object, list[object], float]]] = []  # what, what is above it, width
     for node in nodes:
         depth[node] = max((depth[other] + 1 for other, _ in _edges(node)), default=0)
@@ -64,11 +64,11 @@ def _layout(nodes: list[Node]) -> tuple[dict[object, tuple[float, float]], float
     return centres, total, max(len(rows) - 1, 0) * _ROW + _HEIGHT + 2 * _GAP
 
 
-def _width(node: Node) -> float:
+def _width(node: NodeSpec) -> float:
     return _LETTER * len(_label(node)) + _GAP
 
 
-def svg(nodes: list[Node]) -> str:
+def svg(nodes: list[NodeSpec]) -> str:
     if len(nodes) > MOST_DRAWN:
         raise ValueError(f"a picture holds {MOST_DRAWN} nodes, not {len(nodes)}; use to_mermaid()")
     centres, width, height = _layout(nodes)
@@ -96,7 +96,7 @@ def svg(nodes: list[Node]) -> str:
             parts.append(f'<path d="{path}" {style}/>')
     for node in nodes:
         (x, y), wide = centres[node], _width(node)
-        style = 'rx="4" fill="#e3edfa"' if node._fn else f'rx="{half:g}" fill="#f6efd5"'
+        style = 'rx="4" fill="#e3edfa"' if node.fn else f'rx="{half:g}" fill="#f6efd5"'
         box = f'x="{x - wide / 2:g}" y="{y - half:g}" width="{wide:g}" height="{_HEIGHT}"'
         parts.append(f'<rect {box} {style} stroke="#555"/>')
         parts.append(f'<text x="{x:g}" y="{y + 4:g}">{html.escape(_label(node))}</text>')

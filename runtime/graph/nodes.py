@@ -1,10 +1,11 @@
-"""`Node`: one call in a graph, and the edges in its arguments."""
+"""One call in a graph and the edges in its arguments: `NodeSpec`, and its public handle `Node`."""
 
 from __future__ import annotations
 
 import copy
 from collections import deque
 from collections.abc import Callable, Iterable
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 from towline.executors.core.invoke import name_of
@@ -13,31 +14,67 @@ from towline.executors.pool import Pool
 from towline.executors.core.task import Site, describe_site
 
 _CONTAINERS = list, tuple, dict, set, frozenset, deque, slice
+ValueOf = Callable[["NodeSpec"], Any]
 
 
 class Placement(NamedTuple):
-    """A node's options. A node with none of its own runs in a lane, without a task of its own."""
+    """A node's options. A node that has none shares a task with others like it."""
 
     on: str | Pool | None
     options: Options
 
 
 class Node:
-    """A value that a graph will compute. Among the arguments of another node it is an edge."""
+    """A value that a graph will compute. `TaskGraph.add` and `TaskGraph.input` return one.
+
+    Passing a node as an argument of another, also inside a list, tuple or dict, makes an edge.
+
+    Raises:
+        TypeError: If it is pickled, since it has no value outside a run.
+
+    Example:
+        >>> graph = towline.TaskGraph()
+        >>> graph.add(abs, graph.input("x"))
+        <towline node 'abs'>
+    """
+
+    __slots__ = ("_spec",)
+
+    def __init__(self, spec: NodeSpec) -> None:
+        self._spec = spec
+
+    @property
+    def name(self) -> str:
+        """The input's name, or the `name` option, or else the function's name."""
+        return self._spec.name
+
+    def __reduce__(self) -> Any:
+        raise TypeError(f"{self!r} has no value here: only lists, tuples and dicts can hold edges")
+
+    def __repr__(self) -> str:
+        return f"<towline node {self.name!r}>"
+
+
+spec_of: Callable[[Node], NodeSpec] = attrgetter("_spec")
+
+
+class NodeSpec:
+    """What a `Node` stands for. `fn` is `None` for an input. It is fixed once it has its index."""
 
     __slots__ = (
-        "_after",
         "_args",
-        "_fn",
-        "_graph",
-        "_index",
-        "_inputs",
         "_kwargs",
         "_label",
-        "_need",
         "_nested",
-        "_placement",
         "_site",
+        "after",
+        "fn",
+        "graph",
+        "index",
+        "inputs",
+        "is_simple",
+        "need",
+        "placement",
     )
 
     def __init__(
@@ -49,49 +86,51 @@ class Node:
         site: Site,
         label: str | None = None,
         placement: Placement | None = None,
-        after: tuple[Node, ...] = (),
+        after: tuple[NodeSpec, ...] = (),
     ) -> None:
-        self._graph, self._fn, self._args, self._kwargs = graph, fn, args, kwargs
-        self._site, self._label, self._placement, self._after = site, label, placement, after
-        self._index = -1
-        found: dict[Node, None] = {}
+        self.graph, self.fn, self.index = graph, fn, -1
+        self.placement, self.after = placement, after
+        self._site, self._label, self._kwargs = site, label, kwargs
+        found: dict[NodeSpec, None] = {}
         self._nested = bool(kwargs) and _find(kwargs.values(), found, set())
         for arg in args:
             if type(arg) is Node:
-                found[arg] = None
+                found[arg._spec] = None
             elif isinstance(arg, _CONTAINERS) and _find((arg,), found, set()):
                 self._nested = True
-        self._inputs = tuple(found)
-        # How many values are alive at once to compute it, if its neediest input goes first.
-        needs = sorted([node._need for node in found], reverse=True)
-        self._need: int = max([need + rank for rank, need in enumerate(needs)], default=1)
+        self.inputs = inputs = tuple(found)
+        # Whether the arguments are exactly the inputs' values, which is the commonest case.
+        self.is_simple = len(args) == len(inputs) and not kwargs and not self._nested
+        self._args = () if self.is_simple else args  # so that a large graph keeps no handles
+        # How many values are alive at once to compute it, if the input that needs most goes first.
+        self.need: int = inputs[0].need if inputs else 1
+        if len(inputs) > 1:
+            needs = sorted([node.need for node in inputs], reverse=True)
+            self.need = max([need + rank for rank, need in enumerate(needs)])
 
     @property
     def name(self) -> str:
-        """Its `name` option, else its function's name."""
-        return self._label or name_of(self._fn)
+        return self._label or name_of(self.fn)
 
-    def _describe(self) -> str:
-        return f"node {self.name!r} (number {self._index}, added at {describe_site(self._site)})"
+    def describe(self) -> str:
+        return f"node {self.name!r} (number {self.index}, added at {describe_site(self._site)})"
 
-    def _arguments(self, value_of: Callable[[Node], Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    def arguments(self, value_of: ValueOf) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        if self.is_simple:
+            return tuple([value_of(node) for node in self.inputs]), self._kwargs
         if self._nested:
             return _filled(self._args, value_of, set()), _filled(self._kwargs, value_of, set())
-        return tuple([value_of(a) if type(a) is Node else a for a in self._args]), self._kwargs
-
-    def __reduce__(self) -> Any:
-        raise TypeError(f"{self!r} has no value here: only lists, tuples and dicts can hold edges")
-
-    def __repr__(self) -> str:
-        return f"<towline node {self.name!r}>"
+        return tuple(
+            [value_of(a._spec) if type(a) is Node else a for a in self._args]
+        ), self._kwargs
 
 
-def _find(values: Iterable[Any], found: dict[Node, None], seen: set[int]) -> bool:
+def _find(values: Iterable[Any], found: dict[NodeSpec, None], seen: set[int]) -> bool:
     """Add the nodes among `values` to `found`. Whether there were any."""
     any_found = False
     for value in values:
         if type(value) is Node:
-            found[value], any_found = None, True
+            found[value._spec], any_found = None, True
         elif isinstance(value, set | frozenset | deque | slice):
             members: Any = (value.start, value.stop) if isinstance(value, slice) else value
             if any(type(member) is Node for member in members):
@@ -103,10 +142,10 @@ def _find(values: Iterable[Any], found: dict[Node, None], seen: set[int]) -> boo
     return any_found
 
 
-def _filled(value: Any, value_of: Callable[[Node], Any], seen: set[int]) -> Any:
+def _filled(value: Any, value_of: ValueOf, seen: set[int]) -> Any:
     """`value` with its nodes replaced. A container that holds none is not copied."""
     if type(value) is Node:
-        return value_of(value)
+        return value_of(value._spec)
     if not isinstance(value, list | tuple | dict) or id(value) in seen:
         return value
     before = list(value.values() if isinstance(value, dict) else value)
@@ -115,7 +154,9 @@ def _filled(value: Any, value_of: Callable[[Node], Any], seen: set[int]) -> Any:
     if all(a is b for a, b in zip(after, before, strict=True)):
         return value
     if isinstance(value, tuple):
-        return value._make(after) if hasattr(value, "_make") else type(value)(after)
+        return (
+            tuple.__new__(type(value), after) if hasattr(value, "_fields") else type(value)(after)
+        )
     made = copy.copy(value)
     if isinstance(made, dict):
         for key, member in zip(value, after, strict=True):

@@ -22,11 +22,11 @@ from towline.executors.cpus import usable_cpus
 from towline.executors.core.current import here
 from towline.executors.core.invoke import deliverable, recorded, run_coroutine
 from towline.executors.core.options import Options
-from towline.executors.pool import Pool
-from towline.executors.core.task import RUNNING, Failure, Site, in_user_thread
+from towline.executors.core.pool import Pool
+from towline.executors.core.task import RUNNING, Failure, Site, Task, in_user_thread
 from towline.executors.core.timers import Timer, after
 from towline.graph.cluster import Cluster
-from towline.graph.nodes import Node
+from towline.graph.nodes import NodeSpec
 from towline.graph.schedule import Schedule
 from towline.graph.streams import Streams
 from towline.guards.context import carriers
@@ -100,9 +100,9 @@ class Run(Group[Any]):
     def _count(self) -> None:
         run_under(self._snapshot, self._progress.advance, 1)
 
-    def _arguments(self, node: Node) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    def _arguments(self, node: NodeSpec) -> tuple[tuple[Any, ...], dict[str, Any]]:
         values, position = self._values, self._schedule.position
-        return node._arguments(lambda other: values[position[other]])
+        return node.arguments(lambda other: values[position[other]])
 
     # On a lane's thread.
 
@@ -122,7 +122,7 @@ class Run(Group[Any]):
             except IndexError:
                 return
             node = nodes[index]
-            if node._placement or (devices.current and self._streams.concerns(index)):
+            if node.placement or (devices.current and self._streams.concerns(index)):
                 self._apart.append(index)
                 self._step(_nothing)
                 continue
@@ -130,7 +130,7 @@ class Run(Group[Any]):
                 self._step(_nothing)
             elif ready and self._may_grow and not self._watchdog:
                 self._step(self._start_watching)
-            fn: Any = node._fn
+            fn: Any = node.fn
             try:
                 if simple[index] and not records.ceiling:
                     value = (inner := fresh()).run(fn, *[values[i] for i in reads[index]])
@@ -153,13 +153,13 @@ class Run(Group[Any]):
                     return
                 turn_ends = monotonic() + _TURN
 
-    def _call_node(self, node: Node) -> Any:
-        assert node._fn is not None
+    def _call_node(self, node: NodeSpec) -> Any:
+        assert node.fn is not None
         args, kwargs = self._arguments(node)
         if records.ceiling:
-            value = recorded(node.name, None, node._fn, args, kwargs, "node")
+            value = recorded(node.name, None, node.fn, args, kwargs, "node")
         else:
-            value = node._fn(*args, **kwargs)
+            value = node.fn(*args, **kwargs)
         return run_coroutine(value) if type(value) is CoroutineType else value
 
     # Within steps.
@@ -181,7 +181,7 @@ class Run(Group[Any]):
                 index = self._ready.pop()
             except IndexError:
                 return
-            if not self._schedule.nodes[index]._placement:
+            if not self._schedule.nodes[index].placement:
                 self._ready.append(index)
                 return
             self._apart.append(index)
@@ -193,8 +193,8 @@ class Run(Group[Any]):
 
     def _start_node(self, index: int) -> None:
         node = self._schedule.nodes[index]
-        on, options = node._placement or (None, Options(name=node.name, on_cancel="wait"))
-        assert node._fn is not None
+        on, options = node.placement or (None, Options(name=node.name, on_cancel="wait"))
+        assert node.fn is not None
         try:
             args, kwargs = self._arguments(node)
             if on is None:
@@ -205,7 +205,7 @@ class Run(Group[Any]):
             if pool._is_remote:
                 self._cluster = self._cluster or Cluster(self)
                 args, kwargs, ticket = self._cluster.prepare(index, pool)
-            self._spawn(index, pool, node._fn, args, kwargs, options.copy(), ticket=ticket)
+            self._spawn(index, pool, node.fn, args, kwargs, options.copy(), ticket=ticket)
         except Exception as error:
             self._explain(index, error)
             raise
@@ -230,7 +230,7 @@ class Run(Group[Any]):
 
     def _explain(self, tag: int | None, error: BaseException) -> None:
         if tag is not None and tag != _LANE:
-            note(error, f"On {self._schedule.nodes[tag]._describe()}")
+            note(error, f"On {self._schedule.nodes[tag].describe()}")
 
     def _start_watching(self) -> None:
         if not self._watchdog and self._state == RUNNING:
@@ -261,6 +261,16 @@ class Run(Group[Any]):
         self._values, self._cluster = [], None
         del self._streams.run  # a cycle would keep the result alive
         super()._ended(started)
+
+
+def start_run(
+    schedule: Schedule,
+    inputs: dict[str, Any],
+    shape: Callable[[list[Any]], Any],
+    site: Site,
+    progress: ProgressOption,
+) -> Task[Any]:
+    return Run(schedule, inputs, shape, site, progress)._launch_now()
 
 
 def _nothing() -> None:

@@ -18,7 +18,7 @@ from towline.executors.core.options import Options
 from towline.executors.pool import Pool
 from towline.executors.cuda import placement
 from towline.executors.cuda.pool import Booking, DevicePool
-from towline.graph.nodes import Node
+from towline.graph.nodes import NodeSpec
 from towline.guards.cuda import devices
 
 if TYPE_CHECKING:
@@ -50,7 +50,7 @@ class Streams:
 
     def _before(self, index: int) -> list[int]:
         schedule = self.run._schedule
-        after = [schedule.position[node] for node in schedule.nodes[index]._after]
+        after = [schedule.position[node] for node in schedule.nodes[index].after]
         return [*schedule.reads[index], *after]
 
     def concerns(self, index: int) -> bool:
@@ -58,10 +58,10 @@ class Streams:
         if self._pending and any(other in self._pending for other in self._before(index)):
             return True
         node = self.run._schedule.nodes[index]
-        return is_operator(node._fn) and _first_device(*self.run._arguments(node)) is not None
+        return is_operator(node.fn) and _first_device(*self.run._arguments(node)) is not None
 
-    def wants_device(self, node: Node, options: Options, args: Any, kwargs: Any) -> bool:
-        if not is_operator(node._fn):
+    def wants_device(self, node: NodeSpec, options: Options, args: Any, kwargs: Any) -> bool:
+        if not is_operator(node.fn):
             return False
         has_arrays = devices.current is not None and _first_device(args, kwargs) is not None
         return has_arrays or options.device is not None
@@ -78,7 +78,7 @@ class Streams:
             options.device = _first_device(args, kwargs)
         ahead = len(self._pending) + len(self._booked)
         booking = Booking(events, handed_on=ahead < _AHEAD and options.timeout is None)
-        work: Any = self.run._schedule.nodes[index]._fn
+        work: Any = self.run._schedule.nodes[index].fn
         fn = partial(_with_copies, work)
         call = self.run._spawn(index, pool, fn, args, kwargs, options, ticket=booking)
         self._booked[call] = index, booking, (args, kwargs)
@@ -104,14 +104,14 @@ class Streams:
             self.run._adopt(None, waiter)
 
 
-def _wait(booking: Booking, node: Node) -> None:
+def _wait(booking: Booking, node: NodeSpec) -> None:
     try:
         booking.event.synchronize()
     except Exception as error:
         driver = devices.driver()
         driver.broken.setdefault(booking.index, error)
         fault = devices.fault(driver, booking.index)
-        fault.add_note(f"On {node._describe()}, or one that ran beside it")
+        fault.add_note(f"On {node.describe()}, or one that ran beside it")
         raise fault from error
 
 
@@ -122,8 +122,8 @@ def _first_device(args: tuple[Any, ...], kwargs: dict[str, Any]) -> int | None:
 
 def _with_copies(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """On a device's worker: bring the arrays here. An operator also gets the host's."""
-    from towline.kernels.symbols import mapped
+    from towline.kernels.nested import map_leaves
     from towline.kernels.transfers import to_device
 
     bring = partial(to_device, index=devices.current_device(), from_host=is_operator(fn))
-    return fn(*mapped(args, bring), **mapped(kwargs, bring))
+    return fn(*map_leaves(args, bring), **map_leaves(kwargs, bring))

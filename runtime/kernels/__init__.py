@@ -1,4 +1,4 @@
-"""Which kernel serves this call: operators, dispatch keys and kernels."""
+"""Operators, their kernels, and the dispatch keys that choose a kernel for each call."""
 
 from towline.kernels import fallbacks
 from towline.kernels.arrays import register_array_type

@@ -5,58 +5,103 @@ from __future__ import annotations
 import sys
 import weakref
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, Protocol
 
 from towline.guards.cuda import devices
 from towline.kernels import keys, tables
-from towline.kernels.keys import CPU, CUDA, META, NAMED, DispatchError, DispatchKey, Tier
+from towline.kernels.keys import (
+    CPU,
+    CPU_BIT,
+    CUDA,
+    CUDA_BIT,
+    META,
+    META_BIT,
+    NAMED_BIT,
+    DispatchError,
+    DispatchKey,
+    Tier,
+    bit_of,
+    tier_of,
+)
+from towline.kernels.symbols import MetaArray
 from towline.kernels.tables import Registration, Table
 
 Rule = int | Callable[[Any], int]  # a type's keys as a mask, or how to get them from a value
 
-# Objects with a `_forget` method, whose caches depend on the process-wide tables.
-dependents: weakref.WeakSet[Any] = weakref.WeakSet()
+
+class RouteCache(Protocol):
+    def clear_routes(self) -> None: ...
+
+
+_route_caches: weakref.WeakSet[RouteCache] = weakref.WeakSet()
 _rules: dict[type, Rule] = {}
 
 
-def forget_all() -> None:
+def add_route_cache(cache: RouteCache) -> None:
+    with tables.lock:
+        _route_caches.add(cache)
+
+
+def clear_caches() -> None:
+    """Call this when a table that all operators share has changed."""
     global _rules
     _rules = {}
-    for dependent in list(dependents):
-        dependent._forget()
+    for cache in list(_route_caches):
+        cache.clear_routes()
 
 
 user_types: Table[type, DispatchKey | Callable[[Any], DispatchKey]] = Table(
-    forget_all, __name__, "user_types"
+    clear_caches, __name__, "user_types"
 )
 
 
 def register_array_type(
     kind: type, key: DispatchKey | Callable[[Any], DispatchKey]
 ) -> Registration:
-    """Give arguments of a type, and of its subclasses, a key, or the key `key(value)`."""
+    """Make arguments of a class, and of its subclasses, add a dispatch key to a call.
+
+    Args:
+        kind: The class.
+        key: The key, or a function that takes the argument and returns its key.
+
+    Returns:
+        A handle. Its `remove()`, or the end of its `with` block, undoes the registration.
+
+    Raises:
+        TypeError: If `kind` is not a class, or `key` is neither a key nor callable.
+        ValueError: If `key` is `Autograd` or `Composite`, which no call has.
+
+    Example:
+        >>> from towline.kernels import DispatchKey, define_op, register_array_type
+        >>> class Matrix: ...
+        >>> Sparse = DispatchKey.define("Sparse", backend=True)
+        >>> kind = define_op(lambda x: ...)
+        >>> with register_array_type(Matrix, Sparse), kind.impl(Sparse, lambda x: "sparse"):
+        ...     kind(Matrix())
+        'sparse'
+    """
     if not isinstance(kind, type):
         raise TypeError(f"register_array_type needs a class, not {kind!r}")
     if not callable(key):
-        _bit(key)
+        _checked_bit(key)
     return user_types.add(kind, key)
 
 
-def _bit(key: object) -> int:
+def _checked_bit(key: object) -> int:
     key = keys.checked(key)
-    if key._tier is Tier.ALIAS:
+    if tier_of(key) is Tier.ALIAS:
         raise ValueError(f"{key} is an alias, which only kernels can be registered for")
-    return key._bit
+    return bit_of(key)
 
 
 def _with_autograd(tensor: Any, backend: DispatchKey) -> int:
     wanted = tensor.requires_grad and sys.modules["torch"].is_grad_enabled()
-    return _bit(backend) | (keys.autograd_key(backend)._bit if wanted else 0)
+    return _checked_bit(backend) | (bit_of(keys.autograd_key(backend)) if wanted else 0)
 
 
 def _tensor(tensor: Any) -> int:
     if tensor.is_cpu and not tensor.requires_grad:
-        return CPU._bit
+        return CPU_BIT
     backend = {"cpu": CPU, "cuda": CUDA, "meta": META}.get(tensor.device.type)
     if backend is None:
         raise DispatchError(
@@ -67,18 +112,18 @@ def _tensor(tensor: Any) -> int:
 
 
 def _dataset(dataset: Any) -> int:
-    return NAMED._bit | mask_of(dataset.data_vars.values())
+    return NAMED_BIT | mask_of(dataset.data_vars.values())
 
 
 # By package and class name, so that none of them has to be imported.
 _BUILT_IN: dict[tuple[str, str], Rule] = {
-    ("numpy", "ndarray"): CPU._bit,
-    ("cupy", "ndarray"): lambda _: CUDA._bit,
-    ("towline", "Array"): lambda _: CUDA._bit,  # of the simulated devices
-    ("towline", "MetaArray"): META._bit,
+    ("numpy", "ndarray"): CPU_BIT,
+    ("cupy", "ndarray"): lambda _: CUDA_BIT,
+    ("towline", "Array"): lambda _: CUDA_BIT,  # of the simulated devices
+    ("towline", MetaArray.__name__): META_BIT,
     ("torch", "Tensor"): _tensor,
-    ("xarray", "DataArray"): lambda array: NAMED._bit | mask_of([array.data]),
-    ("xarray", "Variable"): lambda array: NAMED._bit | mask_of([array.data]),
+    ("xarray", "DataArray"): lambda array: NAMED_BIT | mask_of([array.data]),
+    ("xarray", "Variable"): lambda array: NAMED_BIT | mask_of([array.data]),
     ("xarray", "Dataset"): _dataset,
     ("builtins", "list"): lambda members: mask_of(members),
     ("builtins", "tuple"): lambda members: mask_of(members),
@@ -90,7 +135,7 @@ def _user_rule(kind: type, given: DispatchKey | Callable[[Any], DispatchKey]) ->
     choose = given if callable(given) else lambda _: given
     if any(base.__name__ == "Tensor" and base.__module__ == "torch" for base in kind.__mro__):
         return lambda tensor: _with_autograd(tensor, choose(tensor))
-    return (lambda value: _bit(choose(value))) if callable(given) else given._bit
+    return (lambda value: _checked_bit(choose(value))) if callable(given) else bit_of(given)
 
 
 def rule_of(kind: type) -> Rule:
@@ -100,8 +145,8 @@ def rule_of(kind: type) -> Rule:
         rule = 0
         for base in kind.__mro__:
             name = str(base.__module__).partition(".")[0], base.__name__
-            if base in user_types.now or name in _BUILT_IN:
-                given = user_types.now.get(base)
+            if base in user_types.current or name in _BUILT_IN:
+                given = user_types.current.get(base)
                 rule = _BUILT_IN[name] if given is None else _user_rule(kind, given)
                 break
         if len(rules) > 4096:  # some programs make classes without end
@@ -121,15 +166,15 @@ def mask_of(values: Iterable[Any]) -> int:
 
 
 def arrays_in(values: Iterable[Any]) -> list[Any]:
-    """The arrays among `values`, in containers and under labels too."""
+    """The arrays among `values`, in containers and in xarray's objects too."""
     found = []
     for value in values:
         if isinstance(value, list | tuple | dict):
             found += arrays_in(value.values() if isinstance(value, dict) else value)
-        elif hasattr(value, "data_vars") and mask_of([value]) & NAMED._bit:
+        elif hasattr(value, "data_vars") and mask_of([value]) & NAMED_BIT:
             found += arrays_in(value.data_vars.values())
         elif mask := mask_of([value]):
-            labelled = mask & NAMED._bit and hasattr(value, "dims")
+            labelled = mask & NAMED_BIT and hasattr(value, "dims")
             found += arrays_in([value.data]) if labelled else [value]
     return found
 
@@ -139,13 +184,8 @@ def cuda_device(args: Iterable[Any], name: str) -> int | None:
     arrays = arrays_in(args)
     found = {index for index in map(devices.device_of, arrays) if index is not None}
     places = [f"cuda:{index}" for index in sorted(found)]
-    if found and any(mask_of([a]) & CPU._bit and getattr(a, "ndim", 1) for a in arrays):
+    if found and any(mask_of([a]) & CPU_BIT and getattr(a, "ndim", 1) for a in arrays):
         places.insert(0, "the CPU")
     if len(places) > 1:
         raise DispatchError(f"operator {name!r} got arrays on {' and '.join(places)}")
     return found.pop() if found else None
-
-
-def register_dependent(dependent: object) -> None:
-    with tables.lock:
-        dependents.add(dependent)

@@ -4,14 +4,11 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from towline.kernels.keys import DispatchKeySet, Tier
-from towline.kernels.schema import Schema, accepts
-from towline.kernels.symbols import mapped
-
-if TYPE_CHECKING:
-    from towline.kernels.operators import Operator
+from towline.kernels.keys import DispatchKeySet, Tier, tier_of
+from towline.kernels.nested import leaves, map_leaves
+from towline.kernels.schema import OperatorBase, Schema, accepts, schema_of
 
 _SLOT = object()  # where a tensor goes
 
@@ -22,7 +19,7 @@ class Backward:
             raise TypeError(f"a backward of {schema} must take (grad, {', '.join(schema.names)})")
         self._fn = fn
 
-    def __call__(self, op: Operator, keys: DispatchKeySet, stack: list[Any]) -> None:
+    def __call__(self, op: OperatorBase, keys: DispatchKeySet, stack: list[Any]) -> None:
         import torch
 
         tensors: list[Any] = []
@@ -34,25 +31,27 @@ class Backward:
             return _SLOT
 
         # Autograd sees only tensors that are direct arguments, so those in lists are taken out.
-        outline = mapped(op._schema.pop_arguments(stack), take)
-        below = DispatchKeySet(key for key in keys if key._tier < Tier.AUTOGRAD)
-        result = _function().apply((op, below, outline, self._fn), *tensors)
-        op._schema.push_results(stack, result)
+        template = map_leaves(schema_of(op).pop_arguments(stack), take)
+        below = DispatchKeySet(key for key in keys if tier_of(key) < Tier.AUTOGRAD)
+        result = _function().apply((op, below, template, self._fn), *tensors)
+        schema_of(op).push_results(stack, result)
 
 
-def _filled(outline: list[Any], tensors: Any) -> Any:
+def _filled(template: list[Any], tensors: Any) -> Any:
     rest = iter(tensors)
-    return mapped(outline, lambda value: next(rest) if value is _SLOT else value)
+    return map_leaves(template, lambda value: next(rest) if value is _SLOT else value)
 
 
-def _gradients(outline: Any, given: Any) -> list[Any]:
-    """One for each tensor in `outline`."""
-    if type(outline) is dict:
-        return [g for key in outline for g in _gradients(outline[key], given and given.get(key))]
-    if type(outline) is list or type(outline) is tuple:
-        given = [None] * len(outline) if given is None else given
-        return [g for pair in zip(outline, given, strict=True) for g in _gradients(*pair)]
-    return [given] if outline is _SLOT else []
+def _gradients(template: Any, given: Any) -> list[Any]:
+    """One for each tensor in `template`."""
+    if template is _SLOT:
+        return [given]
+    count = sum(leaf is _SLOT for leaf in leaves(template))
+    if given is None or not count:
+        return [None] * count
+    if type(template) is dict:
+        return [g for key in template for g in _gradients(template[key], given.get(key))]
+    return [g for pair in zip(template, given, strict=True) for g in _gradients(*pair)]
 
 
 @functools.cache
@@ -62,21 +61,21 @@ def _function() -> Any:
     class TowlineOperator(torch.autograd.Function):  # type: ignore[misc]
         @staticmethod
         def forward(ctx: Any, call: Any, *tensors: Any) -> Any:
-            op, keys, outline, _ = ctx.call = call
+            op, keys, template, _ = ctx.call = call
             ctx.save_for_backward(*tensors)
-            return op.redispatch(keys, *_filled(outline, [t.detach() for t in tensors]))
+            return op.redispatch(keys, *_filled(template, [t.detach() for t in tensors]))
 
         @staticmethod
         def backward(ctx: Any, *grads: Any) -> Any:
-            op, _, outline, fn = ctx.call
-            given = fn(grads if len(grads) > 1 else grads[0], *_filled(outline, ctx.saved_tensors))
-            if len(outline) == 1 and not isinstance(given, tuple):
+            op, _, template, fn = ctx.call
+            given = fn(grads if len(grads) > 1 else grads[0], *_filled(template, ctx.saved_tensors))
+            if len(template) == 1 and not isinstance(given, tuple):
                 given = (given,)
-            if not isinstance(given, tuple | list) or len(given) != len(outline):
+            if not isinstance(given, tuple | list) or len(given) != len(template):
                 raise TypeError(
-                    f"the backward of {op._schema} must return a tuple of {len(outline)} "
+                    f"the backward of {schema_of(op)} must return a tuple of {len(template)} "
                     "gradients, with None for an argument that has none"
                 )
-            return None, *_gradients(outline, given)
+            return None, *_gradients(template, given)
 
     return TowlineOperator

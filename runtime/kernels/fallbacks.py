@@ -6,7 +6,7 @@ from typing import Any
 
 from towline.executors.core.invoke import recorded
 from towline.guards.cuda import devices
-from towline.kernels import arrays, operators, resolution
+from towline.kernels import arrays
 from towline.kernels.functions import KernelFunction
 from towline.kernels.keys import (
     COPY_TO_CPU,
@@ -17,9 +17,10 @@ from towline.kernels.keys import (
     NAN_CHECK,
     PROFILE,
     DispatchKeySet,
+    to_mask,
 )
-from towline.kernels.operators import Operator, register_fallback
-from towline.kernels.symbols import mapped
+from towline.kernels.nested import leaves, map_leaves
+from towline.kernels.operators import Operator, dispatcher_of, register_fallback
 from towline.kernels.transfers import to_device, to_host
 
 
@@ -35,8 +36,7 @@ def profile(op: Operator, keys: DispatchKeySet, stack: list[Any]) -> None:
 
 
 def _has_nan(values: list[Any]) -> bool:
-    numbers: list[Any] = []
-    mapped(values, numbers.append)
+    numbers = leaves(values)
     floats = [x for x in numbers if isinstance(x, float | complex) or getattr(x, "ndim", 1) == 0]
     for value in (*floats, *arrays.arrays_in(values)):
         if not hasattr(value, "dtype"):
@@ -57,17 +57,16 @@ def nan_check(op: Operator, keys: DispatchKeySet, stack: list[Any]) -> None:
 
 
 def copy_to_cpu(op: Operator, keys: DispatchKeySet, stack: list[Any]) -> None:
-    below = keys.below()
-    kernel, _ = resolution.resolve(CUDA, op._kernels.now, operators.fallbacks.now)
+    below, dispatcher = keys.below(), dispatcher_of(op)
     start = len(stack) - op.arity
-    index = op._device(stack[start:], keys._mask) if below.highest is CUDA else None
-    if kernel is not None or index is None:
+    index = dispatcher.device(stack[start:], to_mask(keys)) if below.highest is CUDA else None
+    if index is None or dispatcher.resolve(CUDA) is not None:
         op.redispatch_boxed(below, stack)
         return
     undo = devices.selector().apply(index)
     try:
-        stack[start:] = mapped(stack[start:], to_host)
+        stack[start:] = map_leaves(stack[start:], to_host)
         op.redispatch_boxed(DispatchKeySet([CPU]), stack)
-        stack[start:] = mapped(stack[start:], lambda value: to_device(value, index, True))
+        stack[start:] = map_leaves(stack[start:], lambda value: to_device(value, index, True))
     finally:
         undo()

@@ -4,16 +4,13 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import Any, NoReturn
 
 from towline.kernels.keys import DispatchError, DispatchKeySet
-from towline.kernels.schema import Schema, Stack, accepts, takes_symbols
-from towline.kernels.symbols import guarded
+from towline.kernels.schema import OperatorBase, Schema, Stack, accepts, schema_of, takes_symbols
+from towline.kernels.symbols import concrete
 
-if TYPE_CHECKING:
-    from towline.kernels.operators import Operator
-
-Boxed = Callable[["Operator", DispatchKeySet, list[Any]], object]
+Boxed = Callable[[Any, DispatchKeySet, list[Any]], object]
 
 
 def _check(fn: object) -> None:
@@ -24,7 +21,21 @@ def _check(fn: object) -> None:
 
 
 class KernelFunction:
-    """A boxed, an unboxed and a symbolic unboxed entry point. With none, it is invalid."""
+    """One kernel, with up to three entry points. With none, it is invalid.
+
+    Args:
+        boxed: A function `(op, keys, stack)` that pops `op.arity` arguments from the list `stack`
+            and pushes the results. One such function can serve any operator.
+        unboxed: A function of the operator's own parameters. Each `SymInt` reaches it as an int.
+        sym_unboxed: Like `unboxed`, but it receives each `SymInt` as it is.
+
+    Raises:
+        TypeError: If one is not callable or is an `async def`, or `boxed` takes other parameters.
+
+    Example:
+        >>> towline.kernels.KernelFunction(unboxed=abs)
+        abs (unboxed)
+    """
 
     __slots__ = ("_boxed", "_sym_unboxed", "_unboxed")
 
@@ -44,84 +55,153 @@ class KernelFunction:
 
     @classmethod
     def from_boxed(cls, fn: Callable[..., object]) -> KernelFunction:
-        """From `fn(op, keys, stack)` or `fn(op, stack)`, which swaps arguments for results."""
+        """Make a kernel from a function that replaces the arguments on a stack with the results.
+
+        Args:
+            fn: Any callable that takes `(op, keys, stack)` or `(op, stack)`.
+
+        Raises:
+            TypeError: If it takes neither, or is an `async def`.
+
+        Example:
+            >>> towline.kernels.KernelFunction.from_boxed(lambda op, stack: None)
+            <lambda> (boxed)
+        """
         _check(fn)
         return cls(boxed=_WithoutKeys(fn) if _wants_no_keys(fn) else fn)
 
     @classmethod
     def from_unboxed(cls, fn: Callable[..., Any]) -> KernelFunction:
-        """From any plain callable. It is symbolic if a parameter is annotated with `SymInt`."""
+        """Make a kernel from a function of the operator's own parameters.
+
+        Args:
+            fn: Any callable. It is symbolic if a parameter is annotated with `SymInt`.
+
+        Raises:
+            TypeError: If it is not callable, or is an `async def`.
+
+        Example:
+            >>> towline.kernels.KernelFunction.from_unboxed(abs)
+            abs (unboxed)
+        """
         _check(fn)
         return cls(sym_unboxed=fn) if takes_symbols(fn) else cls(unboxed=fn)
 
     @classmethod
     def fallthrough(cls) -> KernelFunction:
-        """Has the dispatcher skip this key, at no cost to the call."""
+        """Make a kernel that has the dispatcher skip its key, at no cost to the call.
+
+        Example:
+            >>> towline.kernels.KernelFunction.fallthrough()
+            fallthrough
+        """
         return cls(boxed=_fallthrough)
 
     @classmethod
     def ambiguous_autograd_other(cls) -> KernelFunction:
+        """Make a kernel that raises `DispatchError`, and asks for an `AutogradOther` kernel.
+
+        Example:
+            >>> towline.kernels.KernelFunction.ambiguous_autograd_other()
+            ambiguous_autograd_other
+        """
         return cls(boxed=_ambiguous_autograd_other)
 
     @classmethod
     def named_not_supported(cls) -> KernelFunction:
+        """Make a kernel that raises `DispatchError`, since labelled arrays are not handled.
+
+        Example:
+            >>> towline.kernels.KernelFunction.named_not_supported()
+            named_not_supported
+        """
         return cls(boxed=_named_not_supported)
 
     def is_valid(self) -> bool:
+        """Whether it has any entry point.
+
+        Example:
+            >>> towline.kernels.KernelFunction().is_valid()
+            False
+        """
         return self._boxed is not None or self.is_valid_unboxed() or self.is_valid_sym_unboxed()
 
     def is_valid_unboxed(self) -> bool:
+        """Whether it has an unboxed entry point.
+
+        Example:
+            >>> towline.kernels.KernelFunction(unboxed=abs).is_valid_unboxed()
+            True
+        """
         return self._unboxed is not None
 
     def is_valid_sym_unboxed(self) -> bool:
+        """Whether it has a symbolic unboxed entry point.
+
+        Example:
+            >>> towline.kernels.KernelFunction(unboxed=abs).is_valid_sym_unboxed()
+            False
+        """
         return self._sym_unboxed is not None
 
     def is_fallthrough(self) -> bool:
+        """Whether `fallthrough()` made it.
+
+        Example:
+            >>> towline.kernels.KernelFunction.fallthrough().is_fallthrough()
+            True
+        """
         return self._boxed is _fallthrough
 
-    def call(self, op: Operator, keys: DispatchKeySet, /, *args: Any) -> Any:
-        """Call it with one argument for each of the operator's parameters."""
-        return self._entry(op, keys)(*args)
+    def call(self, op: OperatorBase, keys: DispatchKeySet, /, *args: Any) -> Any:
+        """Call the kernel directly, through the best entry point that it has.
 
-    def call_boxed(self, op: Operator, keys: DispatchKeySet, stack: list[Any]) -> None:
-        """Replace the arguments on top of `stack` with the results."""
-        schema = op._schema
+        That is the symbolic one if the operator has symbolic sizes, otherwise the unboxed one,
+        otherwise the boxed one.
+
+        Args:
+            op: The operator that the kernel serves.
+            keys: The call's keys, which a boxed entry point receives.
+            *args: One value for each of the operator's parameters.
+
+        Raises:
+            DispatchError: If the kernel is invalid.
+            TypeError: If a boxed entry point leaves the wrong number of results.
+
+        Example:
+            >>> from towline.kernels import DispatchKeySet, KernelFunction, define_op
+            >>> op = define_op(lambda x: ...)
+            >>> KernelFunction(unboxed=abs).call(op, DispatchKeySet(), -3)
+            3
+        """
+        return entry_point(self, op, keys)(*args)
+
+    def call_boxed(self, op: OperatorBase, keys: DispatchKeySet, stack: list[Any]) -> None:
+        """Call any valid kernel with its arguments on a stack.
+
+        Args:
+            op: The operator that the kernel serves.
+            keys: The call's keys, which a boxed entry point receives.
+            stack: A list that ends with the arguments. The results replace them.
+
+        Raises:
+            DispatchError: If the kernel is invalid.
+            TypeError: If the stack holds too few values.
+
+        Example:
+            >>> from towline.kernels import DispatchKeySet, KernelFunction, define_op
+            >>> op, stack = define_op(lambda x: ...), [-3]
+            >>> KernelFunction(unboxed=abs).call_boxed(op, DispatchKeySet(), stack)
+            >>> stack
+            [3]
+        """
         if self._boxed is not None:
             self._boxed(op, keys, stack)
             return
+        schema = schema_of(op)
         # An unboxed kernel's boxed form. A symbolic one also takes plain ints.
-        fn = self._plain(schema) or schema.positional(self._sym_unboxed or _invalid)
+        fn = _unboxed_entry(self, schema) or schema.positional(self._sym_unboxed or _invalid)
         schema.push_results(stack, fn(*schema.pop_arguments(stack)))
-
-    def _plain(self, schema: Schema) -> Callable[..., Any] | None:
-        if schema.symbolic and self._sym_unboxed is not None:
-            return schema.positional(self._sym_unboxed)
-        if self._unboxed is None:
-            return None
-        fn, symbolic = schema.positional(self._unboxed), schema.symbolic
-        if not symbolic:
-            return fn
-        return lambda *args: fn(*[guarded(a) if i in symbolic else a for i, a in enumerate(args)])
-
-    def _entry(self, op: Operator, keys: DispatchKeySet) -> Callable[..., Any]:
-        """The quickest way to call it. For most kernels that is the user's function itself."""
-
-        def boxing(*args: Any) -> Any:
-            stack = Stack(args)
-            self.call_boxed(op, keys, stack)
-            return op._schema.result_of(stack)
-
-        return self._plain(op._schema) or boxing
-
-    def _fit(self, schema: Schema | None) -> None:
-        """Refuse what cannot serve `schema`, or with `None`, every operator."""
-        if not self.is_valid():
-            raise TypeError("an empty KernelFunction() cannot be registered")
-        if schema is None and self._boxed is None:
-            raise TypeError("a fallback serves every operator, so it must be a boxed kernel")
-        for fn in (self._unboxed, self._sym_unboxed):
-            if schema and fn is not None:
-                schema.check(fn)
 
     def __repr__(self) -> str:
         entries = {"boxed": self._boxed, "unboxed": self._unboxed, "symbolic": self._sym_unboxed}
@@ -134,6 +214,42 @@ class KernelFunction:
         return f"{getattr(fn, '__name__', type(fn).__name__)} ({', '.join(kinds)})"
 
 
+def _unboxed_entry(kernel: KernelFunction, schema: Schema) -> Callable[..., Any] | None:
+    if schema.symbolic and kernel._sym_unboxed is not None:
+        return schema.positional(kernel._sym_unboxed)
+    if kernel._unboxed is None:
+        return None
+    fn, symbolic = schema.positional(kernel._unboxed), schema.symbolic
+    if not symbolic:
+        return fn
+    return lambda *args: fn(*[concrete(a) if i in symbolic else a for i, a in enumerate(args)])
+
+
+def entry_point(
+    kernel: KernelFunction, op: OperatorBase, keys: DispatchKeySet
+) -> Callable[..., Any]:
+    """The quickest way to call a kernel. For most, that is the user's function itself."""
+    schema = schema_of(op)
+
+    def boxing(*args: Any) -> Any:
+        stack = Stack(args)
+        kernel.call_boxed(op, keys, stack)
+        return schema.result_of(stack)
+
+    return _unboxed_entry(kernel, schema) or boxing
+
+
+def check_fit(kernel: KernelFunction, schema: Schema | None) -> None:
+    """Refuse a kernel that cannot serve `schema`, or with `None`, every operator."""
+    if not kernel.is_valid():
+        raise TypeError("an empty KernelFunction() cannot be registered")
+    if schema is None and kernel._boxed is None:
+        raise TypeError("a fallback serves every operator, so it must be a boxed kernel")
+    for fn in (kernel._unboxed, kernel._sym_unboxed):
+        if schema and fn is not None:
+            schema.check(fn)
+
+
 def _wants_no_keys(fn: Callable[..., object]) -> bool:
     return accepts(fn, "op", "stack") and not accepts(fn, "op", "keys", "stack")
 
@@ -142,7 +258,7 @@ class _WithoutKeys:
     def __init__(self, fn: Callable[..., object]) -> None:
         self._fn = fn
 
-    def __call__(self, op: Operator, keys: DispatchKeySet, stack: list[Any]) -> None:
+    def __call__(self, op: OperatorBase, keys: DispatchKeySet, stack: list[Any]) -> None:
         self._fn(op, stack)
 
 
@@ -150,11 +266,11 @@ def _invalid(*args: object, **kwargs: object) -> NoReturn:
     raise DispatchError("an empty KernelFunction() cannot be called")
 
 
-def _fallthrough(op: Operator, keys: DispatchKeySet, stack: list[Any]) -> None:
+def _fallthrough(op: OperatorBase, keys: DispatchKeySet, stack: list[Any]) -> None:
     op.redispatch_boxed(keys.below(), stack)  # only when called by hand
 
 
-def _ambiguous_autograd_other(op: Operator, keys: DispatchKeySet, stack: list[Any]) -> NoReturn:
+def _ambiguous_autograd_other(op: OperatorBase, keys: DispatchKeySet, stack: list[Any]) -> NoReturn:
     raise DispatchError(
         f"operator {op.name!r} has a Composite kernel, and a kernel for a back end that shares "
         "AutogradOther. The Composite one would give gradients but bypass the back end's, so "
@@ -162,7 +278,7 @@ def _ambiguous_autograd_other(op: Operator, keys: DispatchKeySet, stack: list[An
     )
 
 
-def _named_not_supported(op: Operator, keys: DispatchKeySet, stack: list[Any]) -> NoReturn:
+def _named_not_supported(op: OperatorBase, keys: DispatchKeySet, stack: list[Any]) -> NoReturn:
     raise DispatchError(
         f"operator {op.name!r} does not handle labelled arrays, and would lose or misalign their "
         "labels: pass `array.data`, or register a kernel or a fallthrough for DispatchKey.Named"

@@ -2,16 +2,26 @@
 
 from __future__ import annotations
 
-import threading
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from enum import IntEnum
+from operator import attrgetter
 from typing import Any, ClassVar
 
 from towline.guards.errors import TowlineError
+from towline.guards.locks import new_fork_blocking_lock
 
 
 class DispatchError(TowlineError):
-    """No kernel can serve a call."""
+    """No kernel can serve a call of an operator, or a symbolic size that is needed has no value.
+
+    Example:
+        >>> op = towline.kernels.define_op(lambda x: ...)
+        >>> try:
+        ...     op(1)
+        ... except towline.kernels.DispatchError as error:
+        ...     print(str(error).partition(";")[0])
+        operator '<lambda>' has no CPU kernel
+    """
 
 
 class Tier(IntEnum):
@@ -27,7 +37,7 @@ class Tier(IntEnum):
 
 
 known: dict[str, DispatchKey] = {}
-_lock = threading.RLock()
+_lock = new_fork_blocking_lock()  # guards `known`
 
 
 class _Keys(type):
@@ -36,7 +46,20 @@ class _Keys(type):
 
 
 class DispatchKey(metaclass=_Keys):
-    """A reason to choose one kernel over another. Iterating the class gives the highest first."""
+    """A reason to choose one kernel over another, such as the kind of array.
+
+    The keys are attributes of this class, and iterating over it gives them from the highest:
+    `Profile`, `NaNCheck`, your own, `Named`, the three autograd keys, `CopyToCPU`, `Meta`, your
+    own back ends, `CUDA` and `CPU`. `Autograd` and `Composite` are aliases: a kernel that is
+    registered for one serves several keys.
+
+    Raises:
+        TypeError: If the class is called. `DispatchKey.define` makes a key.
+
+    Example:
+        >>> towline.kernels.DispatchKey.CPU.name
+        'CPU'
+    """
 
     CPU: ClassVar[DispatchKey]
     CUDA: ClassVar[DispatchKey]
@@ -61,7 +84,23 @@ class DispatchKey(metaclass=_Keys):
 
     @staticmethod
     def define(name: str, *, backend: bool = False, priority: int = 0) -> DispatchKey:
-        """Add a key, or a back end. Among users' keys the higher priority goes first."""
+        """Add a key, which is then also `DispatchKey.<name>`. The same arguments give the same key.
+
+        Args:
+            name: An identifier that does not start with an underscore.
+            backend: Whether it stands for a kind of array. A call fails if its back end has no
+                kernel, whereas any other key with no kernel is skipped.
+            priority: Among your own keys, the one with the higher priority is served first.
+
+        Raises:
+            ValueError: If the name is not valid, or a different key has it.
+            TypeError: If `priority` is not an int.
+
+        Example:
+            >>> from towline.kernels import DispatchKey
+            >>> DispatchKey.define("Sparse", backend=True) is DispatchKey.Sparse
+            True
+        """
         if not isinstance(name, str) or not name.isidentifier() or name[0] == "_":
             raise ValueError(f"a key's name must be an identifier, such as 'Sparse', not {name!r}")
         if not isinstance(priority, int):
@@ -102,6 +141,12 @@ PROFILE = _key("Profile", Tier.CHECK, 1)
 AUTOGRAD = _key("Autograd", Tier.ALIAS, 0)
 COMPOSITE = _key("Composite", Tier.ALIAS, 1)
 
+# A set of keys is a mask, with one bit for each. Bits, unlike names, differ between processes.
+tier_of: Callable[[DispatchKey], Tier] = attrgetter("_tier")
+bit_of: Callable[[DispatchKey], int] = attrgetter("_bit")
+to_mask: Callable[[DispatchKeySet], int] = attrgetter("_mask")
+CPU_BIT, CUDA_BIT, META_BIT, NAMED_BIT, PROFILE_BIT = map(bit_of, (CPU, CUDA, META, NAMED, PROFILE))
+
 
 def autograd_key(backend: DispatchKey) -> DispatchKey:
     return {CPU: AUTOGRAD_CPU, CUDA: AUTOGRAD_CUDA}.get(backend, AUTOGRAD_OTHER)
@@ -115,7 +160,19 @@ def checked(key: object) -> DispatchKey:
 
 
 class DispatchKeySet:
-    """An immutable set of keys, which iterates from the highest."""
+    """An immutable set of keys, which iterates from the highest.
+
+    Args:
+        keys: Its members, in any order.
+
+    Raises:
+        TypeError: If one is not a `DispatchKey`.
+
+    Example:
+        >>> from towline.kernels import DispatchKey, DispatchKeySet
+        >>> DispatchKeySet([DispatchKey.CPU, DispatchKey.Profile])
+        {Profile, CPU}
+    """
 
     __slots__ = ("_keys", "_mask")
 
@@ -125,10 +182,23 @@ class DispatchKeySet:
 
     @property
     def highest(self) -> DispatchKey | None:
+        """The highest key, or `None`. In a boxed kernel it is the key that is being served."""
         return self._keys[0] if self._keys else None
 
     def below(self, key: DispatchKey | None = None) -> DispatchKeySet:
-        """The keys under `key`, by default under the highest: the set to redispatch with."""
+        """The keys that are lower than `key`, which a kernel passes to `redispatch`.
+
+        Args:
+            key: By default, the highest key of this set.
+
+        Raises:
+            TypeError: If `key` is not a `DispatchKey`.
+
+        Example:
+            >>> from towline.kernels import DispatchKey, DispatchKeySet
+            >>> DispatchKeySet([DispatchKey.CPU, DispatchKey.Profile]).below()
+            {CPU}
+        """
         limit = self.highest if key is None else checked(key)
         return from_mask(sum(k._bit for k in self._keys if limit and k._rank < limit._rank))
 

@@ -1,62 +1,112 @@
-"""`Operator`: a schema, its kernels, and the dispatch of a call to one of them.
-
-A *route* is the function that serves one key set. Routes are cached in dicts that a registration
-replaces, after it has changed the table. A call takes the dict first, so it stores nothing stale.
-"""
+"""`Operator`, the public handle of a `Dispatcher`, and the functions that register kernels."""
 
 from __future__ import annotations
 
 import functools
 import importlib
 from collections.abc import Callable
-from typing import Any, overload
+from typing import Any, TypeVar, overload
 
-from towline.guards.cuda import devices
 from towline.guards.profiler import records
 from towline.guards.tasklocal import variables
-from towline.kernels import arrays, resolution
-from towline.kernels.functions import KernelFunction
+from towline.kernels import resolution
+from towline.kernels.autograd import Backward
+from towline.kernels.dispatcher import Dispatcher, Route, fallbacks
+from towline.kernels.functions import KernelFunction, check_fit
 from towline.kernels.keys import (
     AUTOGRAD,
-    CPU,
-    CUDA,
-    META,
-    PROFILE,
-    DispatchError,
     DispatchKey,
     DispatchKeySet,
     Tier,
     checked,
-    from_mask,
-    with_local,
+    tier_of,
+    to_mask,
 )
-from towline.kernels.schema import Schema
-from towline.kernels.tables import Registration, Table
+from towline.kernels.schema import OperatorBase, Schema
+from towline.kernels.tables import Registration, unwrapped
 
-Route = Callable[..., Any]
+Op = TypeVar("Op", bound="Operator")
 _NOT_GIVEN: Any = object()
 _local_keys = variables.keys.get
 
-fallbacks: Table[DispatchKey, KernelFunction] = Table(arrays.forget_all, __name__, "fallbacks")
-
 
 def register_fallback(key: DispatchKey, kernel: KernelFunction | Route) -> Registration:
-    """Have a boxed kernel serve `key` for every operator that has nothing better."""
-    if checked(key)._tier is Tier.ALIAS:
+    """Make a boxed kernel serve `key` for every operator that has no kernel of its own for it.
+
+    Args:
+        key: The key to serve.
+        kernel: A function `(op, keys, stack)` or `(op, stack)`, or a boxed `KernelFunction`.
+
+    Returns:
+        A handle. Its `remove()`, or the end of its `with` block, undoes the registration.
+
+    Raises:
+        TypeError: If `key` is not a key, or the kernel is not boxed.
+        ValueError: If `key` is `Autograd` or `Composite`, which no call has.
+
+    Example:
+        >>> from towline.kernels import DispatchKey, define_op, register_fallback
+        >>> Logging = DispatchKey.define("Logging")
+        >>> def log(op, keys, stack):
+        ...     print(op.name, stack)
+        ...     op.redispatch_boxed(keys.below(), stack)
+        >>> @define_op
+        ... def size(x): ...
+        >>> _ = size.impl(DispatchKey.CPU, abs)
+        >>> with register_fallback(Logging, log), towline.include_keys(Logging):
+        ...     size(-3)
+        size [-3]
+        3
+    """
+    if tier_of(checked(key)) is Tier.ALIAS:
         raise ValueError(f"{key} is an alias, which has no fallback; name a key that calls have")
     if not isinstance(kernel, KernelFunction):
         kernel = KernelFunction.from_boxed(kernel)
-    kernel._fit(None)
+    check_fit(kernel, None)
     return fallbacks.add(key, kernel)
 
 
 def define_op(fn: Callable[..., Any]) -> Operator:
-    """An operator whose schema is `fn`'s signature. The body is never run."""
+    """Define an operator, which has no kernels yet.
+
+    Args:
+        fn: A function that gives the operator its name and signature. Its body never runs.
+
+    Raises:
+        TypeError: If `fn` is not callable, or takes `*args` or `**kwargs`.
+
+    Example:
+        >>> @towline.kernels.define_op
+        ... def scale(x, factor=2): ...
+        >>> scale
+        <towline operator scale(x, factor=2)>
+    """
     return Operator(fn)
 
 
-class Operator:
-    """Calls the kernel of the highest key among its arguments' and its context's."""
+class Operator(OperatorBase):
+    """A function with a kernel for each case, such as each kind of array.
+
+    A call has the dispatch keys of its arguments, plus those of `include_keys`, less those of
+    `exclude_keys`. The kernel of the highest key serves it. `name` is the operator's name.
+
+    Args:
+        fn: As for `define_op`, which is the usual way to make an operator.
+
+    Raises:
+        DispatchError: From a call that no kernel serves, or whose arrays are on several devices.
+        TypeError: From a call whose arguments do not fit the signature.
+
+    Example:
+        >>> from towline.kernels import DispatchKey, define_op
+        >>> @define_op
+        ... def scale(x, factor=2): ...
+        >>> @scale.impl(DispatchKey.CPU)
+        ... def _(x, factor):
+        ...     return x * factor
+        >>> scale(21)
+        42
+    """
 
     __qualname__: str
 
@@ -68,26 +118,9 @@ class Operator:
         self._set_up(Schema(fn, getattr(fn, "__name__", type(fn).__name__)))
 
     def _set_up(self, schema: Schema) -> None:
-        self.name = schema.name
-        self.__signature__ = schema.signature
-        self._schema = schema
-        self._arity = -1 if schema.keywords else len(schema.names)
-        self._kernels: Table[DispatchKey, KernelFunction] = Table(
-            self._forget, self.__module__, self.name, "_kernels"
-        )
-        self._forget()
-        arrays.register_dependent(self)
-
-    def _forget(self) -> None:
-        self._by_mask: dict[int, Route] = {}
-        self._by_types: dict[tuple[type, ...], Route] = {}
-
-    @property
-    def arity(self) -> int:
-        """How many values a boxed kernel pops."""
-        return len(self._schema.names)
-
-    # Registration.
+        OperatorBase.__init__(self, schema)
+        self._positional = -1 if schema.keywords else len(schema.names)
+        self._dispatcher = Dispatcher(self, self.__module__, self.name, "_dispatcher")
 
     @overload
     def impl(self, key: DispatchKey) -> Callable[[KernelFunction | Route], Registration]: ...
@@ -96,134 +129,132 @@ class Operator:
     def impl(self, key: DispatchKey, kernel: KernelFunction | Route) -> Registration: ...
 
     def impl(self, key: DispatchKey, kernel: Any = _NOT_GIVEN) -> Any:
-        """Register a kernel for `key`, or without one, decorate the function that is to be it."""
+        """Register a kernel. The newest registration for a key is the one that counts.
+
+        Args:
+            key: The key to serve.
+            kernel: A plain callable or a `KernelFunction`. Without it, `impl` is a decorator.
+
+        Returns:
+            A handle. Its `remove()`, or the end of its `with` block, undoes the registration.
+
+        Raises:
+            TypeError: If `key` is not a key, or the kernel does not fit the signature.
+
+        Example:
+            >>> size = towline.kernels.define_op(lambda x: ...)
+            >>> with size.impl(towline.kernels.DispatchKey.CPU, abs):
+            ...     size(-3)
+            3
+        """
         checked(key)
         if kernel is _NOT_GIVEN:
             return functools.partial(self.impl, key)
-        given = kernel._given if isinstance(kernel, Registration) else kernel
+        given = unwrapped(kernel)
         kernel = given if isinstance(given, KernelFunction) else KernelFunction.from_unboxed(given)
-        kernel._fit(self._schema)
-        registration = self._kernels.add(key, kernel)
-        registration._given = given
-        return registration
+        check_fit(kernel, self._dispatcher.schema)
+        return self._dispatcher.kernels.add(key, kernel, given)
 
     def backward(self, fn: Route) -> Registration:
-        """Join torch's autograd: `fn(grad, *args)` gives each argument's gradient."""
-        from towline.kernels.autograd import Backward
+        """Register the function that gives torch's autograd this operator's gradients.
 
-        registration = self.impl(AUTOGRAD, KernelFunction.from_boxed(Backward(fn, self._schema)))
-        registration._given = fn
-        return registration
+        Args:
+            fn: Called as `fn(grad, *args)`, it returns a tuple with a gradient, or `None`, for
+                each argument. If the operator has several results, `grad` is a tuple.
+
+        Returns:
+            A handle, as `impl` does.
+
+        Raises:
+            TypeError: If `fn` does not take `grad` and then the operator's parameters.
+
+        Example:
+            >>> double = towline.kernels.define_op(lambda x: ...)
+            >>> @double.backward
+            ... def _(grad, x):
+            ...     return (2 * grad,)
+        """
+        kernel = KernelFunction.from_boxed(Backward(fn, self._dispatcher.schema))
+        return self._dispatcher.kernels.add(AUTOGRAD, kernel, fn)
 
     def table(self) -> str:
-        """For each key, from the highest, the kernel that would serve it and why."""
-        return f"{self._schema}\n{resolution.table(self._kernels.now, fallbacks.now)}"
+        """Describe, for each key from the highest, the kernel that would serve it and why.
 
-    # Calling.
+        Example:
+            >>> size = towline.kernels.define_op(lambda x: ...)
+            >>> _ = size.impl(towline.kernels.DispatchKey.CPU, abs)
+            >>> size.table().splitlines()[-1].split()
+            ['CPU', 'kernel', 'abs', '(unboxed)']
+        """
+        rows = resolution.table(self._dispatcher.kernels.current, fallbacks.current)
+        return f"{self._dispatcher.schema}\n{rows}"
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        if kwargs or len(args) != self._arity:
-            args = self._schema.bind(args, kwargs)
+        dispatcher = self._dispatcher
+        if kwargs or len(args) != self._positional:
+            args = dispatcher.schema.bind(args, kwargs)
         if records.ceiling or _local_keys():
-            return self._route(self._mask(args))(*args)
+            return dispatcher.route_in_context(args, records.ceiling, _local_keys())(*args)
         # Fast path, which saves looking at each argument: their types alone often settle it.
-        by_types, types = self._by_types, tuple(map(type, args))
-        route = by_types.get(types)
+        route = dispatcher.by_types.get((*map(type, args),))
         if route is None:
-            route = self._learn(by_types, types, args)
+            route = dispatcher.route_by_types(args)
         return route(*args)
 
-    def _learn(self, cache: dict[Any, Route], types: tuple[type, ...], args: Any) -> Route:
-        route: Route = self._by_values
-        if all(isinstance(arrays.rule_of(kind), int) for kind in types):
-            route = self._route(self._argument_mask(args))
-        if len(cache) > 1024:
-            cache.clear()
-        cache[types] = route
-        return route
-
-    def _by_values(self, *args: Any) -> Any:
-        return self._route(self._argument_mask(args))(*args)
-
-    def _argument_mask(self, args: Any) -> int:
-        mask = arrays.mask_of(args)
-        if mask == CPU._bit:
-            return mask
-        if mask & CUDA._bit and not mask & META._bit:
-            self._device(args, mask)
-        return mask if any(k._tier is Tier.BACKEND for k in from_mask(mask)) else mask | CPU._bit
-
-    def _mask(self, args: Any) -> int:
-        mask = self._argument_mask(args) | (PROFILE._bit if records.ceiling else 0)
-        return with_local(mask, switched) if (switched := _local_keys()) else mask
-
-    def _device(self, args: Any, mask: int) -> int | None:
-        try:
-            return arrays.cuda_device(args, self.name)
-        except DispatchError as error:
-            raise self._refusal(f"{error}; copy them to one device", mask) from None
-
-    def _refusal(self, problem: str, mask: int) -> DispatchError:
-        registered = ", ".join(key.name for key in self._kernels.now) or "nothing"
-        return DispatchError(
-            f"{problem}. The call's keys are {from_mask(mask)}, and it has kernels for {registered}"
-        )
-
-    def _route(self, mask: int) -> Route:
-        by_mask = self._by_mask
-        route = by_mask.get(mask)
-        if route is None:
-            key, kernel, keys = self._choose(mask)
-            route = kernel._entry(self, keys)
-            if key is CUDA:
-                route = functools.partial(self._on_device, route, mask)
-            by_mask[mask] = route
-        return route
-
-    def _choose(self, mask: int) -> tuple[DispatchKey, KernelFunction, DispatchKeySet]:
-        keys = from_mask(mask)
-        while key := keys.highest:
-            kernel, _ = resolution.resolve(key, self._kernels.now, fallbacks.now)
-            if kernel is None:
-                hint = ", or include_keys(DispatchKey.CopyToCPU)" if key is CUDA else ""
-                remedy = f"register one with {self.name}.impl(DispatchKey.{key}){hint}"
-                raise self._refusal(f"operator {self.name!r} has no {key} kernel; {remedy}", mask)
-            if not kernel.is_fallthrough():
-                return key, kernel, keys
-            keys = keys.below()
-        problem = f"every back end of this call of {self.name!r} is excluded or falls through"
-        raise self._refusal(problem, mask)
-
-    def _on_device(self, route: Route, mask: int, *args: Any) -> Any:
-        index = self._device(args, mask)
-        if index is None:
-            return route(*args)
-        undo = devices.selector().apply(index)
-        try:
-            return route(*args)
-        finally:
-            undo()
-
     def redispatch(self, keys: DispatchKeySet, /, *args: Any) -> Any:
-        """Call the kernel of the highest of `keys`, with one argument for each parameter."""
-        if not isinstance(keys, DispatchKeySet) or len(args) != self.arity:
-            raise TypeError(f"redispatch takes a DispatchKeySet, then all of {self._schema}")
-        return self._route(keys._mask)(*args)
+        """Call the kernel of the highest of `keys`, whatever keys the arguments have.
+
+        Args:
+            keys: The keys to choose among. A kernel usually passes `keys.below()`.
+            *args: One value for each of the operator's parameters.
+
+        Raises:
+            TypeError: If `keys` is not a `DispatchKeySet`, or the number of arguments is wrong.
+            DispatchError: If no kernel serves these keys.
+
+        Example:
+            >>> from towline.kernels import DispatchKey, DispatchKeySet, define_op
+            >>> size = define_op(lambda x: ...)
+            >>> _ = size.impl(DispatchKey.Meta, abs)
+            >>> size.redispatch(DispatchKeySet([DispatchKey.Meta]), -3)
+            3
+        """
+        dispatcher = self._dispatcher
+        if not isinstance(keys, DispatchKeySet) or len(args) != len(dispatcher.schema.names):
+            raise TypeError(f"redispatch takes a DispatchKeySet, then all of {dispatcher.schema}")
+        return dispatcher.route(to_mask(keys))(*args)
 
     def redispatch_boxed(self, keys: DispatchKeySet, stack: list[Any]) -> None:
-        """The same, replacing the arguments on top of `stack` with the results."""
-        schema = self._schema
+        """Like `redispatch`, for a boxed kernel.
+
+        Args:
+            keys: The keys to choose among.
+            stack: A list that ends with the arguments. The results replace them.
+
+        Raises:
+            TypeError: If the stack holds too few values.
+            DispatchError: If no kernel serves these keys.
+
+        Example:
+            >>> from towline.kernels import DispatchKey, DispatchKeySet, define_op
+            >>> size, stack = define_op(lambda x: ...), [-3]
+            >>> _ = size.impl(DispatchKey.CPU, abs)
+            >>> size.redispatch_boxed(DispatchKeySet([DispatchKey.CPU]), stack)
+            >>> stack
+            [3]
+        """
+        schema = self._dispatcher.schema
         schema.push_results(stack, self.redispatch(keys, *schema.pop_arguments(stack)))
 
-    # Crossing processes. The kernels are state, since they may refer to the operator itself.
-
     def __reduce__(self) -> tuple[Any, ...]:
-        if self._kernels._home():  # later registrations travel with the caller's state
+        kernels = self._dispatcher.kernels
+        if kernels.defining_module():  # later registrations travel with the caller's state
             return _find, (self.__module__, self.name)
-        return _rebuild, (self._schema,), (list(self._kernels.now.items()),)
+        # The kernels are pickled as state, since they may refer to the operator itself.
+        return from_schema, (Operator, self._dispatcher.schema), (list(kernels.current.items()),)
 
     def __setstate__(self, state: tuple[Any, ...]) -> None:
-        self._kernels.adopt([], state[0])
+        self._dispatcher.kernels.restore([], state[0])
 
     def __copy__(self) -> Operator:
         return self
@@ -232,15 +263,20 @@ class Operator:
         return self
 
     def __repr__(self) -> str:
-        return f"<towline operator {self._schema}>"
+        return f"<towline operator {self._dispatcher.schema}>"
+
+
+def dispatcher_of(op: Operator) -> Dispatcher:
+    return op._dispatcher
+
+
+def from_schema(kind: type[Op], schema: Schema) -> Op:
+    """An operator with no kernels, for unpickling."""
+    op = object.__new__(kind)
+    op.__qualname__ = schema.name
+    op._set_up(schema)
+    return op
 
 
 def _find(module: str, name: str) -> Any:
     return getattr(importlib.import_module(module), name)
-
-
-def _rebuild(schema: Schema) -> Operator:
-    op = object.__new__(Operator)
-    op.__qualname__ = schema.name
-    op._set_up(schema)
-    return op

@@ -12,6 +12,7 @@ from towline.kernels.keys import (
     DispatchKey,
     Tier,
     autograd_key,
+    tier_of,
 )
 
 Kernels = Mapping[DispatchKey, KernelFunction]
@@ -23,10 +24,10 @@ def resolve(
     """The kernel for `key`, and where it comes from."""
     if key in own:
         return own[key], "kernel"
-    if COMPOSITE in own and key._tier is Tier.BACKEND:
+    if COMPOSITE in own and tier_of(key) is Tier.BACKEND:
         return own[COMPOSITE], "Composite"
-    if key._tier is Tier.AUTOGRAD:
-        served = any(k._tier is Tier.BACKEND and autograd_key(k) is key for k in own)
+    if tier_of(key) is Tier.AUTOGRAD:
+        served = any(tier_of(k) is Tier.BACKEND and autograd_key(k) is key for k in own)
         if COMPOSITE in own and not served:
             return own[COMPOSITE], "Composite"
         if COMPOSITE in own and key is AUTOGRAD_OTHER:
@@ -35,7 +36,7 @@ def resolve(
             return own[AUTOGRAD], "Autograd"
     if key in fallbacks:
         return fallbacks[key], "fallback"
-    if key._tier is Tier.BACKEND:
+    if tier_of(key) is Tier.BACKEND:
         return None, "missing"
     return KernelFunction.fallthrough(), "default"
 
@@ -43,7 +44,7 @@ def resolve(
 def table(own: Kernels, fallbacks: Kernels) -> str:
     rows = [("key", "from", "kernel")]
     for key in DispatchKey:
-        if key._tier is not Tier.ALIAS:
+        if tier_of(key) is not Tier.ALIAS:
             kernel, source = resolve(key, own, fallbacks)
             rows.append((key.name, source, "" if kernel is None else repr(kernel)))
     width = max(len(row[0]) for row in rows)

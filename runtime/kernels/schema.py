@@ -143,3 +143,21 @@ class Schema:
 
     def __str__(self) -> str:
         return f"{self.name}{self.signature}"
+
+
+class OperatorBase:
+    """The part of `Operator` that kernels use, so that their modules need not import it."""
+
+    redispatch: Callable[..., Any]
+    redispatch_boxed: Callable[..., None]
+
+    def __init__(self, schema: Schema) -> None:
+        self.name, self.__signature__, self._schema = schema.name, schema.signature, schema
+
+    @property
+    def arity(self) -> int:
+        """The number of parameters, and so of the values that a boxed kernel pops."""
+        return len(self._schema.names)
+
+
+schema_of: Callable[[OperatorBase], Schema] = operator.attrgetter("_schema")

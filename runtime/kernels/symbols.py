@@ -5,10 +5,11 @@ from __future__ import annotations
 import math
 import operator
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import Any
 
 from towline.kernels.keys import DispatchError
+from towline.kernels.nested import map_leaves
 
 # A polynomial in normal form, so that `n + n` and `2 * n` are the same: {factors: coefficient}.
 # A factor is a symbol, or a quotient that does not divide evenly, as (text, value if known).
@@ -17,7 +18,23 @@ Terms = dict[tuple[Factor, ...], int]
 
 
 class SymInt:
-    """A size that is known by name, by value or both: `SymInt("n")`, `SymInt("n", 8)`."""
+    """A size that is known by name, by value, or by both.
+
+    It has `+`, `-`, `*`, `//` and `%`. Two sizes are equal if they are the same polynomial, or
+    have equal values.
+
+    Args:
+        name: The symbol's name, or an int for a constant.
+        value: The symbol's value, if it is known.
+
+    Raises:
+        DispatchError: If `int()`, or a comparison such as `<`, needs a value that is not known.
+
+    Example:
+        >>> n = towline.kernels.SymInt("n", 8)
+        >>> n + n + 1, int(n + n + 1)
+        (2*n + 1, 17)
+    """
 
     __slots__ = ("_terms",)
 
@@ -29,7 +46,7 @@ class SymInt:
 
     @property
     def value(self) -> int | None:
-        """Its value, if every symbol in it has one."""
+        """Its value if every symbol in it has one, otherwise `None`."""
         total = 0
         for factors, coefficient in self._terms.items():
             values = [value for _, value in factors if value is not None]
@@ -153,22 +170,26 @@ def _divided(terms: Terms, divisor: Terms) -> Terms | None:
     return {tuple((Counter(f) - Counter(below)).elements()): c // scale for f, c in terms.items()}
 
 
-def mapped(value: Any, fn: Callable[[Any], Any]) -> Any:
-    """`fn` of a value, or of each member of a list, tuple or dict, to any depth."""
-    if type(value) is list or type(value) is tuple:
-        return type(value)([mapped(member, fn) for member in value])
-    if type(value) is dict:
-        return {key: mapped(member, fn) for key, member in value.items()}
-    return fn(value)
-
-
-def guarded(value: Any) -> Any:
+def concrete(value: Any) -> Any:
     """`value` with each `SymInt` in it turned into an int."""
-    return mapped(value, lambda leaf: int(leaf) if isinstance(leaf, SymInt) else leaf)
+    return map_leaves(value, lambda leaf: int(leaf) if isinstance(leaf, SymInt) else leaf)
 
 
 class MetaArray:
-    """An array with no data, for the `Meta` key. A size is an int, a `SymInt`, or a name."""
+    """An array with a `shape` and a `dtype` but no data. `Meta` kernels take and return these.
+
+    Args:
+        shape: The sizes. Each is an int, a `SymInt`, or the name of a new `SymInt`.
+        dtype: A torch dtype, or anything that `numpy.dtype` accepts.
+
+    Raises:
+        TypeError: If `shape` is not a sequence of sizes.
+        ValueError: If a size is negative.
+
+    Example:
+        >>> towline.kernels.MetaArray(("batch", 3), "float32")
+        MetaArray((batch, 3), float32)
+    """
 
     __slots__ = ("dtype", "shape")
 
@@ -182,6 +203,7 @@ class MetaArray:
 
     @property
     def ndim(self) -> int:
+        """The number of dimensions."""
         return len(self.shape)
 
     def __eq__(self, other: object) -> bool:

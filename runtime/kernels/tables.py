@@ -1,4 +1,7 @@
-"""Tables of registrations, which can be undone, read without a lock, and sent to a process."""
+"""Tables of registrations, which can be undone, read without a lock, and sent to a process.
+
+One lock orders the changes of all tables. The carriers' lock may be taken while it is held.
+"""
 
 from __future__ import annotations
 
@@ -6,20 +9,21 @@ import functools
 import importlib
 import os
 import sys
-import threading
 import weakref
 from collections.abc import Callable
 from typing import Any, Generic, NamedTuple, Self, TypeVar
 
 from towline.guards.context import carriers
 from towline.guards.context.carriers import Carrier, Recipe, Undo
+from towline.guards.locks import new_fork_blocking_lock
 
 Exported = tuple[list[str], list[tuple[Any, Any]]]
 K = TypeVar("K")
 V = TypeVar("V")
 
-lock = threading.RLock()  # orders all changes
-_SENT = "<sent>"
+lock = new_fork_blocking_lock()
+_SENT = "<sent>"  # the `module` of an entry that another process has sent
+_PACKAGE = __name__.rpartition(".")[0]
 
 
 class _Entry(NamedTuple):
@@ -34,9 +38,8 @@ class Registration:
     It can be called like the function that was registered.
     """
 
-    def __init__(self, remove: Callable[[], None]) -> None:
-        self.remove = remove
-        self._given: Any = None
+    def __init__(self, remove: Callable[[], None], given: Any) -> None:
+        self.remove, self._given = remove, given
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self._given(*args, **kwargs)
@@ -55,6 +58,11 @@ def _same(value: object) -> object:
     return value
 
 
+def unwrapped(kernel: Any) -> Any:
+    """The function under a stack of `@op.impl` decorators."""
+    return kernel._given if isinstance(kernel, Registration) else kernel
+
+
 def importing() -> str | None:
     """The importable module whose top level is running the current registration."""
     frame: Any = sys._getframe(1)
@@ -71,9 +79,9 @@ class Table(Generic[K, V]):
         self.path = path  # a module, and the attributes that lead from it to this table
         self._entries: list[_Entry] = []
         self._changed = changed
-        self.now: dict[K, V] = {}  # replaced whole
+        self.current: dict[K, V] = {}  # replaced whole
 
-    def _home(self) -> str | None:
+    def defining_module(self) -> str | None:
         """The module whose import gives another process a table like this one."""
         module = sys.modules.get(self.path[0]) if self.path[0] != "__main__" else None
         found: object = functools.reduce(
@@ -83,10 +91,11 @@ class Table(Generic[K, V]):
 
     def _publish(self, entries: list[_Entry]) -> None:
         self._entries = entries
-        self.now = {entry.key: entry.value for entry in entries}
+        self.current = {entry.key: entry.value for entry in entries}
         self._changed()
 
-    def add(self, key: K, value: V) -> Registration:
+    def add(self, key: K, value: V, given: Any = None) -> Registration:
+        """`given` is the function that the returned handle calls."""
         entry = _Entry(key, value, importing())
 
         def remove() -> None:
@@ -96,23 +105,23 @@ class Table(Generic[K, V]):
 
         with lock:
             self._publish([*self._entries, entry])
-            if entry.module not in (self._home(), "towline.kernels"):
+            if entry.module not in (self.defining_module(), _PACKAGE):
                 self._announce()
-        return Registration(remove)
+        return Registration(remove, given)
 
     def _announce(self) -> None:
-        if self._home():
-            late.note(self)
+        if self.defining_module():
+            _late.note(self)
 
     def export(self) -> Exported:
         """The other modules that a process must import, and what no import would register."""
-        entries, home = self._entries, self._home()
-        modules = dict.fromkeys(e.module for e in entries if e.module not in (None, _SENT, home))
+        entries, own = self._entries, self.defining_module()
+        modules = dict.fromkeys(e.module for e in entries if e.module not in (None, _SENT, own))
         return [*map(str, modules)], [
             (e.key, e.value) for e in entries if e.module in (None, _SENT)
         ]
 
-    def adopt(self, modules: list[str], pairs: list[tuple[K, V]]) -> None:
+    def restore(self, modules: list[str], pairs: list[tuple[K, V]]) -> None:
         """Take what `export` gave, in place of what an earlier one did."""
         for module in modules:
             importlib.import_module(module)
@@ -122,7 +131,7 @@ class Table(Generic[K, V]):
                 self._publish([*own, *(_Entry(key, value, _SENT) for key, value in pairs)])
 
 
-class Late(Carrier):
+class LateRegistrations(Carrier):
     """Takes to other processes what importing a table's own module would not register there."""
 
     name = "towline.kernel_registrations"
@@ -130,28 +139,30 @@ class Late(Carrier):
 
     def __init__(self) -> None:
         self._tables: weakref.WeakSet[Table[Any, Any]] = weakref.WeakSet()
-        self._edition = ""
+        self._version = ""
 
     def note(self, table: Table[Any, Any]) -> None:
         self._tables.add(table)
-        self._edition = os.urandom(8).hex()
+        self._version = os.urandom(8).hex()
         carriers.activate(self)
 
     def capture(self) -> str:
-        return self._edition
+        return self._version
 
     def apply(self, value: str) -> Undo:
         return int  # threads share the tables
 
     def recipes(self, value: str) -> list[Recipe]:
         with lock:  # a table that has become empty is sent too, so that workers drop what it had
-            found = [(table._home(), table.path, table.export()) for table in self._tables]
-        return [(home, _adopt, (path, exported)) for home, path, exported in found if home]
+            found = [
+                (table.defining_module(), table.path, table.export()) for table in self._tables
+            ]
+        return [(module, _restore, (path, data)) for module, path, data in found if module]
 
 
-late = Late()
+_late = LateRegistrations()
 
 
-def _adopt(path: tuple[str, ...], exported: Exported) -> None:
+def _restore(path: tuple[str, ...], exported: Exported) -> None:
     table: Any = functools.reduce(getattr, path[1:], sys.modules[path[0]])
-    table.adopt(*exported)
+    table.restore(*exported)

@@ -6,7 +6,7 @@ from typing import Any
 
 from towline.guards.cuda import devices
 from towline.kernels.arrays import mask_of
-from towline.kernels.keys import CPU
+from towline.kernels.keys import CPU_BIT
 
 
 def _is_tensor(value: object) -> bool:
@@ -24,7 +24,7 @@ def to_device(value: Any, index: int, from_host: bool) -> Any:
     where = devices.device_of(value)
     if where is None:
         dimensions = getattr(value, "ndim", 0)
-        if not (from_host and dimensions and mask_of([value]) & CPU._bit):
+        if not (from_host and dimensions and mask_of([value]) & CPU_BIT):
             return value
     if where == index:
         return value
