@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from towline.executors.threads import ThreadPool
     from towline.explaining import explain
     from towline.fusion import fuse
+    from towline.fusion.errors import FusionError
     from towline.graph.building import TaskGraph
     from towline.graph.dask import dask_get
     from towline.graph.nodes import Node
@@ -60,6 +61,7 @@ __all__ = [
     "DebugInfoGuard",
     "DeviceError",
     "DevicePool",
+    "FusionError",
     "Node",
     "OptionalCUDAGuard",
     "Overloaded",
@@ -116,6 +118,7 @@ _HOMES = {
     ".executors.from_thread": "on_loop",
     ".explaining": "explain",
     ".fusion": "fuse",
+    ".fusion.errors": "FusionError",
     ".graph.building": "TaskGraph",
     ".graph.dask": "dask_get",
     ".graph.nodes": "Node",

@@ -13,7 +13,7 @@ from trials import MS, US
 
 import towline
 from suites.guards import has_gpu
-from towline.fusion.execution import segment
+from towline.fusion.execution import caches
 
 COPY, JAX, NO_SUMMARY = "`x.copy()`", "jax.jit", "the same with no summary"
 LARGE, SMALL = (4096, 4096), (256, 1024)
@@ -75,15 +75,15 @@ async def tiny(bench: Bench) -> Contenders:
 
 
 async def new_size(bench: Bench) -> Contenders:
-    count = 2 * segment.SIZES  # so that none is still cached
+    count = 2 * caches.SIZES  # so that none is still cached
     inputs = [np.ones((2, 8 + extra), "f4") for extra in range(count)]
 
     def trial_of(forget: bool):
         fused = towline.fuse(kernels.written_for(np)["softmax"])
         fused(inputs[0])
         (((program,),),) = [fused._engines[0]._by_pattern.values()]
-        for step, _ in program._steps if forget else ():
-            for analysed in step._segment._analysed.values():
+        for stage, _ in program._stages if forget else ():
+            for analysed in stage._segment._analysed.values():
                 analysed.facts.summary = None
 
         async def trial() -> Sample:

@@ -1,13 +1,11 @@
-"""How array code becomes one kernel.
+"""Compiling a function of NumPy code into kernels.
 
-    trace      `tracing`, `operations`   the user's function -> a graph of `ir` values
-    segment    `segmenting`, `domain`    the graph -> segments, each one nest of loops
-    analyse    `analysis`, `summary`     a segment -> facts that hold for every size
-    schedule   `schedulers`, `halves`    the facts and the sizes -> heuristics
-    emit       `llvm_*`, `cuda_emit`     a nest and its heuristics -> source
-    run        `segment`, `cpu`, `cuda`  compile it, cache it, launch it
+    frontend    runs the function on proxies, and records a graph of values
+    analysis    cuts the graph into segments, and plans a kernel for each
+    codegen     writes a kernel's source
+    execution   compiles kernels, caches them and launches them
 
-`fused` is the public face, and `program` runs one trace's steps in order.
+Each uses only those above it. `fused` is the operator that `fuse` returns.
 """
 
 from __future__ import annotations
@@ -22,7 +20,31 @@ if TYPE_CHECKING:
 
 
 def fuse(fn: Callable[..., Any]) -> Fused:
-    """Compile a function of plain NumPy code into as few kernels as it can be."""
+    """Compile a function of plain NumPy code into as few native kernels as possible.
+
+    The function is traced at its first call, and again for arrays of other types or ranks, or for
+    other settings. Its globals and closure are read only then, so pass what changes as an argument.
+
+    Args:
+        fn: A function of NumPy or CuPy arrays, numbers, and settings such as flags, strings,
+            tuples, functions and frozen dataclasses. It must not change its arguments.
+
+    Returns:
+        An operator that is called like `fn`. It also has `explain(*args)` and `cache_info()`.
+
+    Raises:
+        TypeError: If `fn` is a ufunc or a method, or takes `*args` or `**kwargs`.
+        TowlineError: If NumPy or llvmlite is not installed.
+        FusionError: From a call, if the function cannot be traced or cannot take an argument.
+
+    Example:
+        >>> import numpy as np
+        >>> @towline.fuse
+        ... def norm(x):
+        ...     return np.sqrt((x * x).sum(-1))
+        >>> norm(np.array([[3.0, 4.0], [5.0, 12.0]])).tolist()
+        [5.0, 13.0]
+    """
     try:
         from towline.fusion.fused import Fused
     except ModuleNotFoundError as error:

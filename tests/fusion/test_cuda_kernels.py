@@ -12,9 +12,9 @@ from support.cuda import real_cupy
 from support.cuda_on_cpu import Emulated, emulated
 
 from towline import fuse, launch
+from towline.fusion.execution.caches import CacheState
 from towline.fusion.execution.cuda import OPTIONS
-from towline.fusion.execution.segment import Ledger
-from towline.fusion.fused import Engine
+from towline.fusion.execution.engine import Engine
 
 needs_compiler = pytest.mark.skipif(not shutil.which("g++"), reason="g++ is not installed")
 SEEDS = range(40)
@@ -57,7 +57,7 @@ class OnlyCompiling(Emulated):
 def sources_of(fn, args):
     backend = OnlyCompiling()
     with np.errstate(all="ignore"):
-        Engine(fn, lambda: backend, Ledger())(*args)
+        Engine(fn, lambda: backend, CacheState())(*args)
     return backend.sources
 
 

@@ -14,7 +14,7 @@ import towline
 from towline import fuse
 from towline.fusion.analysis import facts, schedulers
 from towline.fusion.analysis.summary import Entry, HeuristicSummary, fact
-from towline.fusion.execution import segment
+from towline.fusion.execution import caches, engine
 
 X = random(6, 40)
 
@@ -166,14 +166,14 @@ def test_caches_are_bounded_and_keep_no_array():
     for size in range(3, 400):
         fused(x[:size], "first")
     del x
-    assert alive() is None and len(fused._engines[0]._by_shape) == segment.SIZES
-    for tag in [*map(str, range(segment.VARIANTS))]:
+    assert alive() is None and len(fused._engines[0]._by_key) == caches.SIZES
+    for tag in [*map(str, range(caches.VARIANTS))]:
         fused(np.ones(0), tag)
-    assert len(fused._engines[0]._by_pattern) == segment.VARIANTS
+    assert len(fused._engines[0]._by_pattern) == caches.VARIANTS
 
 
 def test_large_inputs_use_the_pool_but_do_not_depend_on_it(gate, monkeypatch):
-    monkeypatch.setattr(towline.fusion.fused._cpu(), "_cpus", 2)
+    monkeypatch.setattr(engine.cpu_backend(), "_cpus", 2)
     fused, x = fuse(workloads.gelu), random(1500, 1500)
     with towline.Runtime({"thread": towline.ThreadPool(1)}) as runtime:
         towline.launch(gate.hold)
@@ -216,7 +216,7 @@ def test_a_summary_records_once_validates_and_is_then_read_only():
     assert {e for scheduler in schedulers.SCHEDULERS for e in scheduler.entries} == set(Entry)
 
 
-NOTHING = facts.Keeping((), 0)
+NOTHING = facts.KeptValues((), 0)
 WRONG = {
     "reference_tensors": ("broadcast", lambda r: r._replace(order=r.order[::-1])),
     "vectorizable": ("pointwise", lambda _: ()),
@@ -224,7 +224,7 @@ WRONG = {
     "unrollable": ("pointwise", lambda u: u._replace(cost=1000)),
     "reduction_tensors": ("long rows", lambda _: ()),
     "persistent_buffers": ("softmax", lambda _: []),
-    "scope_persistent_factors": ("softmax", lambda _: facts.Factors(*[NOTHING] * 3)),
+    "persistent_factors": ("softmax", lambda _: facts.Factors(*[NOTHING] * 3)),
     "broadcast_byte_multiples": ("wide", lambda pairs: [(pairs[0][1],) * 2] * len(pairs)),
 }
 
@@ -239,7 +239,7 @@ def test_each_entry_drives_a_decision(entry, monkeypatch):
         chosen.append(plan)
         return lambda arrays, scalars: [make() for make in makers]
 
-    monkeypatch.setattr(type(towline.fusion.fused._cpu()), "launcher", record)
+    monkeypatch.setattr(type(engine.cpu_backend()), "launcher", record)
     fuse(fn)(*args)
     right = getattr(facts.Facts, entry)
     monkeypatch.setattr(facts.Facts, entry, lambda self: spoil(right(self)))
@@ -276,27 +276,27 @@ def test_an_argument_that_could_change_unnoticed_is_refused():
         fuse(lambda x, rng: x + rng.random())(X, np.random.default_rng())
 
 
-def test_medium_calls_in_a_row_are_shared_with_a_helper_that_then_leaves(script):
+def test_medium_calls_in_a_row_are_shared_with_a_spinning_worker_that_then_stops(script):
     script("""
         import towline
         from support import workloads
         from support.sync import until
-        from towline.fusion import fused
+        from towline.fusion.execution import engine
 
-        backend = fused._cpu()
-        backend._cpus = backend._partner._cpus = 2
+        backend = engine.cpu_backend()
+        backend._cpus = backend._spin_worker._cpus = 2
         x, helped = workloads.random(128, 1024), []
         expected = workloads.fused_softmax(x)
 
         def call_until_helped():
             while len(helped) < 300:
                 assert (workloads.fused_softmax(x) == expected).all()
-                helped.extend([1] * bool(backend._partner._box[0]))
+                helped.extend([1] * bool(backend._spin_worker._mailbox[0]))
                 assert (workloads.fused_softmax(x)[-1] == expected[-1]).all()
-                helped.extend([1] * bool(backend._partner._box[0]))
+                helped.extend([1] * bool(backend._spin_worker._mailbox[0]))
             return True
 
         other = towline.launch(call_until_helped)
         assert call_until_helped() and other.result()
-        until(lambda: backend._partner._invitations and not backend._partner._box[0])
+        until(lambda: backend._spin_worker._tokens and not backend._spin_worker._mailbox[0])
     """)

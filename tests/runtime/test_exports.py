@@ -7,6 +7,7 @@ import pytest
 import towline
 
 ERRORS = ["TaskCancelled", "WorkerCrashed", "Overloaded", "RuntimeClosed", "DeviceError"]
+ERRORS += ["FusionError"]
 PUBLIC = [
     *["launch", "Task", "cancelled", "checkpoint", "shared_array"],
     *["parallel_for", "parallel_map", "parallel_reduce", "stream"],

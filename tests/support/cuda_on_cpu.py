@@ -12,9 +12,9 @@ from pathlib import Path
 
 import numpy as np
 
+from towline.fusion.execution.caches import CacheState
 from towline.fusion.execution.cuda import CUDABackend
-from towline.fusion.execution.segment import Ledger
-from towline.fusion.fused import Engine
+from towline.fusion.execution.engine import Engine
 
 SHIM = r"""
 #include <math.h>
@@ -110,4 +110,4 @@ class Emulated(CUDABackend):
 
 def emulated(fn, sources=None):
     backend = Emulated(sources)
-    return Engine(fn, lambda: backend, Ledger())
+    return Engine(fn, lambda: backend, CacheState())

@@ -22,7 +22,7 @@ class Reference(NamedTuple):
 
 
 class Unrollable(NamedTuple):
-    tensors: tuple[int, ...]  # those that every iteration moves on through
+    tensors: tuple[int, ...]  # those that vary along every loop
     cost: int  # of an iteration
     widest: int  # bytes of the largest type in it
 
@@ -38,7 +38,7 @@ class Buffer(NamedTuple):
     inputs: tuple[int, ...]  # the loads that it could be computed from
 
 
-class Keeping(NamedTuple):
+class KeptValues(NamedTuple):
     """A choice of values that stay on the chip."""
 
     slots: tuple[tuple[int, int, int], ...]  # expression, first pass, offset for each element
@@ -46,9 +46,9 @@ class Keeping(NamedTuple):
 
 
 class Factors(NamedTuple):
-    values: Keeping
-    costly_values: Keeping
-    inputs: Keeping
+    values: KeptValues
+    costly_values: KeptValues
+    inputs: KeptValues
 
 
 class Facts:
@@ -165,7 +165,7 @@ class Facts:
 
         return fact(self.summary, Entry.PERSISTENT_BUFFERS, make)
 
-    def scope_persistent_factors(self) -> Factors:
+    def persistent_factors(self) -> Factors:
         def make() -> Factors:
             buffers = self.persistent_buffers()
             values = [buffer for buffer in buffers if buffer.last >= 0]
@@ -177,7 +177,7 @@ class Facts:
             costly = [buffer for buffer in values if buffer.cost > 4]
             return Factors(_share_slots(values), _share_slots(costly), _share_slots(inputs))
 
-        return fact(self.summary, Entry.SCOPE_PERSISTENT_FACTORS, make)
+        return fact(self.summary, Entry.PERSISTENT_FACTORS, make)
 
     def broadcast_byte_multiples(self) -> list[tuple[int, int]]:
         """For a split before each loop: bytes of the tensors that vary on its left, and right."""
@@ -193,7 +193,7 @@ class Facts:
         return fact(self.summary, Entry.BROADCAST_BYTE_MULTIPLES, make)
 
 
-def _share_slots(buffers: list[Buffer]) -> Keeping:
+def _share_slots(buffers: list[Buffer]) -> KeptValues:
     """A value takes the slot of one whose last pass is its first: that is read before it."""
     slots: list[tuple[int, int, int]] = []
     occupants: dict[int, Buffer] = {}
@@ -204,4 +204,4 @@ def _share_slots(buffers: list[Buffer]) -> Keeping:
         size += 0 if free else buffer.size
         occupants[offset] = buffer
         slots.append((buffer.expr, buffer.first, offset))
-    return Keeping(tuple(slots), size)
+    return KeptValues(tuple(slots), size)

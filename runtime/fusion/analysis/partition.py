@@ -1,4 +1,4 @@
-"""Cutting a graph into steps: fused segments, and the calls of libraries and of Python between."""
+"""Cutting a graph into stages: fused segments, and the library and Python calls between them."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from towline.fusion.analysis.domain import Conflict, Lowering
 from towline.fusion.analysis.facts import Facts
 from towline.fusion.frontend.ir import Kind, Value
 
-Step = list[Value]  # what it computes: several values only in a fused segment
+Stage = list[Value]  # what it computes: several values only in a fused segment
 
 
 def is_fused(value: Value) -> bool:
@@ -19,7 +19,7 @@ def is_fused(value: Value) -> bool:
     return value.is_fusable
 
 
-def _reads(outputs: Step, stored: set[Value]) -> list[Value]:
+def _reads(outputs: Stage, stored: set[Value]) -> list[Value]:
     if not is_fused(outputs[0]):
         return list(outputs[0].operands)
     lowering = Lowering(outputs, stored)
@@ -52,7 +52,7 @@ def _stored(wanted: Iterable[Value]) -> set[Value]:
     return stored
 
 
-def _fits(outputs: Step, stored: set[Value]) -> list[Value] | None:
+def _fits(outputs: Stage, stored: set[Value]) -> list[Value] | None:
     """What these outputs would read as one segment, if a scheduler can take them."""
     try:
         facts = Facts(lambda: Lowering(outputs, stored).domain, None, None)
@@ -61,30 +61,37 @@ def _fits(outputs: Step, stored: set[Value]) -> list[Value] | None:
         return None
 
 
-def segment(wanted: Iterable[Value]) -> tuple[list[Step], set[Value]]:
+def partition(wanted: Iterable[Value]) -> tuple[list[Stage], set[Value]]:
     stored = _stored(wanted)
-    steps: list[Step] = []
+    stages: list[Stage] = []
     reads: dict[Value, set[Value]] = {}
+    last_host: list[Value] = []
 
     def ready_at(values: Iterable[Value]) -> int:
         needed = set(values)
-        return max((at + 1 for at, step in enumerate(steps) if needed & set(step)), default=0)
+        return max((at + 1 for at, stage in enumerate(stages) if needed & set(stage)), default=0)
 
     for value in sorted(stored, key=lambda value: value.index):
         if (not value.operands and value.detail is None) or value.kind is Kind.INPUT:
             continue
         own = reads[value] = set(_reads([value], stored))
-        if not value.is_fusable and value.kind is not Kind.LIBRARY:
-            steps.insert(ready_at(own), [value])  # early, so that a guard fails before any work
+        # Guards go early, so that they fail before any work. Numbers keep the function's order,
+        # so that `2 ** n if n < 9 else 0` does not compute the power of a huge n.
+        if value.kind is Kind.HOST:
+            stages.insert(ready_at([*own, *last_host]), [value])
+            last_host = [value]
             continue
-        for at in range(max(ready_at(own) - 1, 0), len(steps)) if is_fused(value) else ():
-            step = steps[at]
+        if value.kind is Kind.RESULT:
+            stages.insert(ready_at(own), [value])
+            continue
+        for at in range(max(ready_at(own) - 1, 0), len(stages)) if is_fused(value) else ():
+            stage = stages[at]
             # Together only if that saves reading something twice.
-            shares = is_fused(step[0]) and any(own & {other, *reads[other]} for other in step)
-            together = _fits([*step, value], stored) if shares else None
+            shares = is_fused(stage[0]) and any(own & {other, *reads[other]} for other in stage)
+            together = _fits([*stage, value], stored) if shares else None
             if together is not None and ready_at(together) <= at:
-                step.append(value)
+                stage.append(value)
                 break
         else:
-            steps.append([value])
-    return steps, stored
+            stages.append([value])
+    return stages, stored

@@ -33,7 +33,7 @@ class Heuristics(NamedTuple):
     lanes: int
     unroll: int
     split: int = 0  # on a GPU, the loops before this one are rows of the grid
-    kept: tuple[tuple[int, int, int], ...] = ()  # see `Keeping`
+    kept: tuple[tuple[int, int, int], ...] = ()  # see `KeptValues`
     kept_bytes: int = 0
 
 
@@ -71,9 +71,11 @@ def _base(facts: Facts, geometry: Geometry, target: Target, order: Sequence[int]
     if target.is_gpu:  # a wide access must be aligned, and whole
         lanes = 1 if merged[-1] % min(lanes, 4) or not wide else min(lanes, 4)
         for index in wide:
-            steps = [strides[index][loops[-1]] for loops in nest[:-1]]
+            outer_strides = [strides[index][loops[-1]] for loops in nest[:-1]]
             size = lanes * operands[index].dtype.itemsize
-            lanes = 1 if math.gcd(alignments[operands[index].array], *steps) % size else lanes
+            lanes = (
+                1 if math.gcd(alignments[operands[index].array], *outer_strides) % size else lanes
+            )
     # Unrolling hides latency, until the registers run out. A gather is slow whatever is done.
     gathers = not target.is_gpu and not set(streams.tensors) <= set(wide)
     load = streams.cost * max(len(streams.tensors), 2)
@@ -152,14 +154,14 @@ class Persistent(Reduction):
     """Several passes over each row, which is read from memory once."""
 
     name = "persistent"
-    entries = (*Reduction.entries, Entry.PERSISTENT_BUFFERS, Entry.SCOPE_PERSISTENT_FACTORS)
+    entries = (*Reduction.entries, Entry.PERSISTENT_BUFFERS, Entry.PERSISTENT_FACTORS)
 
     def can_schedule(self, facts: Facts) -> bool:
         return bool(facts.reduction_tensors())
 
     def heuristics(self, facts: Facts, geometry: Geometry, target: Target) -> Plan:
         plan, length, along = self._rows(facts, geometry, target)
-        factors = facts.scope_persistent_factors()
+        factors = facts.persistent_factors()
         # A CPU's cache keeps a contiguous input by itself, so only costly values need a buffer.
         cached = not target.is_gpu and set(facts.unrollable().tensors) <= set(plan.heuristics.wide)
         choices = [factors.costly_values] if cached else [factors.values, factors.inputs]

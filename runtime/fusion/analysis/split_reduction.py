@@ -1,4 +1,7 @@
-"""A reduction with too few rows to keep the machine busy, as two: of parts, then of those."""
+"""Splitting a reduction that has too few rows to keep the machine busy into two kernels.
+
+The first reduces parts of each row, and the second reduces the parts' results.
+"""
 
 from __future__ import annotations
 
@@ -22,7 +25,7 @@ def _loads(domain: Domain, roots: list[int]) -> dict[int, Operand]:
     return {index: domain.operands[exprs[index].detail] for index in loads}
 
 
-class Halves:
+class SplitReduction:
     """Cuts the reduced loop `cut` into a new loop of parts, and what is left of it."""
 
     def __init__(self, whole: Domain, cut: int) -> None:

@@ -1,4 +1,4 @@
-"""`HeuristicSummary`: what is known of one compiled segment whatever its inputs' sizes."""
+"""`HeuristicSummary`: the recorded facts about a segment, which hold for inputs of any size."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ class Entry(Enum):
     UNROLLABLE = "unrollable inputs and outputs"
     REDUCTION_TENSORS = "reduction tensors"
     PERSISTENT_BUFFERS = "persistent buffers"
-    SCOPE_PERSISTENT_FACTORS = "scope persistent factors"
+    PERSISTENT_FACTORS = "persistent factors"
     BROADCAST_BYTE_MULTIPLES = "broadcast byte multiples"
 
 

@@ -103,8 +103,8 @@ class Emitter(Nest):
             self._line(f"char* const kept = (char*)(on_chip + threadIdx.y * ({size}));")
         grid, block = ("x", "y") if self.along else ("x", "x") if self.reduced else ("y", "y")
         first = f"(Index)blockIdx.{grid} * blockDim.{block} + threadIdx.{block}"
-        step = f"(Index)gridDim.{grid} * blockDim.{block}"
-        with self._block(f"for (Index row = {first}; row < rows; row += {step})"):
+        stride = f"(Index)gridDim.{grid} * blockDim.{block}"
+        with self._block(f"for (Index row = {first}; row < rows; row += {stride})"):
             self._locate("row", outer, "p", [f"a{o.array}" for o in domain.operands])
             for index, sweep in enumerate(domain.passes()):
                 self._pass(sweep, inner, *self.kept(index))
@@ -143,19 +143,21 @@ class Emitter(Nest):
             )
         needed = domain.needed([*domain.roots(sweep), *keep], found)
         moving = {loop for d in dimensions for loop in self.chosen.nest[d]}
-        steady = [index for index in needed if moving.isdisjoint(exprs[index].loops)]
-        first, step = (
+        invariant = [index for index in needed if moving.isdisjoint(exprs[index].loops)]
+        first, stride = (
             "(Index)blockIdx.x * blockDim.x + threadIdx.x",
             "(Index)gridDim.x * blockDim.x",
         )
         if self.reduced:
-            first, step = ("threadIdx.x", "blockDim.x") if self.along else ("0", "1")
-        head = f"for (Index i = ({first}) * {lanes}; i < length; i += {step} * {lanes})"
+            first, stride = ("threadIdx.x", "blockDim.x") if self.along else ("0", "1")
+        head = f"for (Index i = ({first}) * {lanes}; i < length; i += {stride} * {lanes})"
         with self._block():
-            self._evaluate(steady, "p", [])
+            self._evaluate(invariant, "p", [])
             with self._block(head, self.chosen.unroll):
                 self._locate("i", dimensions, "q", [f"p{o}" for o in range(len(domain.operands))])
-                self._body(sweep, [index for index in needed if index not in steady], found, keep)
+                self._body(
+                    sweep, [index for index in needed if index not in invariant], found, keep
+                )
         for r in sweep.reductions if self.along else ():
             kind, dtype = c_type(exprs[r].dtype), exprs[r].dtype
             combine = _primitive(exprs[r].detail, dtype, ["a", "b"], dtype)
@@ -203,8 +205,8 @@ class Emitter(Nest):
             if index in packed:
                 text = f"in{index}.at[lane]"
             elif op == "load":
-                steps = pointer == "q" and self.chosen.lanes > 1 and self.varies(index)
-                lane = f" + lane * s{detail}_{self.inner}" * steps
+                strided = pointer == "q" and self.chosen.lanes > 1 and self.varies(index)
+                lane = f" + lane * s{detail}_{self.inner}" * strided
                 text = f"*(const {c_type(dtype)}*)({pointer}{detail}{lane})"
             elif op in ("scalar", "constant"):
                 text = f"k{detail}" if op == "scalar" else _literal(number(exprs[index]), dtype)

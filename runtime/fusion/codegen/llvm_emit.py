@@ -157,8 +157,8 @@ class Emitter(Nest):
     ) -> None:
         """Unrolled, then by single vectors, then by single elements."""
         code, (start, stop) = self.code, self.ranges[self.inner]
-        steady = [i for i in self.domain.needed(roots, found) if not self.varies(i)]
-        outside = self._evaluate(steady, {}, [], 1, None)
+        invariant = [i for i in self.domain.needed(roots, found) if not self.varies(i)]
+        outside = self._evaluate(invariant, {}, [], 1, None)
         lanes = self.chosen.lanes
         for width in sorted({lanes * self.chosen.unroll, lanes, 1}, reverse=True):
             end = code.math("and", stop, -width)
@@ -187,8 +187,8 @@ class Emitter(Nest):
                     code.load(self._column(index, at), dtype, width) if at else self.results[index]
                 )
             elif op == "load":
-                step = None if detail in self.chosen.wide else self.strides[detail][self.inner]
-                value = code.load(self._address(detail, at), dtype, width, step)
+                stride = None if detail in self.chosen.wide else self.strides[detail][self.inner]
+                value = code.load(self._address(detail, at), dtype, width, stride)
             elif op == "scalar":
                 value = code.load(code.offset("%scalars", detail, 8), dtype, 1)
             elif op == "constant":
@@ -204,8 +204,8 @@ class Emitter(Nest):
         if at is None:
             return self.pointers[operand]
         size = self.domain.operands[operand].dtype.itemsize
-        step = size if operand in self.chosen.wide else self.strides[operand][self.inner]
-        return self.code.offset(self.pointers[operand], at, step)
+        stride = size if operand in self.chosen.wide else self.strides[operand][self.inner]
+        return self.code.offset(self.pointers[operand], at, stride)
 
     def _store(self, operands: list[int], known: dict[int, Vector], at: str | None) -> None:
         for operand in operands:

@@ -176,18 +176,18 @@ class Code:
             return self.value(f"{op} i64 {a}, {b}")
         return self.value(f"select i1 {self.math('icmp slt', a, b)}, i64 {a}, i64 {b}")
 
-    def offset(self, pointer: str, index: str | int, step: str | int = 1) -> str:
-        return self.value(f"getelementptr i8, ptr {pointer}, i64 {self.math('mul', index, step)}")
+    def offset(self, pointer: str, index: str | int, stride: str | int = 1) -> str:
+        return self.value(f"getelementptr i8, ptr {pointer}, i64 {self.math('mul', index, stride)}")
 
-    def load(self, pointer: str, dtype: DType, width: int, step: str | None = None) -> Vector:
-        """Contiguous lanes, or lanes that are `step` bytes apart."""
+    def load(self, pointer: str, dtype: DType, width: int, stride: str | None = None) -> Vector:
+        """Contiguous lanes, or lanes that are `stride` bytes apart."""
         made = Vector(self, "poison", UINT8 if dtype == BOOL else dtype, width)
-        if step is None or width == 1:
+        if stride is None or width == 1:
             made = made._made(f"load {made.type}, ptr {pointer}, align 1")
         else:
             kind = scalar_type(made.dtype)
             for lane in range(width):
-                one = self.value(f"load {kind}, ptr {self.offset(pointer, lane, step)}, align 1")
+                one = self.value(f"load {kind}, ptr {self.offset(pointer, lane, stride)}, align 1")
                 made = made._made(f"insertelement {made}, {kind} {one}, i32 {lane}")
         return made.cast(dtype)
 
@@ -206,14 +206,14 @@ class Code:
         self.lines.append(f"{label}.end:")
 
     @contextmanager
-    def loop(self, start: str | int, stop: str, step: int = 1) -> Iterator[str]:
+    def loop(self, start: str | int, stop: str, stride: int = 1) -> Iterator[str]:
         label, cell = self._name("loop"), self.variable("i64")
         self.line(f"store i64 {start}, ptr {cell}")
         self.line(f"br i1 {self.math('icmp slt', start, stop)}, label %{label}, label %{label}.end")
         self.lines.append(f"{label}:")
         index = self.value(f"load i64, ptr {cell}")
         yield index
-        following = self.math("add nsw", index, step)
+        following = self.math("add nsw", index, stride)
         self.line(f"store i64 {following}, ptr {cell}")
         again = self.math("icmp slt", following, stop)
         self.line(f"br i1 {again}, label %{label}, label %{label}.end")

@@ -7,31 +7,26 @@ import itertools
 import math
 import os
 import struct
-import threading
 from collections import deque
 from collections.abc import Callable
-from contextvars import Context
 from functools import partial
 from typing import Any
 
 import numpy as np
 from llvmlite import binding as llvm
 
-from towline import runtimes
-from towline.executors.core.call import Call
-from towline.executors.cpus import usable_cpus
-from towline.executors.core.options import Options
+from towline.executors.core.cpus import usable_cpus
 from towline.fusion.analysis.domain import Domain
 from towline.fusion.analysis.schedulers import Heuristics, Plan, Target
 from towline.fusion.codegen.llvm_emit import Emitter
+from towline.fusion.execution.caches import llvm_lock
 from towline.fusion.execution.segment import Launch
-from towline.fusion.execution.spin_worker import MOST_ARRAYS, Partner
-from towline.guards.errors import RuntimeClosed
+from towline.fusion.execution.spin_worker import MOST_ARRAYS, SpinWorker
+from towline.fusion.execution.threads import run_with_pool
 
 _SHARE = 2**20  # instructions that are worth waking a thread for
 _SHORT = 2**17  # and that are worth sharing with one that is awake
 _FORMATS = {"b1": "?7x", "u1": "B7x", "i4": "i4x", "i8": "q", "u8": "Q", "f4": "f4x", "f8": "d"}
-_HELPING = Options(name="fused kernel", on_cancel="wait")
 
 
 class CPUBackend:
@@ -52,8 +47,7 @@ class CPUBackend:
         )
         self._jit = llvm.create_lljit_compiler()
         self._names = itertools.count()
-        self._lock = threading.Lock()
-        self._partner = Partner(self._link, self._cpus)
+        self._spin_worker = SpinWorker(self._link, self._cpus)
 
     def alignment(self, array: Any) -> int:
         return 1  # no access relies on any
@@ -62,7 +56,11 @@ class CPUBackend:
         return Emitter(domain, heuristics).source()
 
     def _link(self, source: str, *symbols: str) -> Any:
-        with self._lock, llvm.parse_assembly(source, llvm.create_context()) as module:
+        with llvm_lock:  # around the call, so that LLVM's temporary objects are freed under it too
+            return self._compile_and_link(source, symbols)
+
+    def _compile_and_link(self, source: str, symbols: tuple[str, ...]) -> Any:
+        with llvm.parse_assembly(source, llvm.create_context()) as module:
             module.triple = self._machine.triple
             # The code is already vectorised and hoisted, and LLVM's full pipeline triples the time.
             passes = llvm.create_new_module_pass_manager()
@@ -105,10 +103,10 @@ class CPUBackend:
         formats = "".join([_FORMATS[f"{d.kind}{d.itemsize}"] for d in domain.scalars])
         pack = struct.Struct("=" + formats).pack
         threads = min(self._cpus, plan.work // _SHARE, units)
-        run = partial(_together, kernel, threads) if threads > 1 else kernel
+        run = partial(_run_in_parallel, kernel, threads) if threads > 1 else kernel
         count = domain.inputs + len(makers)
         if threads < 2 <= min(self._cpus, units) and plan.work >= _SHORT and count <= MOST_ARRAYS:
-            run = self._partner.wrap(kernel, count)
+            run = self._spin_worker.wrap(kernel, count)
 
         def launch_one(arrays: list[Any], scalars: list[Any]) -> list[Any]:
             run(packed, pack(*scalars), 0, units, *arrays, output := make())
@@ -123,11 +121,11 @@ class CPUBackend:
         return launch if len(makers) > 1 else launch_one
 
 
-def _together(
-    kernel: Any, threads: int, numbers: bytes, scalars: bytes, _: int, units: int, *arrays: Any
+def _run_in_parallel(
+    kernel: Any, count: int, numbers: bytes, scalars: bytes, _: int, units: int, *arrays: Any
 ) -> None:
-    """The caller works too, so it finishes even if the pool has no thread to spare."""
-    pieces = min(units, 8 * threads)
+    """Share a kernel's units among up to `count` threads, this one included."""
+    pieces = min(units, 8 * count)
     todo = deque(itertools.pairwise([units * i // pieces for i in range(pieces + 1)]))
 
     def work(take: Callable[[], tuple[int, int]]) -> None:
@@ -138,20 +136,6 @@ def _together(
                 return
             kernel(numbers, scalars, begin, end, *arrays)
 
-    pool, helpers = runtimes.pool_for("thread"), []
-    try:
-        for index in range(min(threads - 1, pool._size) if pool._in_process else 0):
-            # From both ends, so that two threads seldom fault on the same huge page.
-            take = todo.popleft if index % 2 else todo.pop
-            call: Call[None] = Call(pool, work, (take,), {}, (Context(), ()), _HELPING, _SITE)
-            pool._submit(call, admitted=True)
-            helpers.append(call)
-    except RuntimeClosed:
-        pass
-    work(todo.popleft)
-    for call in helpers:
-        if not call._withdraw():
-            call.result()
-
-
-_SITE = _together.__code__, 0
+    # From both ends, so that two threads seldom fault on the same huge page.
+    own, *others = [partial(work, todo.pop if i % 2 else todo.popleft) for i in range(count)]
+    run_with_pool(own, others)

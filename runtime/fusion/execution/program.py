@@ -1,4 +1,4 @@
-"""`Program`: one trace's steps, run in order over a list of values."""
+"""`Program`: one trace's stages, run in order over a list of values."""
 
 from __future__ import annotations
 
@@ -8,17 +8,19 @@ from typing import Any
 from towline.fusion.analysis import partition, schedulers
 from towline.fusion.analysis.domain import Domain, Lowering
 from towline.fusion.analysis.facts import Facts
-from towline.fusion.execution.segment import Backend, Ledger, Segment
-from towline.fusion.frontend.calls import Mismatch, leaves, walk
+from towline.fusion.execution.caches import CacheState
+from towline.fusion.execution.segment import Backend, Segment
+from towline.fusion.frontend.calls import Mismatch
 from towline.fusion.frontend.ir import Kind, Value
 from towline.fusion.frontend.tracing import Trace
+from towline.kernels.nested import leaves, map_leaves
 
 Shortcut = Callable[[Any], Any]
 
 
-class _Fused:
+class _KernelStage:
     def __init__(
-        self, outputs: list[Value], stored: set[Value], backend: Backend, ledger: Ledger
+        self, outputs: list[Value], stored: set[Value], backend: Backend, cache: CacheState
     ) -> None:
         def lower() -> Domain:
             return Lowering(outputs, stored).domain
@@ -30,7 +32,7 @@ class _Fused:
         self._scalars = [(value.index, dtype.type) for value, dtype in kinds]
         self._outputs = [value.index for value in outputs]
         scheduler = schedulers.choose(Facts(lambda: lowering.domain, None, None))
-        self._segment = Segment(lower, scheduler, backend, ledger)
+        self._segment = Segment(lower, scheduler, backend, cache)
         self._ops = [
             e.detail + "-reduce" if e.op == "reduce" else e.op for e in lowering.domain.exprs
         ]
@@ -58,23 +60,17 @@ class _Fused:
         return f"fused, {self._segment.scheduler.name} scheduler: {ops}\n{details}"
 
 
-class _Plain:
-    """A step that Python or the arrays' own library makes."""
+class _CallStage:
+    """A stage that Python or the arrays' own library runs."""
 
     def __init__(self, value: Value, library: Any) -> None:
         self.reads, self._value, self._library = list(value.operands), value, library
         self._operands = [operand.index for operand in value.operands]
-        makers = {Kind.LIBRARY: self._call, Kind.RESULT: self._result, Kind.VIEW: self._view}
+        makers = {Kind.RESULT: self._result, Kind.VIEW: self._view}
         self._fn: Callable[..., Any] = makers.get(value.kind, value.detail)
 
     def __call__(self, values: list[Any]) -> None:
         values[self._value.index] = self._fn(*[values[index] for index in self._operands])
-
-    def _call(self, *operands: Any) -> list[Any]:
-        results = leaves(self._value.detail(*operands))
-        if len(results) != self._value.dtype:
-            raise Mismatch
-        return results
 
     def _result(self, results: list[Any]) -> Any:
         value = self._value
@@ -97,28 +93,28 @@ class _Plain:
 
 class Program:
     def __init__(
-        self, fn: Callable[..., Any], args: Sequence[Any], backend: Backend, ledger: Ledger
+        self, fn: Callable[..., Any], args: Sequence[Any], backend: Backend, cache: CacheState
     ) -> None:
         trace = Trace(fn, args, backend.library)
-        ledger.traces += 1
+        cache.traces += 1
         self._result = trace.result
         results = [leaf for leaf in leaves(trace.result) if type(leaf) is Value]
-        groups, stored = partition.segment([*results, *trace.guards])
+        groups, stored = partition.partition([*results, *trace.guards])
         self._blank = [
             value.detail if value.kind is Kind.INPUT else None
             for value in trace.graph.values[len(args) :]
         ]
-        self._steps: list[tuple[_Fused | _Plain, list[int]]] = []
+        self._stages: list[tuple[_KernelStage | _CallStage, list[int]]] = []
         alive = set(results)
         for group in reversed(groups):
-            step: _Fused | _Plain
+            stage: _KernelStage | _CallStage
             if partition.is_fused(group[0]):
-                step = _Fused(group, stored, backend, ledger)
+                stage = _KernelStage(group, stored, backend, cache)
             else:
-                step = _Plain(group[0], backend.library)
-            done = [v.index for v in step.reads if v not in alive and v.kind is not Kind.INPUT]
-            self._steps.insert(0, (step, done))
-            alive.update(step.reads)
+                stage = _CallStage(group[0], backend.library)
+            done = [v.index for v in stage.reads if v not in alive and v.kind is not Kind.INPUT]
+            self._stages.insert(0, (stage, done))
+            alive.update(stage.reads)
         # NumPy gives a scalar where the result has no dimensions; CuPy does not.
         self._scalars = {
             value
@@ -133,25 +129,30 @@ class Program:
 
         That halves the cost of a small call.
         """
-        if not self._steps:
+        if not self._stages:
             return None
-        *before, last = [step for step, _ in self._steps]
-        only_sizes = all(isinstance(s, _Plain) and s._value.kind is Kind.HOST for s in before)
-        if not (only_sizes and isinstance(last, _Fused) and last._outputs == [self._only]):
+        *before, last = [stage for stage, _ in self._stages]
+        only_sizes = all(isinstance(s, _CallStage) and s._value.kind is Kind.HOST for s in before)
+        if not (only_sizes and isinstance(last, _KernelStage) and last._outputs == [self._only]):
             return None
         values: list[Any] = [*args, *self._blank]
-        for step in before:
-            step(values)
+        for stage in before:
+            stage(values)
         return last.shortcut(values, len(args))
 
     def __call__(self, args: Sequence[Any], report: list[str] | None = None) -> Any:
         values: list[Any] = [*args, *self._blank]
-        for step, done in self._steps:
-            if report is not None and (text := step.explain(values)):
-                report.append(text)
-            step(values)
-            for index in done:
-                values[index] = None
+        try:
+            for stage, done in self._stages:
+                if report is not None and (text := stage.explain(values)):
+                    report.append(text)
+                stage(values)
+                for index in done:
+                    values[index] = None
+        except Mismatch:
+            raise
+        except Exception as error:  # the function might have caught it, or never have come here
+            raise Mismatch from error
         if self._only >= 0:
             return values[self._only]
 
@@ -160,4 +161,4 @@ class Program:
                 return leaf
             return values[leaf.index][()] if leaf in self._scalars else values[leaf.index]
 
-        return walk(self._result, fill)
+        return map_leaves(self._result, fill)

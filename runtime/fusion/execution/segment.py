@@ -1,28 +1,24 @@
 """`Segment`: one fused kernel, with its caches.
 
-    shapes and strides -> a launch      made for each new size, from a summary
-    stride order       -> a summary     the analysis
-    heuristics         -> a kernel      the compilation
-
-Hits take no lock. Misses take the function's, so threads that miss together compile once.
+shapes and strides -> a launch      made for each new size, from a summary
+stride order       -> a summary     the analysis
+heuristics         -> a kernel      the compilation
 """
 
 from __future__ import annotations
 
-import threading
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any, NamedTuple, Protocol, TypeVar
+from typing import Any, NamedTuple, Protocol
 
 from towline.fusion.analysis.domain import Domain
 from towline.fusion.analysis.facts import Facts, Layout
 from towline.fusion.analysis.schedulers import Geometry, Heuristics, Plan, Target
-from towline.fusion.analysis.split_reduction import Halves
+from towline.fusion.analysis.split_reduction import SplitReduction
 from towline.fusion.analysis.summary import HeuristicSummary
+from towline.fusion.execution.caches import SIZES, VARIANTS, CacheState, remember
 
-V = TypeVar("V")
 Launch = Callable[[list[Any], list[Any]], list[Any]]  # (arrays, scalars) -> outputs
-SIZES, VARIANTS = 256, 32  # entries in a cache of launches, and in any other
 
 
 class Backend(Protocol):
@@ -49,22 +45,6 @@ class Backend(Protocol):
         """`numbers` has the sizes of the plan's loops, then each operand's strides along them."""
 
 
-class Ledger:
-    """What one fused function has had to do."""
-
-    def __init__(self) -> None:
-        self.lock = threading.RLock()
-        self.traces = self.analyses = self.compilations = 0
-
-
-def remember(cache: dict[Any, V], key: object, value: V, limit: int) -> V:
-    """Under the ledger's lock. The oldest entry makes room."""
-    if len(cache) >= limit and key not in cache:
-        del cache[next(iter(cache))]
-    cache[key] = value
-    return value
-
-
 class _Analysed(NamedTuple):
     facts: Facts
     kernels: dict[Heuristics, Any]
@@ -72,14 +52,14 @@ class _Analysed(NamedTuple):
 
 class Segment:
     def __init__(
-        self, lower: Callable[[], Domain], scheduler: Any, backend: Backend, ledger: Ledger
+        self, lower: Callable[[], Domain], scheduler: Any, backend: Backend, cache: CacheState
     ) -> None:
-        self._lower, self.scheduler, self._backend, self._ledger = lower, scheduler, backend, ledger
+        self._lower, self.scheduler, self._backend, self._cache = lower, scheduler, backend, cache
         self._is_gpu = backend.target.is_gpu
         self._launches: dict[object, Launch] = {}
         self._analysed: dict[Layout, _Analysed] = {}
-        self._halves: dict[int, tuple[Halves, Segment, Segment]] = {}
-        self._may_halve = True
+        self._splits: dict[int, tuple[SplitReduction, Segment, Segment]] = {}
+        self._may_split = True
 
     def __call__(self, arrays: list[Any], scalars: list[Any]) -> list[Any]:
         return self.launch_for(arrays)(arrays, scalars)
@@ -90,7 +70,7 @@ class Segment:
             key = key, tuple(map(self._backend.alignment, arrays))
         launch = self._launches.get(key)
         if launch is None:
-            with self._ledger.lock:
+            with self._cache.lock:
                 launch = self._launches.get(key) or self._bind(arrays)
                 remember(self._launches, key, launch, SIZES)
         return launch
@@ -105,30 +85,32 @@ class Segment:
         plan = self.scheduler.heuristics(analysed.facts, geometry, self._backend.target)
         if known is None:
             summary.validate()
-            self._ledger.analyses += 1
+            self._cache.analyses += 1
             remember(self._analysed, layout, analysed, VARIANTS)
-        return analysed, geometry, plan if self._may_halve else plan._replace(parts=1)
+        return analysed, geometry, plan if self._may_split else plan._replace(parts=1)
 
     def _measure(self, facts: Facts, arrays: list[Any]) -> Geometry:
         domain, order = facts.domain_map(), facts.reference_tensors().order
         sizes = [-1] * domain.loops
         strides = []
         for operand in domain.operands:
-            steps = [0] * domain.loops
+            along = [0] * domain.loops
             array = arrays[operand.array] if operand.stored is None else None
             if array is not None:
-                for loop, size, step in zip(operand.axes, array.shape, array.strides, strict=True):
+                for loop, size, stride in zip(
+                    operand.axes, array.shape, array.strides, strict=True
+                ):
                     if loop is not None:
                         if sizes[loop] not in (-1, size):
                             shapes = " ".join(str(array.shape) for array in arrays)
                             raise ValueError(f"operands could not be broadcast together: {shapes}")
-                        sizes[loop], steps[loop] = size, step
+                        sizes[loop], along[loop] = size, stride
             if array is None or not array.size:  # an empty array's strides mean nothing
-                step = operand.dtype.itemsize
+                stride = operand.dtype.itemsize
                 for loop in reversed(order):
                     if loop in operand.axes:
-                        steps[loop], step = step, step * max(sizes[loop], 1)
-            strides.append(steps)
+                        along[loop], stride = stride, stride * max(sizes[loop], 1)
+            strides.append(along)
         fresh = [256] * (len(domain.operands) - domain.inputs)
         return Geometry(sizes, strides, [*map(self._backend.alignment, arrays), *fresh])
 
@@ -137,32 +119,32 @@ class Segment:
         domain, backend = facts.domain_map(), self._backend
         if plan.parts > 1:
             cut = max(domain.reduced, key=geometry.sizes.__getitem__)
-            if cut not in self._halves:
-                halves = Halves(domain, cut)
-                self._halves[cut] = halves, self._half(halves.first), self._half(halves.second)
-            halves, first, second = self._halves[cut]
-            return halves.launcher(first, second, geometry.sizes[cut], plan.parts, backend.library)
+            if cut not in self._splits:
+                split = SplitReduction(domain, cut)
+                self._splits[cut] = split, self._unsplit(split.first), self._unsplit(split.second)
+            split, first, second = self._splits[cut]
+            return split.launcher(first, second, geometry.sizes[cut], plan.parts, backend.library)
         kernel = kernels.get(plan.heuristics)
         if kernel is None:
             kernel = backend.compile(backend.emit(domain, plan.heuristics), domain)
-            self._ledger.compilations += 1
+            self._cache.compilations += 1
             remember(kernels, plan.heuristics, kernel, VARIANTS)
         nest, order = plan.heuristics.nest, facts.reference_tensors().order
-        steps = [each[loops[-1]] if loops else 0 for each in geometry.strides for loops in nest]
+        along = [each[loops[-1]] if loops else 0 for each in geometry.strides for loops in nest]
         makers = [
             _maker(backend.library, operand.axes, operand.dtype, geometry.sizes, order)
             for operand in domain.operands
             if operand.stored is not None
         ]
-        return backend.launcher(kernel, domain, plan, [*plan.sizes, *steps], makers)
+        return backend.launcher(kernel, domain, plan, [*plan.sizes, *along], makers)
 
-    def _half(self, lower: Callable[[], Domain]) -> Segment:
-        half = Segment(lower, self.scheduler, self._backend, self._ledger)
-        half._may_halve = False
-        return half
+    def _unsplit(self, lower: Callable[[], Domain]) -> Segment:
+        segment = Segment(lower, self.scheduler, self._backend, self._cache)
+        segment._may_split = False
+        return segment
 
     def explain(self, arrays: list[Any]) -> str:
-        with self._ledger.lock:
+        with self._cache.lock:
             (facts, _), _, plan = self._plan(arrays)
         domain, chosen = facts.domain_map(), plan.heuristics
         loops = [

@@ -1,15 +1,18 @@
-"""Calls that are recorded to be made again, and the nested arguments that they have."""
+"""Calls that a trace records to make again, and the kinds of argument that they have."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
+
 from towline.fusion.frontend.ir import Value
+from towline.kernels.nested import leaves, map_leaves
 
 
 class Mismatch(Exception):
-    """A trace does not hold for this call."""
+    """A trace does not hold for this call. Its cause, if any, is an error that a stage raised."""
 
 
 def is_array(value: object) -> bool:
@@ -17,22 +20,9 @@ def is_array(value: object) -> bool:
     return kind.__name__ in ("ndarray", "memmap") and kind.__module__ in ("numpy", "cupy")
 
 
-def walk(value: Any, fn: Callable[[Any], Any]) -> Any:
-    """`value`, with `fn` applied to whatever is not a tuple, list, dict or slice."""
-    if isinstance(value, tuple | list):
-        members = [walk(member, fn) for member in value]
-        return value._make(members) if hasattr(value, "_make") else type(value)(members)
-    if type(value) is dict:
-        return {key: walk(member, fn) for key, member in value.items()}
-    if type(value) is slice:
-        return slice(*walk((value.start, value.stop, value.step), fn))
-    return fn(value)
-
-
-def leaves(value: Any) -> list[Any]:
-    found: list[Any] = []
-    walk(value, found.append)
-    return found
+def is_number(value: object) -> bool:
+    """Whether an argument is passed at run time. A flag is part of the trace instead."""
+    return type(value) in (int, float) or isinstance(value, np.number)
 
 
 class Call:
@@ -49,5 +39,7 @@ class Call:
         if self._direct:
             return self._fn(*operands)
         rest = iter(operands)
-        args, kwargs = walk(self._given, lambda leaf: next(rest) if type(leaf) is Value else leaf)
+        args, kwargs = map_leaves(
+            self._given, lambda leaf: next(rest) if type(leaf) is Value else leaf
+        )
         return self._fn(*args, **kwargs)

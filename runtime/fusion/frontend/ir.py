@@ -8,17 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from towline.guards.errors import TowlineError
-
 DType = np.dtype[Any]
 BOOL, UINT8, INT32, INT64, UINT64, FLOAT32, FLOAT64 = TYPES = tuple(
     np.dtype(code) for code in ("?", "u1", "i4", "i8", "u8", "f4", "f8")
 )
 _DEEPEST = 100  # operations in a row before a value is stored, so that no pass recurses far
-
-
-class FusionError(TowlineError):
-    """A function does something that cannot be traced."""
 
 
 class Kind(Enum):

@@ -11,7 +11,18 @@ from typing import Any
 
 import numpy as np
 
-from towline.fusion.frontend.ir import BOOL, FLOAT64, INT64, TYPES, UINT8, DType, Graph, Kind, Value
+from towline.fusion.frontend.ir import (
+    BOOL,
+    FLOAT64,
+    INT64,
+    TYPES,
+    UINT8,
+    UINT64,
+    DType,
+    Graph,
+    Kind,
+    Value,
+)
 
 
 class Unfusable(Exception):
@@ -61,16 +72,16 @@ def ufunc(graph: Graph, name: str, operands: list[Value]) -> Value:
     x, is_float = operands[0], operands[0].dtype.kind == "f"
     if name in _LOGICAL:
         return graph.op(_LOGICAL[name], *(graph.cast(operand, BOOL) for operand in operands))
+    if name in COMPARISONS:
+        test, direction = COMPARISONS[name]
+        numbers = [graph.cast(o, UINT8) if o.dtype == BOOL else o for o in operands]
+        return _compare(graph, test, *numbers[::direction])
     if any(operand.dtype != x.dtype for operand in operands):
         raise Unfusable
     if name in _ANY_TYPE:
         return primitive(graph, _ANY_TYPE[name], *operands)
     if name in _FLOAT_ONLY and is_float:
         return graph.op(_FLOAT_ONLY[name], *operands)
-    if name in COMPARISONS:
-        test, direction = COMPARISONS[name]
-        numbers = [graph.cast(o, UINT8) if o.dtype == BOOL else o for o in operands]
-        return graph.op(test, *numbers[::direction], dtype=BOOL)
     if name in ("floor_divide", "remainder"):
         return (_float_divmod if is_float else _int_divmod)(graph, *operands)[name == "remainder"]
     if name == "power":
@@ -82,6 +93,17 @@ def ufunc(graph: Graph, name: str, operands: list[Value]) -> Value:
     if name == "isnan" and is_float:
         return graph.op("ne", x, x, dtype=BOOL)
     raise Unfusable
+
+
+def _compare(graph: Graph, test: str, x: Value, y: Value) -> Value:
+    if x.dtype == y.dtype:
+        return graph.op(test, x, y, dtype=BOOL)
+    # NumPy's only mixed loops are of int64 and uint64. A negative number is below every uint64.
+    signed = x if x.dtype == INT64 else y
+    negative = graph.op("lt", signed, graph.constant(0, INT64), dtype=BOOL)
+    if_negative = graph.constant(test == "ne" or (test != "eq" and signed is x), BOOL)
+    otherwise = graph.op(test, graph.cast(x, UINT64), graph.cast(y, UINT64), dtype=BOOL)
+    return graph.op("where", negative, if_negative, otherwise)
 
 
 def _power(graph: Graph, x: Value, y: Value) -> Value:
@@ -103,36 +125,36 @@ def _power(graph: Graph, x: Value, y: Value) -> Value:
     return graph.op("pow", x, y)
 
 
-def _tools(graph: Graph, dtype: DType) -> tuple[Callable[..., Value], ...]:
+def _division_helpers(graph: Graph, dtype: DType) -> tuple[Callable[..., Value], ...]:
     def test(name: str, a: Value, b: Value) -> Value:
         return graph.op(name, a, b, dtype=BOOL)
 
-    def overshot(rest: Value, y: Value) -> Value:
+    def rounded_up(rest: Value, y: Value) -> Value:
         """Whether C's division has rounded up, where Python's rounds down."""
         zero = graph.constant(0, dtype)
         signs = graph.op("xor", test("lt", rest, zero), test("lt", y, zero))
         return graph.op("and", test("ne", rest, zero), signs)
 
-    return graph.op, test, overshot, lambda number: graph.constant(number, dtype)
+    return graph.op, test, rounded_up, lambda number: graph.constant(number, dtype)
 
 
 def _int_divmod(graph: Graph, x: Value, y: Value) -> tuple[Value, Value]:
-    op, test, overshot, number = _tools(graph, x.dtype)
+    op, test, rounded_up, number = _division_helpers(graph, x.dtype)
     # The processor traps on both of these divisors; NumPy gives 0, and wraps round.
     by_zero = test("eq", y, number(0))
     by_minus_one = test("eq", y, number(-1 if x.dtype.kind == "i" else 0))
     safe = op("where", op("or", by_zero, by_minus_one), number(1), y)
     quotient, rest = op("quot", x, safe), op("rem", x, safe)
-    down = overshot(rest, safe)
+    down = rounded_up(rest, safe)
     quotient = op("where", down, op("sub", quotient, number(1)), quotient)
     quotient = op("where", by_zero, number(0), op("where", by_minus_one, op("neg", x), quotient))
     return quotient, op("where", down, op("add", rest, safe), rest)
 
 
 def _float_divmod(graph: Graph, x: Value, y: Value) -> tuple[Value, Value]:
-    op, test, overshot, number = _tools(graph, x.dtype)
+    op, test, rounded_up, number = _division_helpers(graph, x.dtype)
     zero, one, rest, ratio = number(0), number(1), op("fmod", x, y), op("div", x, y)
-    down = overshot(rest, y)
+    down = rounded_up(rest, y)
     near = op("div", op("sub", x, rest), y)  # a whole number, but for rounding
     near = op("where", down, op("sub", near, one), near)
     whole = op("floor", near)

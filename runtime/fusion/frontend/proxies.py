@@ -5,15 +5,13 @@ from __future__ import annotations
 import math
 import operator
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import Any, NoReturn, Protocol
 
 import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
 
-from towline.fusion.frontend.ir import FusionError, Value
-
-if TYPE_CHECKING:
-    from towline.fusion.frontend.tracing import Trace
+from towline.fusion.errors import FusionError
+from towline.fusion.frontend.ir import DType, Extent, Value
 
 _AS_FUNCTIONS = frozenset({"sum", "mean", "max", "min", "var", "std", "any", "all"})
 _IN_PLACE = frozenset({"fill", "sort", "partition", "put", "resize", "setflags", "setfield"})
@@ -22,49 +20,70 @@ _NEED_VALUES = frozenset(
 )
 
 
+_NUMBERS = int, float, complex, np.generic
+
+
+class Recorder(Protocol):
+    """What proxies report their operations to: a `Trace`."""
+
+    is_active: bool
+
+    def on_host(self, fn: Callable[..., Any], args: Any) -> Number: ...
+    def pin(self, number: Number, convert: Callable[[Any], Any] = ...) -> Any: ...
+    def size(self, extent: Extent | None) -> Number | int: ...
+    def ufunc(self, fn: np.ufunc, method: str, args: Any, kwargs: Any) -> Any: ...
+    def function(self, fn: Any, args: Any, kwargs: Any) -> Any: ...
+    def library(self, name: str, fn: Callable[..., Any], args: Any, kwargs: Any) -> Any: ...
+    def astype(self, array: Array, dtype: DType, options: dict[str, Any]) -> Any: ...
+    def subscript(self, array: Array, index: Any) -> Any: ...
+
+
+def refuse_write() -> NoReturn:
+    raise FusionError(
+        "a fused function cannot write into an array; make a new one, as with "
+        "np.where(mask, new, x) or np.sort(x)"
+    )
+
+
 class Proxy:
-    def __init__(self, trace: Trace, value: Value) -> None:
-        self._trace, self._value = trace, value
+    def __init__(self, recorder: Recorder, value: Value) -> None:
+        self.recorder, self.ir_value = recorder, value
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, /, *args: Any, **kwargs: Any) -> Any:
-        return self._trace.ufunc(ufunc, method, args, kwargs)
+        return self.recorder.ufunc(ufunc, method, args, kwargs)
 
     def __array_function__(self, fn: Any, types: Any, args: Any, kwargs: Any) -> Any:
-        return self._trace.function(fn, args, kwargs)
+        return self.recorder.function(fn, args, kwargs)
 
 
 def _binary(fn: Callable[[Any, Any], Any]) -> tuple[Any, Any]:
     def forward(self: Number, other: object) -> Any:
-        if not isinstance(other, Number | int | float | np.generic):
+        if not isinstance(other, (Number, *_NUMBERS)):
             return NotImplemented
-        return self._trace.on_host(fn, (self, other))
+        return self.recorder.on_host(fn, (self, other))
 
     def backward(self: Number, other: object) -> Any:
-        if not isinstance(other, int | float | np.generic):
-            return fn(other, self._trace.pin(self, _same))  # as in `[0] * n`
-        return self._trace.on_host(fn, (other, self))
+        if not isinstance(other, _NUMBERS):
+            return fn(other, self.recorder.pin(self))  # as in `[0] * n`
+        return self.recorder.on_host(fn, (other, self))
 
     return forward, backward
 
 
-def _same(number: object) -> object:
-    return number
-
-
 def _unary(fn: Callable[[Any], Any]) -> Any:
-    return lambda self: self._trace.on_host(fn, (self,))
+    return lambda self: self.recorder.on_host(fn, (self,))
 
 
 def _pinning(fn: Callable[..., Any]) -> Any:
-    return lambda self: self._trace.pin(self, fn)
+    return lambda self: self.recorder.pin(self, fn)
 
 
 class Number(Proxy):
     """A scalar argument or a size. Code that needs its value gets a trace for that value."""
 
-    def __init__(self, trace: Trace, value: Value, example: Any) -> None:
-        super().__init__(trace, value)
-        self._example = example
+    def __init__(self, recorder: Recorder, value: Value, example: Any) -> None:
+        super().__init__(recorder, value)
+        self.example = example
 
     __add__, __radd__ = _binary(operator.add)
     __sub__, __rsub__ = _binary(operator.sub)
@@ -80,64 +99,65 @@ class Number(Proxy):
     __eq__, __ne__ = _binary(operator.eq)[0], _binary(operator.ne)[0]
     __neg__, __pos__, __abs__ = _unary(operator.neg), _unary(operator.pos), _unary(abs)
     __bool__, __int__, __float__ = _pinning(bool), _pinning(int), _pinning(float)
-    __index__ = _pinning(operator.index)
-
+    __index__, __complex__ = _pinning(operator.index), _pinning(complex)
+    # Without these, `math` would round a large int to a float first.
+    __floor__, __ceil__, __trunc__ = _pinning(math.floor), _pinning(math.ceil), _pinning(math.trunc)
     __hash__, __str__ = _pinning(hash), _pinning(str)
 
     @property  # type: ignore[misc]
     def __class__(self) -> Any:
-        return type(self._example)  # for the function's own `isinstance`
+        return type(self.example)  # for the function's own `isinstance`
 
     def __format__(self, spec: str) -> str:
-        return format(self._trace.pin(self, _same), spec)
+        return format(self.recorder.pin(self), spec)
 
     def __round__(self, digits: int | None = None) -> Any:
-        return self._trace.on_host(round, (self, digits))
+        return self.recorder.on_host(round, (self, digits))
 
     def __array__(self, dtype: Any = None, copy: Any = None) -> Any:
-        return np.asarray(self._trace.pin(self, _same), dtype)
+        return np.asarray(self.recorder.pin(self), dtype)
 
     def __getitem__(self, index: Any) -> Any:
-        return self._trace.pin(self, _same)[index]
+        return self.recorder.pin(self)[index]
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):
             raise AttributeError(name)
         of_its_type = name in ("dtype", "ndim", "shape", "size")
-        return getattr(self._example if of_its_type else self._trace.pin(self, _same), name)
+        return getattr(self.example if of_its_type else self.recorder.pin(self), name)
 
     def __repr__(self) -> str:
-        return f"<traced number, now {self._example!r}>"
+        return repr(self.recorder.pin(self) if self.recorder.is_active else self.example)
 
 
 class Array(Proxy, NDArrayOperatorsMixin):
     """An array whose operations are recorded, not run."""
 
-    _frozen = False  # something else refers to its memory, so `+=` cannot be a new value
+    frozen = False  # something else refers to its memory, so `+=` cannot be a new value
 
     @property  # type: ignore[misc]
     def __class__(self) -> Any:
         return np.ndarray  # for the function's own `isinstance`
 
     def __round__(self, digits: int = 0) -> Any:
-        return self._trace.function(np.round, (self, digits), {})
+        return self.recorder.function(np.round, (self, digits), {})
 
     def __pow__(self, other: Any) -> Any:
         if self.dtype == bool:  # the operator and the ufunc give different types
-            return self._trace.library("power", operator.pow, (self, other), {})
-        return self._trace.ufunc(np.power, "__call__", (self, other), {})
+            return self.recorder.library("power", operator.pow, (self, other), {})
+        return self.recorder.ufunc(np.power, "__call__", (self, other), {})
 
     @property
     def dtype(self) -> Any:
-        return self._value.dtype
+        return self.ir_value.dtype
 
     @property
     def ndim(self) -> int:
-        return len(self._value.shape)
+        return len(self.ir_value.shape)
 
     @property
     def shape(self) -> tuple[Any, ...]:
-        return tuple(self._trace.size(extent) for extent in self._value.shape)
+        return tuple(self.recorder.size(extent) for extent in self.ir_value.shape)
 
     @property
     def size(self) -> Any:
@@ -149,16 +169,16 @@ class Array(Proxy, NDArrayOperatorsMixin):
 
     def transpose(self, *axes: Any) -> Any:
         given = axes[0] if len(axes) == 1 and not hasattr(axes[0], "__index__") else axes or None
-        return self._trace.function(np.transpose, (self, given), {})
+        return self.recorder.function(np.transpose, (self, given), {})
 
     def astype(self, dtype: Any, **options: Any) -> Any:
-        return self._trace.astype(self, np.dtype(dtype), options)
+        return self.recorder.astype(self, np.dtype(dtype), options)
 
     def clip(self, min: Any = None, max: Any = None, **options: Any) -> Any:
-        return self._trace.function(np.clip, (self, min, max), options)
+        return self.recorder.function(np.clip, (self, min, max), options)
 
     def __getitem__(self, index: Any) -> Any:
-        return self._trace.subscript(self, index)
+        return self.recorder.subscript(self, index)
 
     def __len__(self) -> int:
         if not self.ndim:
@@ -170,9 +190,9 @@ class Array(Proxy, NDArrayOperatorsMixin):
 
     def __getattr__(self, name: str) -> Any:
         if name in _AS_FUNCTIONS:
-            return lambda *a, **k: self._trace.function(getattr(np, name), (self, *a), k)
+            return lambda *a, **k: self.recorder.function(getattr(np, name), (self, *a), k)
         if name in _IN_PLACE:
-            self.__setitem__(None, None)
+            refuse_write()
         if name in _NEED_VALUES:
             self.__bool__()
         if name.startswith("_") or not hasattr(np.ndarray, name):
@@ -180,18 +200,15 @@ class Array(Proxy, NDArrayOperatorsMixin):
         if name == "itemsize":
             return self.dtype.itemsize
         if not callable(getattr(np.ndarray, name)):
-            return self._trace.library(name, operator.attrgetter(name), (self,), {})
+            return self.recorder.library(name, operator.attrgetter(name), (self,), {})
 
         def method(array: Any, /, *args: Any, **kwargs: Any) -> Any:
             return getattr(array, name)(*args, **kwargs)
 
-        return lambda *args, **kwargs: self._trace.library(name, method, (self, *args), kwargs)
+        return lambda *args, **kwargs: self.recorder.library(name, method, (self, *args), kwargs)
 
     def __setitem__(self, index: object, value: object) -> NoReturn:
-        raise FusionError(
-            "a fused function cannot write into an array; make a new one, as with "
-            "np.where(mask, new, x) or np.sort(x)"
-        )
+        refuse_write()
 
     def __bool__(self) -> NoReturn:
         raise FusionError(

@@ -1,4 +1,9 @@
-"""`Trace`: running a function on proxies, and recording what it does in a graph."""
+"""`Trace`: running a function on proxies, and recording what it does in a graph.
+
+The function's Python code takes one path, which may depend on numbers, on sizes, and on which
+operations raise. Each such fact gets a *guard*: a value that every call computes, in the function's
+order, and that raises if the fact no longer holds. The call then needs another trace.
+"""
 
 from __future__ import annotations
 
@@ -12,40 +17,63 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
+from towline.fusion.errors import FusionError
 from towline.fusion.frontend import ir, operations
-from towline.fusion.frontend.calls import Call, Mismatch, is_array, leaves, walk
-from towline.fusion.frontend.ir import Extent, FusionError, Graph, Kind, Value
+from towline.fusion.frontend.cache_keys import fingerprint, is_constant
+from towline.fusion.frontend.calls import Call, Mismatch, is_array, is_number
+from towline.fusion.frontend.ir import Extent, Graph, Kind, Value
 from towline.fusion.frontend.operations import Unfusable, supported
-from towline.fusion.frontend.proxies import Array, Number, Proxy
+from towline.fusion.frontend.proxies import Array, Number, Proxy, refuse_write
+from towline.kernels.nested import leaves, map_leaves
 
 _REDUCTIONS = {"sum", "mean", "max", "min", "amax", "amin", "var", "std", "any", "all"}
 _WRITERS = {"copyto", "put", "place", "putmask", "put_along_axis", "fill_diagonal"}
 
 
-def is_number(value: object) -> bool:
-    """Whether an argument is passed at run time. A flag is part of the trace instead."""
-    return type(value) in (int, float) or isinstance(value, np.number)
+def _itself(number: Any) -> Any:
+    return number
 
 
 class Trace:
     def __init__(self, fn: Callable[..., Any], args: Sequence[Any], library: Any) -> None:
         self.graph = graph = Graph()
         self.guards: list[Value] = []
-        self._library = library
+        self.is_active = True
+        self._library, self._errstate = library, np.geterr()
         self._examples: dict[Value, Any] = {}
         # How NumPy itself would compute a value, in case a library's call needs an example of it.
-        self._recipes: dict[Value, Call] = {}
+        self._unfused: dict[Value, Call] = {}
         self._captured: dict[int, Value] = {}
+        self._keeps_objects = False  # in its result, or as arguments of a library's call
         proxies = []
         for arg in args:
             value = graph.array(Kind.INPUT, arg) if is_array(arg) else graph.add(Kind.HOST)
             self._examples[value] = arg
             proxy = Number(self, value, arg) if is_number(arg) else arg
-            proxies.append(self._frozen(Array(self, value)) if is_array(arg) else proxy)
+            proxies.append(_freeze(Array(self, value)) if is_array(arg) else proxy)
         try:
-            self.result = walk(fn(*proxies), self._output)
+            self.result = map_leaves(fn(*proxies), self._output)
         finally:
-            del self._examples, self._recipes, self._captured  # a cache must not keep the arrays
+            self.is_active = False
+            del self._examples, self._unfused, self._captured  # a cache must not keep the arrays
+        if self._keeps_objects:
+            self._guard_settings(
+                [arg for arg in args if not is_array(arg) and not is_constant(arg)]
+            )
+
+    def _guard_settings(self, settings: list[Any]) -> None:
+        """A later call with equal settings uses these objects, so they must not have changed."""
+        key = fingerprint(settings)
+        if settings and key == fingerprint(settings):
+            check = partial(_expect, fingerprint, key, settings)
+            self.guards.append(self.graph.add(Kind.HOST, detail=check))
+
+    def _keep(self, leaf: object) -> object:
+        """What the trace stores for a leaf of a result, or of a call's arguments."""
+        if isinstance(leaf, Proxy):
+            return self._own(leaf)
+        self._keeps_objects |= not is_constant(leaf)
+        return leaf
 
     def _output(self, leaf: object) -> object:
         if is_array(leaf):  # every call must return an array of its own
@@ -58,36 +86,29 @@ class Trace:
             raise FusionError(
                 f"return arrays in a tuple, list or dict, not a {type(leaf).__name__}"
             )
-        return self._own(leaf) if isinstance(leaf, Proxy) else leaf
+        return self._keep(leaf)
 
     def _own(self, proxy: Proxy) -> Value:
-        if proxy._trace is not self or not hasattr(self, "_examples"):
+        if proxy.recorder is not self or not self.is_active:
             raise FusionError("a traced array has outlived its call; pass it on as an argument")
-        return proxy._value
-
-    @staticmethod
-    def _frozen(array: Array) -> Array:
-        array._frozen = True
-        return array
+        return proxy.ir_value
 
     def _example(self, wanted: Value) -> Any:
         needed, stack = set(), [wanted]
         while stack:
             if (value := stack.pop()) not in self._examples and value not in needed:
                 needed.add(value)
-                stack += self._recipes[value].operands
+                stack += self._unfused[value].operands
         for value in sorted(needed, key=lambda value: value.index):
-            call = self._recipes[value]
+            call = self._unfused[value]
             self._examples[value] = call(*(self._examples[o] for o in call.operands))
         return self._examples[wanted]
 
     def _call(self, fn: Callable[..., Any], args: Any, kwargs: Any) -> Call:
         def convert(leaf: Any) -> Any:
-            if isinstance(leaf, Proxy):
-                return self._own(leaf)
-            return self._capture(leaf) if is_array(leaf) else leaf
+            return self._capture(leaf) if is_array(leaf) else self._keep(leaf)
 
-        return Call(fn, walk(tuple(args), convert), walk(kwargs, convert))
+        return Call(fn, map_leaves(tuple(args), convert), map_leaves(kwargs, convert))
 
     def _capture(self, array: Any) -> Value:
         """A copy, since the function may go on to change the array."""
@@ -99,19 +120,40 @@ class Trace:
 
     # Numbers.
 
+    def _example_of_call(self, kind: Kind, name: str, call: Call) -> Any:
+        """Make a call now. If it raises, the trace holds only for calls in which it does again."""
+        examples = [self._example(operand) for operand in call.operands]
+        try:
+            return call(*examples)
+        except Exception as error:  # which the function may go on to catch
+            check = partial(_expect_error, call, type(error), str(error))
+            self.guards.append(self.graph.add(kind, name, operands=call.operands, detail=check))
+            raise
+
+    def _under_errstate(self, fn: Callable[..., Any]) -> Callable[..., Any]:
+        """`fn`, under any `np.errstate` that the function has entered, which may make it raise."""
+        changed: Any = dict(np.geterr().items() - self._errstate.items())
+        return np.errstate(**changed)(fn) if changed else fn
+
     def on_host(self, fn: Callable[..., Any], args: Sequence[Any], kwargs: Any = None) -> Number:
+        """An operation on numbers. Even if its result is unused, it may raise, so it is a guard."""
+        fn = self._under_errstate(fn)
         call = self._call(fn, args, kwargs or {})
-        example = call(*(self._examples[operand] for operand in call.operands))
-        key = fn, tuple(a._value if isinstance(a, Proxy) else repr(a) for a in args), repr(kwargs)
-        value = self.graph.host(key, partial(_typed, call, type(example)), *call.operands)
+        example = self._example_of_call(Kind.HOST, "", call)
+        constants = map_leaves(
+            (args, kwargs), lambda leaf: Proxy if isinstance(leaf, Proxy) else leaf
+        )
+        checked = partial(_expect_type, call, type(example))
+        value = self.graph.host((fn, fingerprint(constants)), checked, *call.operands)
         self._examples[value] = example
+        self.guards.append(value)
         return Number(self, value, example)
 
-    def pin(self, number: Number, convert: Callable[[Any], Any]) -> Any:
-        """The number's value. The trace then holds only for calls that give the same."""
-        expected = convert(number._example)
+    def pin(self, number: Number, convert: Callable[[Any], Any] = _itself) -> Any:
+        """`convert(number)`. The trace then holds only for calls in which that is the same."""
+        expected = self._example_of_call(Kind.HOST, "", self._call(convert, (number,), {}))
         check = partial(_expect, convert, expected)
-        self.guards.append(self.graph.host((convert, repr(expected)), check, self._own(number)))
+        self.guards.append(self.graph.host(convert, check, self._own(number)))
         return expected
 
     def size(self, extent: Extent | None) -> Number | int:
@@ -126,6 +168,11 @@ class Trace:
 
     def _as(self, operand: Any, dtype: ir.DType) -> Value:
         if isinstance(operand, Number):
+            # NumPy compares or clips such an int, but refuses to add it, so leave it to NumPy.
+            # A kernel that later gets one raises `OverflowError`, which leads to this trace.
+            if type(operand.example) is int and _overflows(dtype, operand.example):
+                self.pin(operand, partial(_overflows, dtype))
+                raise Unfusable
             return self.graph.add(Kind.SCALAR, dtype=dtype, operands=(self._own(operand),))
         if isinstance(operand, int | float | np.generic):
             try:
@@ -136,36 +183,44 @@ class Trace:
         supported(value.dtype, dtype)
         return self.graph.cast(value, dtype)
 
-    def _either(self, name: str, fuse: Callable[[], Value], fn: Any, args: Any, kwargs: Any) -> Any:
+    def _fused_or_library(
+        self, name: str, fuse: Callable[[], Value], fn: Any, args: Any, kwargs: Any
+    ) -> Any:
         """The fused form of `fn(*args, **kwargs)` if it has one, else a library's call."""
         if not any(isinstance(x, Array) or is_array(x) for x in leaves([args, kwargs])):
             numbers = all(isinstance(x, Number | int | float | np.generic) for x in args)
             if isinstance(fn, np.ufunc) and fn.nout == 1 and numbers:
                 return self.on_host(fn, args, kwargs)
-            pinned = walk((args, kwargs), self._pinned)
+            pinned = map_leaves((args, kwargs), self._pinned)
             return fn(*pinned[0], **pinned[1])
         try:
             value = fuse()
         except Unfusable:
             return self.library(name, fn, args, kwargs)
+        except ValueError:  # for these sizes; the function may go on to catch it
+            shapes = [leaf.shape for leaf in leaves([args, kwargs]) if isinstance(leaf, Array)]
+            map_leaves(shapes, self._pinned)
+            raise
         if value not in self._examples:
-            self._recipes.setdefault(value, self._call(fn, args, kwargs))
+            self._unfused.setdefault(value, self._call(fn, args, kwargs))
         if value.kind is Kind.VIEW and name not in _REDUCTIONS:
-            self._frozen(args[0])
-            return self._frozen(Array(self, value))
+            _freeze(args[0])
+            return _freeze(Array(self, value))
         return Array(self, value)
 
     def _pinned(self, leaf: Any) -> Any:
-        return self.pin(leaf, _itself) if isinstance(leaf, Number) else leaf
+        return self.pin(leaf) if isinstance(leaf, Number) else leaf
 
     def library(self, name: str, fn: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         if name in _WRITERS or kwargs.get("out") is not None:
-            Array.__setitem__(args[0], None, None)
-        call = self._call(fn, args, kwargs)
-        examples = [self._example(operand) for operand in call.operands]
-        outcome = call(*examples)
-        whole = self.graph.add(Kind.LIBRARY, name, operands=call.operands, detail=call)
-        members = iter(range(len(leaves(outcome))))
+            refuse_write()
+        call = self._call(self._under_errstate(fn), args, kwargs)
+        outcome = self._example_of_call(Kind.LIBRARY, name, call)
+        examples, count = [self._examples[o] for o in call.operands], len(leaves(outcome))
+        checked = partial(_expect_results, call, count)
+        whole = self.graph.add(Kind.LIBRARY, name, operands=call.operands, detail=checked)
+        self.guards.append(whole)
+        members = iter(range(count))
 
         def proxy(leaf: Any) -> Any:
             index = next(members)
@@ -174,25 +229,25 @@ class Trace:
             array = self._library.asarray(leaf)
             value = self.graph.array(Kind.RESULT, array, (whole,), index)
             self._examples[value] = array
+            self.guards.append(value)  # the function may use only its type or shape
             made = Array(self, value)
             for operand, example in zip(call.operands, examples, strict=True):
                 if is_array(example) and self._library.may_share_memory(array, example):
-                    made._frozen = True
+                    made.frozen = True
                     for source in leaves([args, kwargs]):
-                        if isinstance(source, Array) and source._value is operand:
-                            source._frozen = True
+                        if isinstance(source, Array) and source.ir_value is operand:
+                            source.frozen = True
             return made
 
-        whole.dtype = len(leaves(outcome))
-        return walk(outcome, proxy)
+        return map_leaves(outcome, proxy)
 
     def ufunc(self, fn: np.ufunc, method: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         if out := kwargs.pop("out", None):
             if "where" in kwargs or len(out) > 1:
-                Array.__setitem__(out[0], None, None)
+                refuse_write()
             return self._assign(out[0], self.ufunc(fn, method, args, kwargs))
         if method == "at":
-            Array.__setitem__(args[0], None, None)
+            refuse_write()
         name = fn.__name__
 
         def fuse() -> Value:
@@ -200,30 +255,31 @@ class Trace:
                 raise Unfusable
             kinds = [_kind_of(arg) for arg in args]
             *loop, result = fn.resolve_dtypes((*kinds, None))
-            if name in operations.COMPARISONS and int in kinds and loop[0].kind in "iu":
+            has_int = any(kind is int for kind in kinds)  # not `in`, since int64's dtype equals int
+            if name in operations.COMPARISONS and has_int and loop[0].kind in "iu":
                 # NumPy compares exactly with a Python int, even one outside the array's range.
                 loop = [ir.UINT64 if ir.UINT64 in loop else ir.INT64] * 2
             supported(*loop, result)
             return operations.ufunc(self.graph, name, list(map(self._as, args, loop)))
 
-        return self._either(
+        return self._fused_or_library(
             name, fuse, fn if method == "__call__" else getattr(fn, method), args, kwargs
         )
 
     def _assign(self, target: object, result: Array) -> Array:
-        if isinstance(target, Array) and not target.ndim and not target._frozen:
+        if isinstance(target, Array) and not target.ndim and not target.frozen:
             return result  # NumPy would have a scalar here, which `+=` does not change
-        if not isinstance(target, Array) or target._frozen:
+        if not isinstance(target, Array) or target.frozen:
             raise FusionError(
                 "a fused function cannot change its arguments, views or other arrays in place; "
                 "write `x = x + y` for `x += y`"
             )
         if not np.can_cast(result.dtype, target.dtype, "same_kind"):
             raise TypeError(f"cannot store a {result.dtype} result in a {target.dtype} array")
-        shapes = [ir.example_shape(array._value.shape) for array in (target, result)]
+        shapes = [ir.example_shape(array.ir_value.shape) for array in (target, result)]
         if shapes[0] != shapes[1]:
             raise ValueError(f"cannot store a result of shape {shapes[1]} in one of {shapes[0]}")
-        target._value = result.astype(target.dtype)._value
+        target.ir_value = result.astype(target.dtype).ir_value
         return target
 
     def astype(self, array: Array, dtype: ir.DType, options: dict[str, Any]) -> Any:
@@ -237,7 +293,7 @@ class Trace:
             return self.graph.op("cast", self._own(array), dtype=dtype)
 
         convert = lambda x, **options: x.astype(dtype, **options)  # noqa: E731
-        return self._either("astype", fuse, convert, (array,), options)
+        return self._fused_or_library("astype", fuse, convert, (array,), options)
 
     def subscript(self, array: Array, index: Any) -> Any:
         def fuse() -> Value:
@@ -254,7 +310,7 @@ class Trace:
                 kept += [None if part is None else next(axes) for _ in range(count)]
             return self.graph.view(self._own(array), kept)
 
-        return self._either("indexing", fuse, operator.getitem, (array, index), {})
+        return self._fused_or_library("indexing", fuse, operator.getitem, (array, index), {})
 
     def function(self, fn: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         name = fn.__name__ if fn.__module__ == "numpy" else f"{fn.__module__}.{fn.__name__}"
@@ -279,7 +335,7 @@ class Trace:
                 return self._reduce(name.replace("am", "m"), array, **given)
             return (self._clip if name == "clip" else self._transpose)(array, **given)
 
-        return self._either(name, fuse, fn, args, kwargs)
+        return self._fused_or_library(name, fuse, fn, args, kwargs)
 
     def _transpose(self, array: Array, axes: Any = None) -> Value:
         order = range(array.ndim)[::-1] if axes is None else normalize_axis_tuple(axes, array.ndim)
@@ -316,6 +372,8 @@ class Trace:
         graph, x = self.graph, self._own(array)
         every = range(array.ndim)
         axes = tuple(sorted(every if axis is None else normalize_axis_tuple(axis, array.ndim)))
+        if name in ("max", "min") and 0 in [ir.example_shape(x.shape)[axis] for axis in axes]:
+            raise ValueError(f"an axis of size zero has no {name}imum")
 
         def count(less: Any = 0) -> Value:
             total: Any = math.prod(self.size(x.shape[axis]) for axis in axes)
@@ -327,8 +385,8 @@ class Trace:
             if dtype is not None:
                 raise Unfusable
             mean = operations.reduction(graph, "mean", x, axes, None, count)
-            apart = graph.op("sub", graph.cast(x, mean.dtype), mean)
-            squares = graph.op("mul", apart, apart)
+            deviation = graph.op("sub", graph.cast(x, mean.dtype), mean)
+            squares = graph.op("mul", deviation, deviation)
             value = operations.reduction(graph, "mean", squares, axes, None, partial(count, ddof))
             value = graph.op("sqrt", value) if name == "std" else value
         else:
@@ -340,27 +398,53 @@ def _same_bits(a: Any, b: Any) -> bool:
     return bool(a.shape == b.shape and a.tobytes() == b.tobytes())
 
 
-def _itself(number: Any) -> Any:
-    return number
+def _freeze(array: Array) -> Array:
+    array.frozen = True
+    return array
 
 
-def _typed(call: Call, kind: type, *operands: Any) -> Any:
+def _overflows(dtype: ir.DType, number: int) -> bool:
+    try:
+        dtype.type(number)
+    except OverflowError:
+        return True
+    return False
+
+
+def _expect(convert: Callable[[Any], Any], expected: Any, number: Any) -> None:
+    got = convert(number)
+    # NaN and -0.0 go by their text.
+    if got is not expected and (got != expected or not got) and repr(got) != repr(expected):
+        raise Mismatch
+
+
+def _expect_type(call: Call, kind: type, *operands: Any) -> Any:
     result = call(*operands)
     if type(result) is not kind:  # as `2 ** n` is, for a negative n
         raise Mismatch
     return result
 
 
-def _expect(convert: Callable[[Any], Any], expected: Any, number: Any) -> None:
-    got = convert(number)
-    if (got != expected or not got) and repr(got) != repr(expected):  # NaN and -0.0 go by text
+def _expect_error(call: Call, kind: type, message: str, *operands: Any) -> None:
+    try:
+        call(*operands)
+    except Exception as error:
+        if type(error) is kind and str(error) == message:
+            return
+    raise Mismatch
+
+
+def _expect_results(call: Call, count: int, *operands: Any) -> list[Any]:
+    results = leaves(call(*operands))
+    if len(results) != count:
         raise Mismatch
+    return results
 
 
 def _weak(operand: Any) -> Any:
     """What stands for an operand in NumPy's type promotion."""
     if isinstance(operand, Number):
-        return operand._example
+        return operand.example
     if isinstance(operand, list | tuple):
         raise Unfusable
     return operand.dtype if isinstance(operand, Array) or is_array(operand) else operand

@@ -1,0 +1,20 @@
+"""The fuser's errors. This module must load without NumPy."""
+
+from towline.guards.errors import TowlineError
+
+
+class FusionError(TowlineError):
+    """A fused function does something that cannot be traced, or got an argument it cannot take.
+
+    Example:
+        >>> import numpy as np
+        >>> try:
+        ...     towline.fuse(lambda x: x if x.sum() > 0 else -x)(np.ones(3))
+        ... except towline.FusionError as error:
+        ...     print(str(error).partition(",")[0])
+        a fused function cannot branch on an array's value
+    """
+
+
+class UnsupportedArgument(FusionError, TypeError):
+    """A fused function got a kind of argument that it cannot take."""
