@@ -6,6 +6,8 @@ import math
 import operator
 import random
 import shutil
+from decimal import Decimal
+from fractions import Fraction
 
 import numpy as np
 import pytest
@@ -115,6 +117,10 @@ FOLDS = {
     "root": lambda x, n: x * n**0.5,
     "overflow": lambda x, n: x * 10.0**n,
     "quotient": lambda x, n: x * (7 // n + 7 % n),
+    "divmod": lambda x, n: [x, *divmod(7, n), *divmod(n, 2)],
+    "bits": lambda x, n: [x, n ^ 1, ~n, n >> 1, 1 << min(n, 70)],
+    "log of a power": lambda x, n: x * math.log(9 ** min(n, 999)),
+    "decimal": lambda x, n: [x, n == Decimal(2), Decimal(3) == n, n < Fraction(1, 2)],
     "type only": lambda x, n: x * isinstance(2 ** min(n, 5), int),
     "int": lambda x, n: [x, int(n), round(n)],
     "floor": lambda x, n: [x, math.floor(n), math.ceil(n), math.trunc(n)],

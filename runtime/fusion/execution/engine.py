@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import functools
+import sys
 import warnings
 from collections.abc import Callable, Sequence
+from traceback import walk_stack
 from typing import Any
 
 import numpy as np
@@ -130,9 +132,15 @@ class Engine:
                 "an argument, or an argument holds an object whose state cannot be read; "
                 "pass it only the values that it needs",
                 RuntimeWarning,
-                stacklevel=5,  # the caller of the operator
+                stacklevel=_own_frames() + 1,
             )
         return unchanged
+
+
+def _own_frames() -> int:
+    """How many of towline's frames lie above the user's, which depends on the dispatch keys."""
+    names = [frame.f_globals.get("__name__", "") for frame, _ in walk_stack(sys._getframe(1))]
+    return next((at for at, name in enumerate(names) if not name.startswith("towline.")), 0)
 
 
 def _pattern(arg: Any, key: object, backend: Backend) -> object:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import numbers
 import operator
 from collections.abc import Callable, Iterator
 from typing import Any, NoReturn, Protocol
@@ -28,7 +29,7 @@ class Recorder(Protocol):
 
     is_active: bool
 
-    def on_host(self, fn: Callable[..., Any], args: Any) -> Number: ...
+    def on_host(self, fn: Callable[..., Any], args: Any) -> Any: ...
     def pin(self, number: Number, convert: Callable[[Any], Any] = ...) -> Any: ...
     def size(self, extent: Extent | None) -> Number | int: ...
     def ufunc(self, fn: np.ufunc, method: str, args: Any, kwargs: Any) -> Any: ...
@@ -59,7 +60,8 @@ class Proxy:
 def _binary(fn: Callable[[Any, Any], Any]) -> tuple[Any, Any]:
     def forward(self: Number, other: object) -> Any:
         if not isinstance(other, (Number, *_NUMBERS)):
-            return NotImplemented
+            is_number = isinstance(other, numbers.Number)  # such as a `Decimal`
+            return fn(self.recorder.pin(self), other) if is_number else NotImplemented
         return self.recorder.on_host(fn, (self, other))
 
     def backward(self: Number, other: object) -> Any:
@@ -94,10 +96,15 @@ class Number(Proxy):
     __pow__, __rpow__ = _binary(operator.pow)
     __and__, __rand__ = _binary(operator.and_)
     __or__, __ror__ = _binary(operator.or_)
+    __xor__, __rxor__ = _binary(operator.xor)
+    __lshift__, __rlshift__ = _binary(operator.lshift)
+    __rshift__, __rrshift__ = _binary(operator.rshift)
+    __divmod__, __rdivmod__ = (lambda a, b: (a // b, a % b)), (lambda b, a: (a // b, a % b))
     __lt__, __gt__ = _binary(operator.lt)[0], _binary(operator.gt)[0]
     __le__, __ge__ = _binary(operator.le)[0], _binary(operator.ge)[0]
     __eq__, __ne__ = _binary(operator.eq)[0], _binary(operator.ne)[0]
-    __neg__, __pos__, __abs__ = _unary(operator.neg), _unary(operator.pos), _unary(abs)
+    __neg__, __pos__ = _unary(operator.neg), _unary(operator.pos)
+    __abs__, __invert__ = _unary(abs), _unary(operator.invert)
     __bool__, __int__, __float__ = _pinning(bool), _pinning(int), _pinning(float)
     __index__, __complex__ = _pinning(operator.index), _pinning(complex)
     # Without these, `math` would round a large int to a float first.

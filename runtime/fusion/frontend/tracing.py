@@ -49,7 +49,7 @@ class Trace:
         for arg in args:
             value = graph.array(Kind.INPUT, arg) if is_array(arg) else graph.add(Kind.HOST)
             self._examples[value] = arg
-            proxy = Number(self, value, arg) if is_number(arg) else arg
+            proxy = self._number(value, arg) if is_number(arg) else arg
             proxies.append(_freeze(Array(self, value)) if is_array(arg) else proxy)
         try:
             self.result = map_leaves(fn(*proxies), self._output)
@@ -135,7 +135,7 @@ class Trace:
         changed: Any = dict(np.geterr().items() - self._errstate.items())
         return np.errstate(**changed)(fn) if changed else fn
 
-    def on_host(self, fn: Callable[..., Any], args: Sequence[Any], kwargs: Any = None) -> Number:
+    def on_host(self, fn: Callable[..., Any], args: Sequence[Any], kwargs: Any = None) -> Any:
         """An operation on numbers. Even if its result is unused, it may raise, so it is a guard."""
         fn = self._under_errstate(fn)
         call = self._call(fn, args, kwargs or {})
@@ -147,7 +147,12 @@ class Trace:
         value = self.graph.host((fn, fingerprint(constants)), checked, *call.operands)
         self._examples[value] = example
         self.guards.append(value)
-        return Number(self, value, example)
+        return self._number(value, example)
+
+    def _number(self, value: Value, example: Any) -> Any:
+        number = Number(self, value, example)
+        # `math.log` takes an int that no float can hold, but not a proxy of one.
+        return self.pin(number) if type(example) is int and example.bit_length() > 1023 else number
 
     def pin(self, number: Number, convert: Callable[[Any], Any] = _itself) -> Any:
         """`convert(number)`. The trace then holds only for calls in which that is the same."""
