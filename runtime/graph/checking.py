@@ -8,9 +8,9 @@ from towline.graph.schedule import Schedule
 from towline.guards.errors import note
 from towline.kernels import arrays
 from towline.kernels.keys import COMPOSITE, META, DispatchKeySet
-from towline.kernels.nested import leaves, map_leaves
 from towline.kernels.operators import Operator, dispatcher_of
 from towline.kernels.symbols import MetaArray
+from towline.nested import leaves, map_leaves
 
 UNKNOWN = object()
 _META_ONLY = DispatchKeySet([META])

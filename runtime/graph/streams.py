@@ -122,8 +122,8 @@ def _first_device(args: tuple[Any, ...], kwargs: dict[str, Any]) -> int | None:
 
 def _with_copies(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """On a device's worker: bring the arrays here. An operator also gets the host's."""
-    from towline.kernels.nested import map_leaves
     from towline.kernels.transfers import to_device
+    from towline.nested import map_leaves
 
     bring = partial(to_device, index=devices.current_device(), from_host=is_operator(fn))
     return fn(*map_leaves(args, bring), **map_leaves(kwargs, bring))

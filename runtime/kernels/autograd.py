@@ -7,8 +7,8 @@ from collections.abc import Callable
 from typing import Any
 
 from towline.kernels.keys import DispatchKeySet, Tier, tier_of
-from towline.kernels.nested import leaves, map_leaves
 from towline.kernels.schema import OperatorBase, Schema, accepts, schema_of
+from towline.nested import leaves, map_leaves
 
 _SLOT = object()  # where a tensor goes
 

@@ -19,9 +19,9 @@ from towline.kernels.keys import (
     DispatchKeySet,
     to_mask,
 )
-from towline.kernels.nested import leaves, map_leaves
 from towline.kernels.operators import Operator, dispatcher_of, register_fallback
 from towline.kernels.transfers import to_device, to_host
+from towline.nested import leaves, map_leaves
 
 
 def install() -> None:

@@ -19,7 +19,7 @@ from towline.fusion.frontend.cache_keys import argument_key
 from towline.fusion.frontend.calls import Mismatch, is_array
 from towline.fusion.frontend.proxies import Proxy
 from towline.guards.errors import TowlineError
-from towline.kernels.nested import leaves
+from towline.nested import leaves
 
 Key = tuple[object, ...]
 _ndarray = np.ndarray

@@ -13,7 +13,7 @@ from towline.fusion.execution.segment import Backend, Segment
 from towline.fusion.frontend.calls import Mismatch
 from towline.fusion.frontend.ir import Kind, Value
 from towline.fusion.frontend.tracing import Trace
-from towline.kernels.nested import leaves, map_leaves
+from towline.nested import leaves, map_leaves
 
 Shortcut = Callable[[Any], Any]
 

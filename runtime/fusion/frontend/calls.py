@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from towline.fusion.frontend.ir import Value
-from towline.kernels.nested import leaves, map_leaves
+from towline.nested import leaves, map_leaves
 
 
 class Mismatch(Exception):

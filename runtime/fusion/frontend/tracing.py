@@ -24,7 +24,7 @@ from towline.fusion.frontend.calls import Call, Mismatch, is_array, is_number
 from towline.fusion.frontend.ir import Extent, Graph, Kind, Value
 from towline.fusion.frontend.operations import Unfusable, supported
 from towline.fusion.frontend.proxies import Array, Number, Proxy, refuse_write
-from towline.kernels.nested import leaves, map_leaves
+from towline.nested import leaves, map_leaves
 
 _REDUCTIONS = {"sum", "mean", "max", "min", "amax", "amin", "var", "std", "any", "all"}
 _WRITERS = {"copyto", "put", "place", "putmask", "put_along_axis", "fill_diagonal"}

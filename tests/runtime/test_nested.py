@@ -8,7 +8,7 @@ import pytest
 
 import towline
 from towline.kernels import DispatchKey, define_op
-from towline.kernels.nested import leaves, map_leaves
+from towline.nested import leaves, map_leaves
 
 Pair = collections.namedtuple("Pair", "left right")
 
