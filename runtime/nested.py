@@ -1,4 +1,8 @@
-"""Arguments that nest: lists, tuples (named ones too), plain dicts and slices, to any depth."""
+"""Arguments that nest: lists, tuples, dicts, their subclasses, and slices, to any depth.
+
+Anything else is a *leaf*. So is a container where it appears inside itself: `outer` holds the ids
+of the containers that are open.
+"""
 
 from __future__ import annotations
 
@@ -7,44 +11,52 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
-_SEQUENCES = list, tuple
+CONTAINERS = list, tuple, dict, slice
 
 
-def leaves(value: Any) -> list[Any]:
+def _members(value: Any) -> Any:
+    if type(value) is slice:
+        return value.start, value.stop, value.step
+    return value.values() if isinstance(value, dict) else value
+
+
+def leaves(value: Any, outer: tuple[int, ...] = ()) -> list[Any]:
     """What `map_leaves` would pass to its function, in the same order."""
-    if type(value) is dict:
-        value = value.values()
-    elif type(value) is slice:
-        value = value.start, value.stop, value.step
-    elif not isinstance(value, _SEQUENCES):
+    if not isinstance(value, CONTAINERS) or id(value) in outer:
         return [value]
-    return [leaf for member in value for leaf in leaves(member)]
+    found: list[Any] = []
+    outer += (id(value),)
+    for member in _members(value):
+        found += leaves(member, outer) if isinstance(member, CONTAINERS) else (member,)
+    return found
 
 
-def map_leaves(value: Any, fn: Callable[[Any], Any]) -> Any:
-    """A copy of `value`, with each leaf replaced by `fn(leaf)`.
+def map_leaves(
+    value: Any, fn: Callable[[Any], Any], fresh: bool = False, outer: tuple[int, ...] = ()
+) -> Any:
+    """`value`, with each leaf replaced by `fn(leaf)`. Each container keeps its type.
 
-    An instance of a subclass of list or tuple is copied only if one of its members changes.
+    A container is copied only if a member changes. With `fresh`, every list and dict is copied.
     """
-    kind = type(value)
-    if kind is dict:
-        return {key: map_leaves(member, fn) for key, member in value.items()}
-    if kind is slice:
-        return slice(*map_leaves((value.start, value.stop, value.step), fn))
-    if not isinstance(value, _SEQUENCES):
+    if not isinstance(value, CONTAINERS) or id(value) in outer:
         return fn(value)
-    members = [map_leaves(member, fn) for member in value]
-    if kind is list or kind is tuple:
-        return kind(members)
-    if all(map(operator.is_, members, value)):
+    kind: Any = type(value)
+    old, outer = _members(value), (*outer, id(value))
+    new: Any = [map_leaves(member, fn, fresh, outer) for member in old]
+    if not (fresh and isinstance(value, list | dict)) and all(map(operator.is_, new, old)):
         return value
-    if isinstance(value, list):
-        made: Any = copy.copy(value)
-        made[:] = members
+    if isinstance(value, dict):
+        new = dict(zip(value, new, strict=True))
+    if kind in CONTAINERS:
+        return slice(*new) if kind is slice else kind(new)
+    try:  # without the subclass's own constructor, which may take anything
+        if isinstance(value, tuple):
+            made: Any = tuple.__new__(kind, new)
+            getattr(made, "__dict__", {}).update(getattr(value, "__dict__", {}))
+            return made
+        made = copy.copy(value)
+        for key, member in new.items() if isinstance(new, dict) else enumerate(new):
+            made[key] = member
         return made
-    try:
-        made = tuple.__new__(kind, members)  # the subclass's own constructor may take anything
-    except TypeError:  # a class written in C, such as those of `torch.return_types`
-        return kind(members)
-    getattr(made, "__dict__", {}).update(getattr(value, "__dict__", {}))
-    return made
+    except TypeError:  # it is read-only, or is written in C as `torch.return_types` are
+        return kind(new)

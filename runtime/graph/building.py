@@ -5,7 +5,7 @@ from __future__ import annotations
 import sys
 from collections.abc import Callable, Iterable, Sequence
 from operator import itemgetter
-from typing import Any, NamedTuple
+from typing import Any
 
 from towline import runtimes
 from towline.executors.core.invoke import name_of
@@ -16,16 +16,10 @@ from towline.graph import drawing
 from towline.graph.nodes import Node, NodeSpec, Placement, spec_of
 from towline.graph.running import start_run
 from towline.graph.schedule import Schedule, depth_first
-from towline.graph.streams import is_operator
 from towline.guards.locks import new_lock
 from towline.parallel.progress import ProgressOption
 
 _SCHEDULES = 16  # sets of outputs whose schedules are kept
-
-
-class _Compiled(NamedTuple):
-    schedule: Schedule
-    has_operators: bool
 
 
 def _caller() -> Site:
@@ -53,7 +47,7 @@ class TaskGraph:
     def __init__(self) -> None:
         self._nodes: list[NodeSpec] = []
         self._inputs: dict[str, Node] = {}
-        self._compiled: dict[tuple[NodeSpec, ...], _Compiled] = {}
+        self._schedules: dict[tuple[NodeSpec, ...], Schedule] = {}
         self._lock = new_lock()  # guards `_nodes` and `_inputs`
 
     def _specs(self, nodes: Iterable[object], role: str) -> tuple[NodeSpec, ...]:
@@ -107,7 +101,7 @@ class TaskGraph:
             **kwargs: Its keyword arguments, which may hold nodes too.
 
         Raises:
-            TypeError: If `fn` is not callable, or a set, deque or slice holds a node.
+            TypeError: If `fn` is not callable, or a set or deque holds a node.
             ValueError: If a node belongs to another graph.
 
         Example:
@@ -173,31 +167,25 @@ class TaskGraph:
             if on is not None or given != (None, None, 0, "wait", 0):
                 placement = Placement(on, options.copy())
                 placement.options.name = name or name_of(fn)
-            return self._append(
-                NodeSpec(self, fn, args, kwargs, _caller(), name, placement, earlier)
-            )
+            spec = NodeSpec(self, fn, args, kwargs, _caller(), name, placement, earlier)
+            return self._append(spec)
 
         return add
 
-    def _compile(self, outputs: Node | Sequence[Node], inputs: dict[str, Any]) -> _Compiled:
+    def _schedule(self, outputs: Node | Sequence[Node], inputs: dict[str, Any]) -> Schedule:
         wanted = outputs if isinstance(outputs, list | tuple) else (outputs,)
         key = self._specs(wanted, "the outputs")
-        compiled = self._compiled.get(key)
-        if compiled is None:
-            nodes = depth_first(key)
-            compiled = _Compiled(
-                Schedule(nodes, key),
-                any(map(is_operator, {type(node.fn): node.fn for node in nodes}.values())),
-            )
-            kept = list(self._compiled.items())[1 - _SCHEDULES :]
-            self._compiled = {**dict(kept), key: compiled}
-        names = [compiled.schedule.nodes[index].name for index in compiled.schedule.inputs]
+        if (schedule := self._schedules.get(key)) is None:
+            schedule = Schedule(depth_first(key), key)
+            kept = list(self._schedules.items())[1 - _SCHEDULES :]
+            self._schedules = {**dict(kept), key: schedule}
+        names = [schedule.nodes[index].name for index in schedule.inputs]
         if unknown := inputs.keys() - self._inputs.keys():
             known = ", ".join(map(repr, self._inputs)) or "none"
             raise TypeError(f"the graph has no input {min(unknown)!r}; its inputs are: {known}")
         if missing := [name for name in names if name not in inputs]:
             raise TypeError(f"the graph needs a value for {', '.join(map(repr, missing))}")
-        return compiled
+        return schedule
 
     def run(
         self, outputs: Node | Sequence[Node], /, *, progress: ProgressOption = False, **inputs: Any
@@ -225,10 +213,10 @@ class TaskGraph:
             >>> graph.run([x, graph.add(abs, x)], x=-2).result()
             [-2, 2]
         """
-        schedule, has_operators = self._compile(outputs, inputs)
+        schedule = self._schedule(outputs, inputs)
         for on in schedule.places:
             runtimes.pool_for(on)
-        if has_operators:
+        if schedule.has_operators:
             from towline.graph.checking import before_run
 
             before_run(schedule, inputs)
@@ -260,7 +248,7 @@ class TaskGraph:
         """
         from towline.graph.checking import UNKNOWN, infer
 
-        schedule = self._compile(outputs, inputs).schedule
+        schedule = self._schedule(outputs, inputs)
         values = infer(schedule, inputs, composites=True)
         results = [None if values[i] is UNKNOWN else values[i] for i in schedule.outputs]
         return results[0] if isinstance(outputs, Node) else results

@@ -2,18 +2,18 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from typing import Any
 
 from towline.graph.schedule import Schedule
 from towline.guards.errors import note
-from towline.kernels import arrays
-from towline.kernels.keys import COMPOSITE, META, DispatchKeySet
-from towline.kernels.operators import Operator, dispatcher_of
-from towline.kernels.symbols import MetaArray
+from towline.kernels import DispatchKey, DispatchKeySet, MetaArray, Operator, arrays
+from towline.kernels.operators import dispatcher_of
+from towline.kernels.schema import schema_of
 from towline.nested import leaves, map_leaves
 
 UNKNOWN = object()
-_META_ONLY = DispatchKeySet([META])
+_META_ONLY = DispatchKeySet([DispatchKey.Meta])
 
 
 def _as_meta(value: Any) -> Any:
@@ -23,25 +23,28 @@ def _as_meta(value: Any) -> Any:
     return MetaArray(value.shape, value.dtype) if has_shape else UNKNOWN
 
 
+def _shapes(value: Any) -> Any:
+    return map_leaves(value, _as_meta, fresh=True)
+
+
+def _known(values: Iterable[object]) -> bool:
+    return not any(value is UNKNOWN for value in values)
+
+
 def infer(schedule: Schedule, inputs: dict[str, Any], composites: bool) -> list[Any]:
     """Each node's result as `MetaArray`s. It is `UNKNOWN` at and after a node with no kernel."""
     values: list[Any] = []
     for index, node in enumerate(schedule.nodes):
         op, value = node.fn, UNKNOWN
         if op is None:
-            value = map_leaves(inputs[node.name], _as_meta)
-        elif isinstance(op, Operator) and not any(
-            values[other] is UNKNOWN for other in schedule.reads[index]
-        ):
-            args, kwargs = map_leaves(
-                node.arguments(lambda n: values[schedule.position[n]]), _as_meta
-            )
-            dispatcher = dispatcher_of(op)
-            kernels = dispatcher.kernels.current
-            able = META in kernels or (composites and COMPOSITE in kernels)
-            if able and not any(leaf is UNKNOWN for leaf in leaves([args, kwargs])):
+            value = _shapes(inputs[node.name])
+        elif isinstance(op, Operator) and _known(values[i] for i in schedule.reads[index]):
+            args, kwargs = _shapes(node.arguments(lambda n: values[schedule.position[n]]))
+            kernels = dispatcher_of(op).kernels.current
+            able = DispatchKey.Meta in kernels or (composites and DispatchKey.Composite in kernels)
+            if able and _known(leaves([args, kwargs])):
                 try:
-                    value = op.redispatch(_META_ONLY, *dispatcher.schema.bind(args, kwargs))
+                    value = op.redispatch(_META_ONLY, *schema_of(op).bind(args, kwargs))
                 except Exception as error:
                     note(error, f"On {node.describe()}, while checking shapes")
                     raise
@@ -51,7 +54,7 @@ def infer(schedule: Schedule, inputs: dict[str, Any], composites: bool) -> list[
 
 def before_run(schedule: Schedule, inputs: dict[str, Any]) -> None:
     """Check with the Meta kernels that there are, unless they have seen these shapes already."""
-    shapes = map_leaves(inputs, _as_meta)
+    shapes = _shapes(inputs)
     plain = all(type(x) in (MetaArray, int, float, bool, str) for x in leaves(shapes))
     if not plain or shapes != schedule.checked:
         infer(schedule, inputs, composites=False)

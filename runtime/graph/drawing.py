@@ -32,8 +32,8 @@ def mermaid(nodes: list[NodeSpec]) -> str:
         text = re.sub(r"[^\w .,]|__", lambda m: "".join(f"#{ord(c)};" for c in m[0]), _label(node))
         lines.append(f"    n{node.index}" + (f'["{text}"]' if node.fn else f'(["{text}"])'))
     for node in nodes:
-        for other, carries in _edges(node):
-            lines.append(f"    n{other.index} {'-->' if carries else '-.->'} n{node.index}")
+        for other, has_value in _edges(node):
+            lines.append(f"    n{other.index} {'-->' if has_value else '-.->'} n{node.index}")
     return "\n".join(lines) + "\n"
 
 
@@ -81,7 +81,7 @@ def svg(nodes: list[NodeSpec]) -> str:
         '<rect width="100%" height="100%" fill="white"/>',
     ]
     for node in nodes:
-        for other, carries in _edges(node):
+        for other, has_value in _edges(node):
             x, y = centres[other]
             path = f"M{x:g} {y + half:g}"
             while y < centres[node][1]:
@@ -91,7 +91,7 @@ def svg(nodes: list[NodeSpec]) -> str:
                 path += f"C{x:g} {middle:g} {to_x:g} {middle:g} {to_x:g} {to_y - half:g}"
                 path += f"V{to_y + half:g}" if to_y < centres[node][1] else ""
                 x, y = to_x, to_y
-            dashes = "" if carries else ' stroke-dasharray="4"'
+            dashes = "" if has_value else ' stroke-dasharray="4"'
             style = f'fill="none" stroke="#555" marker-end="url(#towline-tip)"{dashes}'
             parts.append(f'<path d="{path}" {style}/>')
     for node in nodes:

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import copy
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from operator import attrgetter
 from typing import Any, NamedTuple
 
@@ -12,9 +11,15 @@ from towline.executors.core.invoke import name_of
 from towline.executors.core.options import Options
 from towline.executors.pool import Pool
 from towline.executors.core.task import Site, describe_site
+from towline.nested import CONTAINERS, leaves, map_leaves
 
-_CONTAINERS = list, tuple, dict, set, frozenset, deque, slice
+_NO_EDGES = set, frozenset, deque
+_CONTAINERS = *CONTAINERS, *_NO_EDGES
 ValueOf = Callable[["NodeSpec"], Any]
+
+
+def is_operator(fn: object) -> bool:
+    return hasattr(type(fn), "redispatch")  # without importing the dispatcher
 
 
 class Placement(NamedTuple):
@@ -62,20 +67,9 @@ class NodeSpec:
     """What a `Node` stands for. `fn` is `None` for an input. It is fixed once it has its index."""
 
     __slots__ = (
-        "_args",
-        "_kwargs",
-        "_label",
-        "_nested",
-        "_site",
-        "after",
-        "fn",
-        "graph",
-        "index",
-        "inputs",
-        "is_simple",
-        "need",
-        "placement",
-    )
+        "_args", "_kwargs", "_label", "_nested", "_site",
+        "after", "fn", "graph", "index", "inputs", "is_simple", "need", "placement",
+    )  # fmt: skip
 
     def __init__(
         self,
@@ -92,11 +86,11 @@ class NodeSpec:
         self.placement, self.after = placement, after
         self._site, self._label, self._kwargs = site, label, kwargs
         found: dict[NodeSpec, None] = {}
-        self._nested = bool(kwargs) and _find(kwargs.values(), found, set())
+        self._nested = bool(kwargs) and _find(kwargs, found)
         for arg in args:
             if type(arg) is Node:
                 found[arg._spec] = None
-            elif isinstance(arg, _CONTAINERS) and _find((arg,), found, set()):
+            elif isinstance(arg, _CONTAINERS) and _find(arg, found):
                 self._nested = True
         self.inputs = inputs = tuple(found)
         # Whether the arguments are exactly the inputs' values, which is the commonest case.
@@ -119,48 +113,20 @@ class NodeSpec:
         if self.is_simple:
             return tuple([value_of(node) for node in self.inputs]), self._kwargs
         if self._nested:
-            return _filled(self._args, value_of, set()), _filled(self._kwargs, value_of, set())
-        return tuple(
-            [value_of(a._spec) if type(a) is Node else a for a in self._args]
-        ), self._kwargs
+            given = self._args, self._kwargs
+            args, kwargs = map_leaves(given, lambda a: value_of(a._spec) if type(a) is Node else a)
+            return args, kwargs
+        args = tuple([value_of(a._spec) if type(a) is Node else a for a in self._args])
+        return args, self._kwargs
 
 
-def _find(values: Iterable[Any], found: dict[NodeSpec, None], seen: set[int]) -> bool:
-    """Add the nodes among `values` to `found`. Whether there were any."""
+def _find(value: object, found: dict[NodeSpec, None]) -> bool:
+    """Add the nodes in `value` to `found`. Whether there were any."""
     any_found = False
-    for value in values:
-        if type(value) is Node:
-            found[value._spec], any_found = None, True
-        elif isinstance(value, set | frozenset | deque | slice):
-            members: Any = (value.start, value.stop) if isinstance(value, slice) else value
-            if any(type(member) is Node for member in members):
-                kind = type(value).__name__
-                raise TypeError(f"a {kind} cannot hold a node; put it in a list, tuple or dict")
-        elif isinstance(value, list | tuple | dict) and id(value) not in seen:
-            members = value.values() if isinstance(value, dict) else value
-            any_found |= _find(members, found, seen | {id(value)})
+    for leaf in leaves(value):
+        if type(leaf) is Node:
+            found[leaf._spec], any_found = None, True
+        elif isinstance(leaf, _NO_EDGES) and Node in map(type, leaf):
+            kind = type(leaf).__name__
+            raise TypeError(f"a {kind} cannot hold a node; put it in a list, tuple or dict")
     return any_found
-
-
-def _filled(value: Any, value_of: ValueOf, seen: set[int]) -> Any:
-    """`value` with its nodes replaced. A container that holds none is not copied."""
-    if type(value) is Node:
-        return value_of(value._spec)
-    if not isinstance(value, list | tuple | dict) or id(value) in seen:
-        return value
-    before = list(value.values() if isinstance(value, dict) else value)
-    seen = seen | {id(value)}
-    after = [_filled(member, value_of, seen) for member in before]
-    if all(a is b for a, b in zip(after, before, strict=True)):
-        return value
-    if isinstance(value, tuple):
-        return (
-            tuple.__new__(type(value), after) if hasattr(value, "_fields") else type(value)(after)
-        )
-    made = copy.copy(value)
-    if isinstance(made, dict):
-        for key, member in zip(value, after, strict=True):
-            made[key] = member
-    else:
-        made[:] = after
-    return made

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from operator import attrgetter
 from typing import Any
 
-from towline.graph.nodes import NodeSpec
+from towline.graph.nodes import NodeSpec, is_operator
 
 _need = attrgetter("need")
 
@@ -67,6 +67,7 @@ class Schedule:
         self.kept = [bool(count) for count in readers]
         self._readers = [_countdown(count) if count else None for count in readers]
         self.simple = [node.is_simple for node in nodes]
+        self.has_operators = any(map(is_operator, {type(n.fn): n.fn for n in nodes}.values()))
         self.checked: Any = None  # the shapes with which its Meta kernels last agreed
 
     def countdowns(self) -> tuple[list[list[bool] | None], list[list[bool] | None]]:

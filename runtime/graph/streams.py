@@ -18,17 +18,14 @@ from towline.executors.core.options import Options
 from towline.executors.pool import Pool
 from towline.executors.cuda import placement
 from towline.executors.cuda.pool import Booking, DevicePool
-from towline.graph.nodes import NodeSpec
+from towline.graph.nodes import NodeSpec, is_operator
 from towline.guards.cuda import devices
+from towline.nested import map_leaves
 
 if TYPE_CHECKING:
     from towline.graph.running import Run
 
 _AHEAD = 16  # nodes that may be queued ahead of the GPU; each keeps its arguments' memory
-
-
-def is_operator(fn: object) -> bool:
-    return hasattr(type(fn), "redispatch")  # without importing the dispatcher
 
 
 class _Waiter(Call[None]):
@@ -122,8 +119,7 @@ def _first_device(args: tuple[Any, ...], kwargs: dict[str, Any]) -> int | None:
 
 def _with_copies(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """On a device's worker: bring the arrays here. An operator also gets the host's."""
-    from towline.kernels.transfers import to_device
-    from towline.nested import map_leaves
+    from towline.kernels.arrays import to_device
 
     bring = partial(to_device, index=devices.current_device(), from_host=is_operator(fn))
     return fn(*map_leaves(args, bring), **map_leaves(kwargs, bring))

@@ -31,7 +31,7 @@ class Backward:
             return _SLOT
 
         # Autograd sees only tensors that are direct arguments, so those in lists are taken out.
-        template = map_leaves(schema_of(op).pop_arguments(stack), take)
+        template = map_leaves(schema_of(op).pop_arguments(stack), take, fresh=True)
         below = DispatchKeySet(key for key in keys if tier_of(key) < Tier.AUTOGRAD)
         result = _function().apply((op, below, template, self._fn), *tensors)
         schema_of(op).push_results(stack, result)
@@ -39,7 +39,7 @@ class Backward:
 
 def _filled(template: list[Any], tensors: Any) -> Any:
     rest = iter(tensors)
-    return map_leaves(template, lambda value: next(rest) if value is _SLOT else value)
+    return map_leaves(template, lambda value: next(rest) if value is _SLOT else value, fresh=True)
 
 
 def _gradients(template: Any, given: Any) -> list[Any]:
@@ -49,7 +49,7 @@ def _gradients(template: Any, given: Any) -> list[Any]:
     count = sum(leaf is _SLOT for leaf in leaves(template))
     if given is None or not count:
         return [None] * count
-    if type(template) is dict:
+    if isinstance(template, dict):
         return [g for key in template for g in _gradients(template[key], given.get(key))]
     return [g for pair in zip(template, given, strict=True) for g in _gradients(*pair)]
 

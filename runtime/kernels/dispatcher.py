@@ -12,29 +12,16 @@ from functools import partial
 from typing import Any
 
 from towline.guards.cuda import devices
-from towline.kernels import arrays, resolution
+from towline.kernels import arrays, keys, resolution, tables
 from towline.kernels.functions import KernelFunction, entry_point
-from towline.kernels.keys import (
-    CPU_BIT,
-    CUDA,
-    CUDA_BIT,
-    META_BIT,
-    PROFILE_BIT,
-    DispatchError,
-    DispatchKey,
-    DispatchKeySet,
-    Tier,
-    from_mask,
-    tier_of,
-    with_local,
-)
+from towline.kernels.keys import CPU_BIT, DispatchError, DispatchKey, DispatchKeySet, Tier
 from towline.kernels.schema import OperatorBase, schema_of
-from towline.kernels.tables import Table
 
 Route = Callable[..., Any]
+KernelTable = tables.Table[DispatchKey, KernelFunction]
 _MOST_TYPE_ROUTES = 1024
 
-fallbacks: Table[DispatchKey, KernelFunction] = Table(arrays.clear_caches, __name__, "fallbacks")
+fallbacks = KernelTable(arrays.clear_caches, __name__, "fallbacks")
 
 
 class Dispatcher:
@@ -42,11 +29,10 @@ class Dispatcher:
 
     def __init__(self, op: OperatorBase, *path: str) -> None:
         self.op, self.schema = op, schema_of(op)
-        self.kernels: Table[DispatchKey, KernelFunction] = Table(
-            self.clear_routes, *path, "kernels"
-        )
+        self.kernels = KernelTable(self.clear_routes, *path, "kernels")
         self.clear_routes()
-        arrays.add_route_cache(self)
+        with tables.lock:
+            arrays.dispatchers.add(self)
 
     def clear_routes(self) -> None:
         self._by_mask: dict[int, Route] = {}
@@ -59,9 +45,9 @@ class Dispatcher:
         by_mask = self._by_mask
         route = by_mask.get(mask)
         if route is None:
-            key, kernel, keys = self._choose(mask)
-            route = entry_point(kernel, self.op, keys)
-            if key is CUDA:
+            key, kernel, key_set = self._choose(mask)
+            route = entry_point(kernel, self.op, key_set)
+            if key is DispatchKey.CUDA:
                 route = partial(self._on_device, route, mask)
             by_mask[mask] = route
         return route
@@ -79,8 +65,8 @@ class Dispatcher:
 
     def route_in_context(self, args: Any, profiling: object, local: Any) -> Route:
         """The route when a profiler listens, or the task has included or excluded keys."""
-        mask = self._argument_mask(args) | (PROFILE_BIT if profiling else 0)
-        return self.route(with_local(mask, local) if local else mask)
+        mask = self._argument_mask(args) | (keys.PROFILE_BIT if profiling else 0)
+        return self.route(keys.with_local(mask, local) if local else mask)
 
     def device(self, args: Any, mask: int) -> int | None:
         """The one CUDA device of a call's arrays, if they are on one."""
@@ -96,21 +82,22 @@ class Dispatcher:
         mask = arrays.mask_of(args)
         if mask == CPU_BIT:
             return mask
-        if mask & CUDA_BIT and not mask & META_BIT:
+        if mask & keys.CUDA_BIT and not mask & keys.META_BIT:
             self.device(args, mask)
-        return mask if Tier.BACKEND in map(tier_of, from_mask(mask)) else mask | CPU_BIT
+        has_backend = Tier.BACKEND in map(keys.tier_of, keys.from_mask(mask))
+        return mask if has_backend else mask | CPU_BIT
 
     def _choose(self, mask: int) -> tuple[DispatchKey, KernelFunction, DispatchKeySet]:
-        keys, name = from_mask(mask), self.op.name
-        while key := keys.highest:
+        key_set, name = keys.from_mask(mask), self.op.name
+        while key := key_set.highest:
             kernel = self.resolve(key)
             if kernel is None:
-                hint = ", or include_keys(DispatchKey.CopyToCPU)" if key is CUDA else ""
+                hint = ", or include_keys(DispatchKey.CopyToCPU)" if key.name == "CUDA" else ""
                 remedy = f"register one with {name}.impl(DispatchKey.{key}){hint}"
                 raise self._error(f"operator {name!r} has no {key} kernel; {remedy}", mask)
             if not kernel.is_fallthrough():
-                return key, kernel, keys
-            keys = keys.below()
+                return key, kernel, key_set
+            key_set = key_set.below()
         problem = f"every back end of this call of {name!r} is excluded or falls through"
         raise self._error(problem, mask)
 
@@ -126,6 +113,5 @@ class Dispatcher:
 
     def _error(self, problem: str, mask: int) -> DispatchError:
         registered = ", ".join(key.name for key in self.kernels.current) or "nothing"
-        return DispatchError(
-            f"{problem}. The call's keys are {from_mask(mask)}, and it has kernels for {registered}"
-        )
+        context = f"The call's keys are {keys.from_mask(mask)}, and it has kernels for {registered}"
+        return DispatchError(f"{problem}. {context}")

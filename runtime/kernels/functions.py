@@ -11,6 +11,7 @@ from towline.kernels.schema import OperatorBase, Schema, Stack, accepts, schema_
 from towline.kernels.symbols import concrete
 
 Boxed = Callable[[Any, DispatchKeySet, list[Any]], object]
+Unboxed = Callable[..., Any]
 
 
 def _check(fn: object) -> None:
@@ -33,8 +34,9 @@ class KernelFunction:
         TypeError: If one is not callable or is an `async def`, or `boxed` takes other parameters.
 
     Example:
-        >>> towline.kernels.KernelFunction(unboxed=abs)
-        abs (unboxed)
+        >>> kernel = towline.kernels.KernelFunction(unboxed=abs)
+        >>> kernel, kernel.is_valid_unboxed(), kernel.is_fallthrough()
+        (abs (unboxed), True, False)
     """
 
     __slots__ = ("_boxed", "_sym_unboxed", "_unboxed")
@@ -43,8 +45,8 @@ class KernelFunction:
         self,
         *,
         boxed: Boxed | None = None,
-        unboxed: Callable[..., Any] | None = None,
-        sym_unboxed: Callable[..., Any] | None = None,
+        unboxed: Unboxed | None = None,
+        sym_unboxed: Unboxed | None = None,
     ) -> None:
         for entry in (boxed, unboxed, sym_unboxed):
             if entry is not None:
@@ -68,10 +70,11 @@ class KernelFunction:
             <lambda> (boxed)
         """
         _check(fn)
-        return cls(boxed=_WithoutKeys(fn) if _wants_no_keys(fn) else fn)
+        no_keys = accepts(fn, "op", "stack") and not accepts(fn, "op", "keys", "stack")
+        return cls(boxed=_WithoutKeys(fn) if no_keys else fn)
 
     @classmethod
-    def from_unboxed(cls, fn: Callable[..., Any]) -> KernelFunction:
+    def from_unboxed(cls, fn: Unboxed) -> KernelFunction:
         """Make a kernel from a function of the operator's own parameters.
 
         Args:
@@ -89,68 +92,33 @@ class KernelFunction:
 
     @classmethod
     def fallthrough(cls) -> KernelFunction:
-        """Make a kernel that has the dispatcher skip its key, at no cost to the call.
-
-        Example:
-            >>> towline.kernels.KernelFunction.fallthrough()
-            fallthrough
-        """
+        """Make a kernel that has the dispatcher skip its key, at no cost to the call."""
         return cls(boxed=_fallthrough)
 
     @classmethod
     def ambiguous_autograd_other(cls) -> KernelFunction:
-        """Make a kernel that raises `DispatchError`, and asks for an `AutogradOther` kernel.
-
-        Example:
-            >>> towline.kernels.KernelFunction.ambiguous_autograd_other()
-            ambiguous_autograd_other
-        """
+        """Make a kernel that raises `DispatchError`, and asks for an `AutogradOther` kernel."""
         return cls(boxed=_ambiguous_autograd_other)
 
     @classmethod
     def named_not_supported(cls) -> KernelFunction:
-        """Make a kernel that raises `DispatchError`, since labelled arrays are not handled.
-
-        Example:
-            >>> towline.kernels.KernelFunction.named_not_supported()
-            named_not_supported
-        """
+        """Make a kernel that raises `DispatchError`, since labelled arrays are not handled."""
         return cls(boxed=_named_not_supported)
 
     def is_valid(self) -> bool:
-        """Whether it has any entry point.
-
-        Example:
-            >>> towline.kernels.KernelFunction().is_valid()
-            False
-        """
+        """Whether it has any entry point."""
         return self._boxed is not None or self.is_valid_unboxed() or self.is_valid_sym_unboxed()
 
     def is_valid_unboxed(self) -> bool:
-        """Whether it has an unboxed entry point.
-
-        Example:
-            >>> towline.kernels.KernelFunction(unboxed=abs).is_valid_unboxed()
-            True
-        """
+        """Whether it has an unboxed entry point."""
         return self._unboxed is not None
 
     def is_valid_sym_unboxed(self) -> bool:
-        """Whether it has a symbolic unboxed entry point.
-
-        Example:
-            >>> towline.kernels.KernelFunction(unboxed=abs).is_valid_sym_unboxed()
-            False
-        """
+        """Whether it has a symbolic unboxed entry point."""
         return self._sym_unboxed is not None
 
     def is_fallthrough(self) -> bool:
-        """Whether `fallthrough()` made it.
-
-        Example:
-            >>> towline.kernels.KernelFunction.fallthrough().is_fallthrough()
-            True
-        """
+        """Whether `fallthrough()` made it."""
         return self._boxed is _fallthrough
 
     def call(self, op: OperatorBase, keys: DispatchKeySet, /, *args: Any) -> Any:
@@ -214,7 +182,7 @@ class KernelFunction:
         return f"{getattr(fn, '__name__', type(fn).__name__)} ({', '.join(kinds)})"
 
 
-def _unboxed_entry(kernel: KernelFunction, schema: Schema) -> Callable[..., Any] | None:
+def _unboxed_entry(kernel: KernelFunction, schema: Schema) -> Unboxed | None:
     if schema.symbolic and kernel._sym_unboxed is not None:
         return schema.positional(kernel._sym_unboxed)
     if kernel._unboxed is None:
@@ -225,9 +193,7 @@ def _unboxed_entry(kernel: KernelFunction, schema: Schema) -> Callable[..., Any]
     return lambda *args: fn(*[concrete(a) if i in symbolic else a for i, a in enumerate(args)])
 
 
-def entry_point(
-    kernel: KernelFunction, op: OperatorBase, keys: DispatchKeySet
-) -> Callable[..., Any]:
+def entry_point(kernel: KernelFunction, op: OperatorBase, keys: DispatchKeySet) -> Unboxed:
     """The quickest way to call a kernel. For most, that is the user's function itself."""
     schema = schema_of(op)
 
@@ -248,10 +214,6 @@ def check_fit(kernel: KernelFunction, schema: Schema | None) -> None:
     for fn in (kernel._unboxed, kernel._sym_unboxed):
         if schema and fn is not None:
             schema.check(fn)
-
-
-def _wants_no_keys(fn: Callable[..., object]) -> bool:
-    return accepts(fn, "op", "stack") and not accepts(fn, "op", "keys", "stack")
 
 
 class _WithoutKeys:

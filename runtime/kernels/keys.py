@@ -128,28 +128,29 @@ def _key(name: str, tier: Tier, priority: float) -> DispatchKey:
 
 
 _FAR = float(2**62)  # beyond any priority of users' back ends
-CPU = _key("CPU", Tier.BACKEND, -2 * _FAR)
-CUDA = _key("CUDA", Tier.BACKEND, -_FAR)
-META = _key("Meta", Tier.BACKEND, _FAR)
-COPY_TO_CPU = _key("CopyToCPU", Tier.COPY, 0)
-AUTOGRAD_CPU = _key("AutogradCPU", Tier.AUTOGRAD, 0)
-AUTOGRAD_CUDA = _key("AutogradCUDA", Tier.AUTOGRAD, 1)
-AUTOGRAD_OTHER = _key("AutogradOther", Tier.AUTOGRAD, 2)
-NAMED = _key("Named", Tier.NAMED, 0)
-NAN_CHECK = _key("NaNCheck", Tier.CHECK, 0)
-PROFILE = _key("Profile", Tier.CHECK, 1)
-AUTOGRAD = _key("Autograd", Tier.ALIAS, 0)
-COMPOSITE = _key("Composite", Tier.ALIAS, 1)
+_key("CPU", Tier.BACKEND, -2 * _FAR)
+_key("CUDA", Tier.BACKEND, -_FAR)
+_key("Meta", Tier.BACKEND, _FAR)
+_key("CopyToCPU", Tier.COPY, 0)
+_key("AutogradCPU", Tier.AUTOGRAD, 0)
+_key("AutogradCUDA", Tier.AUTOGRAD, 1)
+_key("AutogradOther", Tier.AUTOGRAD, 2)
+_key("Named", Tier.NAMED, 0)
+_key("NaNCheck", Tier.CHECK, 0)
+_key("Profile", Tier.CHECK, 1)
+_key("Autograd", Tier.ALIAS, 0)
+_key("Composite", Tier.ALIAS, 1)
 
 # A set of keys is a mask, with one bit for each. Bits, unlike names, differ between processes.
 tier_of: Callable[[DispatchKey], Tier] = attrgetter("_tier")
 bit_of: Callable[[DispatchKey], int] = attrgetter("_bit")
 to_mask: Callable[[DispatchKeySet], int] = attrgetter("_mask")
-CPU_BIT, CUDA_BIT, META_BIT, NAMED_BIT, PROFILE_BIT = map(bit_of, (CPU, CUDA, META, NAMED, PROFILE))
+CPU_BIT, CUDA_BIT, META_BIT = (known[name]._bit for name in ("CPU", "CUDA", "Meta"))
+NAMED_BIT, PROFILE_BIT = known["Named"]._bit, known["Profile"]._bit
 
 
 def autograd_key(backend: DispatchKey) -> DispatchKey:
-    return {CPU: AUTOGRAD_CPU, CUDA: AUTOGRAD_CUDA}.get(backend, AUTOGRAD_OTHER)
+    return known[f"Autograd{backend}" if backend.name in ("CPU", "CUDA") else "AutogradOther"]
 
 
 def checked(key: object) -> DispatchKey:

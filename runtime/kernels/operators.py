@@ -13,15 +13,7 @@ from towline.kernels import resolution
 from towline.kernels.autograd import Backward
 from towline.kernels.dispatcher import Dispatcher, Route, fallbacks
 from towline.kernels.functions import KernelFunction, check_fit
-from towline.kernels.keys import (
-    AUTOGRAD,
-    DispatchKey,
-    DispatchKeySet,
-    Tier,
-    checked,
-    tier_of,
-    to_mask,
-)
+from towline.kernels.keys import DispatchKey, DispatchKeySet, Tier, checked, tier_of, to_mask
 from towline.kernels.schema import OperatorBase, Schema
 from towline.kernels.tables import Registration, unwrapped
 
@@ -175,7 +167,7 @@ class Operator(OperatorBase):
             ...     return (2 * grad,)
         """
         kernel = KernelFunction.from_boxed(Backward(fn, self._dispatcher.schema))
-        return self._dispatcher.kernels.add(AUTOGRAD, kernel, fn)
+        return self._dispatcher.kernels.add(DispatchKey.Autograd, kernel, fn)
 
     def table(self) -> str:
         """Describe, for each key from the highest, the kernel that would serve it and why.
@@ -234,14 +226,6 @@ class Operator(OperatorBase):
         Raises:
             TypeError: If the stack holds too few values.
             DispatchError: If no kernel serves these keys.
-
-        Example:
-            >>> from towline.kernels import DispatchKey, DispatchKeySet, define_op
-            >>> size, stack = define_op(lambda x: ...), [-3]
-            >>> _ = size.impl(DispatchKey.CPU, abs)
-            >>> size.redispatch_boxed(DispatchKeySet([DispatchKey.CPU]), stack)
-            >>> stack
-            [3]
         """
         schema = self._dispatcher.schema
         schema.push_results(stack, self.redispatch(keys, *schema.pop_arguments(stack)))

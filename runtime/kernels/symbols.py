@@ -135,10 +135,8 @@ class SymInt:
         return int(self - other) >= 0
 
     def __repr__(self) -> str:
-        parts = []
-        for factors, coefficient in sorted(
-            self._terms.items(), key=lambda t: (-len(t[0]), repr(t))
-        ):
+        parts, terms = [], self._terms.items()
+        for factors, coefficient in sorted(terms, key=lambda term: (-len(term[0]), repr(term))):
             names = [name for name, _ in factors]
             scale = [] if abs(coefficient) == 1 and names else [str(abs(coefficient))]
             parts.append(("- " if coefficient < 0 else "+ ") + "*".join(scale + names))

@@ -63,6 +63,10 @@ def unwrapped(kernel: Any) -> Any:
     return kernel._given if isinstance(kernel, Registration) else kernel
 
 
+def _follow(start: Any, names: tuple[str, ...]) -> Any:
+    return functools.reduce(lambda found, name: getattr(found, name, None), names, start)
+
+
 def importing() -> str | None:
     """The importable module whose top level is running the current registration."""
     frame: Any = sys._getframe(1)
@@ -84,10 +88,7 @@ class Table(Generic[K, V]):
     def defining_module(self) -> str | None:
         """The module whose import gives another process a table like this one."""
         module = sys.modules.get(self.path[0]) if self.path[0] != "__main__" else None
-        found: object = functools.reduce(
-            lambda o, name: getattr(o, name, None), self.path[1:], module
-        )
-        return self.path[0] if found is self else None
+        return self.path[0] if _follow(module, self.path[1:]) is self else None
 
     def _publish(self, entries: list[_Entry]) -> None:
         self._entries = entries
@@ -117,9 +118,8 @@ class Table(Generic[K, V]):
         """The other modules that a process must import, and what no import would register."""
         entries, own = self._entries, self.defining_module()
         modules = dict.fromkeys(e.module for e in entries if e.module not in (None, _SENT, own))
-        return [*map(str, modules)], [
-            (e.key, e.value) for e in entries if e.module in (None, _SENT)
-        ]
+        pairs = [(e.key, e.value) for e in entries if e.module in (None, _SENT)]
+        return [*map(str, modules)], pairs
 
     def restore(self, modules: list[str], pairs: list[tuple[K, V]]) -> None:
         """Take what `export` gave, in place of what an earlier one did."""
@@ -154,9 +154,7 @@ class LateRegistrations(Carrier):
 
     def recipes(self, value: str) -> list[Recipe]:
         with lock:  # a table that has become empty is sent too, so that workers drop what it had
-            found = [
-                (table.defining_module(), table.path, table.export()) for table in self._tables
-            ]
+            found = [(each.defining_module(), each.path, each.export()) for each in self._tables]
         return [(module, _restore, (path, data)) for module, path, data in found if module]
 
 
@@ -164,5 +162,4 @@ _late = LateRegistrations()
 
 
 def _restore(path: tuple[str, ...], exported: Exported) -> None:
-    table: Any = functools.reduce(getattr, path[1:], sys.modules[path[0]])
-    table.restore(*exported)
+    _follow(sys.modules[path[0]], path[1:]).restore(*exported)

@@ -1,5 +1,6 @@
 """What `fuse` traces, cuts, caches and refuses."""
 
+import collections
 import math
 import re
 import threading
@@ -100,6 +101,15 @@ def test_temporaries_may_be_updated_in_place_and_fused_functions_nest():
         return alias
 
     np.testing.assert_array_equal(fuse(fn)(X), fn(X))
+
+
+def test_each_call_returns_its_own_containers_of_the_functions_types():
+    fused = fuse(lambda x: collections.OrderedDict(twice=x * 2, notes=[]))
+    for x in (X, X + 1, X):
+        got = fused(x)
+        assert type(got) is collections.OrderedDict and got["notes"] == []
+        np.testing.assert_array_equal(got["twice"], x * 2)
+        got["notes"].append("changed")
 
 
 def add_in_place(x):

@@ -23,7 +23,16 @@ class Row(list):
         super().__init__([x, y])
 
 
-@pytest.mark.parametrize("make", [Pair, Point, Row, slice, lambda x, y: {"k": [x, (y,)]}])
+class Frozen(dict):
+    def __setitem__(self, key, value):
+        raise TypeError("read-only")
+
+
+MAKERS = [Pair, Point, Row, slice, lambda x, y: {"k": [x, (y,)]}, lambda x, y: Frozen(x=x, y=y)]
+MAKERS += [lambda x, y: collections.defaultdict(int, x=x, y=y)]
+
+
+@pytest.mark.parametrize("make", MAKERS)
 def test_each_container_keeps_its_type_and_order(make):
     seen = []
     mapped = map_leaves(make(1, 2), lambda leaf: seen.append(leaf) or (leaf and -leaf))
@@ -35,6 +44,27 @@ def test_a_subclass_is_copied_only_if_it_changes():
     row, date = Row(1, 2), time.gmtime(0)
     assert map_leaves(row, lambda leaf: leaf) is row
     assert map_leaves(date, lambda leaf: leaf + 1).tm_year == 1971
+
+
+def test_fresh_copies_lists_and_dicts_that_do_not_change():
+    value = ([1], {"k": Row(1, 2)})
+    assert map_leaves(value, abs) is value
+    copied = map_leaves(value, abs, fresh=True)
+    assert copied == value and copied[0] is not value[0] and copied[1]["k"] is not value[1]["k"]
+
+
+def test_a_container_may_hold_itself():
+    ring = [1]
+    ring.append(ring)
+    assert len(leaves(ring)) == 2 and map_leaves(ring, lambda leaf: leaf) is ring
+
+
+def test_a_node_may_be_in_a_slice_but_not_in_a_set():
+    graph = towline.TaskGraph()
+    two = graph.add(int, "2")
+    assert graph.run(graph.add("abc".__getitem__, slice(two))).result() == "ab"
+    with pytest.raises(TypeError, match="a set cannot hold a node"):
+        graph.add(len, [{two}])
 
 
 def test_the_copy_to_the_cpu_reaches_into_a_named_tuple(sim):

@@ -161,4 +161,4 @@ class Program:
                 return leaf
             return values[leaf.index][()] if leaf in self._scalars else values[leaf.index]
 
-        return map_leaves(self._result, fill)
+        return map_leaves(self._result, fill, fresh=True)

@@ -131,7 +131,7 @@ def _contents(value: Any) -> object:
         ]
     if issubclass(kind, np.dtype) and value.isbuiltin == 1:
         return None
-    if issubclass(kind, tuple) and hasattr(kind, "_fields"):
+    if issubclass(kind, tuple) and hasattr(kind, "_asdict"):  # a named tuple
         return *value, getattr(value, "__dict__", None)
     # What is held in C can be read only as pickle reads it.
     reducer: Any = copyreg.dispatch_table.get(kind)

@@ -52,7 +52,7 @@ class Trace:
             proxy = self._number(value, arg) if is_number(arg) else arg
             proxies.append(_freeze(Array(self, value)) if is_array(arg) else proxy)
         try:
-            self.result = map_leaves(fn(*proxies), self._output)
+            self.result = map_leaves(fn(*proxies), self._output, fresh=True)
         finally:
             self.is_active = False
             del self._examples, self._unfused, self._captured  # a cache must not keep the arrays
@@ -108,7 +108,7 @@ class Trace:
         def convert(leaf: Any) -> Any:
             return self._capture(leaf) if is_array(leaf) else self._keep(leaf)
 
-        return Call(fn, map_leaves(tuple(args), convert), map_leaves(kwargs, convert))
+        return Call(fn, *map_leaves((tuple(args), kwargs), convert, fresh=True))
 
     def _capture(self, array: Any) -> Value:
         """A copy, since the function may go on to change the array."""
