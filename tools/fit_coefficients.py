@@ -1,5 +1,6 @@
 """Writes the fuser's `coefficients.py`: Chebyshev fits with the fewest terms that will do."""
 
+import textwrap
 from pathlib import Path
 
 import mpmath as mp
@@ -55,8 +56,16 @@ TABLES = {
     "LN2_FLOAT64": parts(mp.log(2), 41, 53),
     "HALF_PI": parts(mp.pi / 2, 33, 33, 53),
 }
-HEADER = '''"""Written by `tools/fit_coefficients.py`. Highest term first."""
+HEADER = '"""Written by `tools/fit_coefficients.py`. Highest term first."""\n\n# fmt: off\n'
 
-'''
+
+def assignment(name, value):
+    if not isinstance(value, dict) or name == "ERF_END":
+        return f"{name} = {value!r}\n"
+    rows = [f"    {size}: {terms}," for size, terms in value.items()]
+    wrapped = [textwrap.fill(row, 100, subsequent_indent=" " * 8) for row in rows]
+    return "\n".join([f"{name} = {{", *wrapped, "}\n"])
+
+
 target = Path(__file__).parent.parent / "runtime" / "fusion" / "codegen" / "coefficients.py"
-target.write_text(HEADER + "".join(f"{name} = {value!r}\n" for name, value in TABLES.items()))
+target.write_text(HEADER + "".join(assignment(*table) for table in TABLES.items()))

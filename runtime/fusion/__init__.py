@@ -38,7 +38,7 @@ def fuse(fn: Callable[..., Any]) -> Fused:
         FusionError: From a call, if the function cannot be traced or cannot take an argument.
 
     Example:
-        >>> import numpy as np
+        >>> import llvmlite, numpy as np
         >>> @towline.fuse
         ... def norm(x):
         ...     return np.sqrt((x * x).sum(-1))

@@ -7,7 +7,7 @@ class FusionError(TowlineError):
     """A fused function does something that cannot be traced, or got an argument it cannot take.
 
     Example:
-        >>> import numpy as np
+        >>> import llvmlite, numpy as np
         >>> try:
         ...     towline.fuse(lambda x: x if x.sum() > 0 else -x)(np.ones(3))
         ... except towline.FusionError as error:

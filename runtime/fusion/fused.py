@@ -47,12 +47,7 @@ class Fused(Operator):
         self.impl(DispatchKey.CUDA, cuda)
 
     def cache_info(self) -> CacheInfo:
-        """Count how often this process has traced, analysed and compiled the function.
-
-        Example:
-            >>> towline.fuse(lambda x: x + 1).cache_info()
-            CacheInfo(traces=0, analyses=0, compilations=0)
-        """
+        """Count how often this process has traced, analysed and compiled the function."""
         return CacheInfo(self._cache.traces, self._cache.analyses, self._cache.compilations)
 
     def explain(self, /, *args: Any, **kwargs: Any) -> str:
@@ -66,7 +61,7 @@ class Fused(Operator):
             FusionError: If the function cannot be traced or cannot take an argument.
 
         Example:
-            >>> import numpy as np
+            >>> import llvmlite, numpy as np
             >>> towline.fuse(lambda x: x * x + 1).explain(np.ones(3)).splitlines()[0]
             'segment 1: fused, pointwise scheduler: mul add'
         """

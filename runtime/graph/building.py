@@ -239,11 +239,12 @@ class TaskGraph:
             Exception: Whatever a kernel raises, with a note that names the node.
 
         Example:
+            >>> import numpy as np
             >>> from towline.kernels import DispatchKey, MetaArray, define_op
             >>> flip = define_op(lambda x: ...)
             >>> _ = flip.impl(DispatchKey.Meta, lambda x: MetaArray(x.shape[::-1], x.dtype))
             >>> graph = towline.TaskGraph()
-            >>> graph.check(graph.add(flip, graph.input("x")), x=MetaArray(("n", 3)))
+            >>> graph.check(graph.add(flip, graph.input("x")), x=MetaArray(("n", 3), np.float64))
             MetaArray((3, n), float64)
         """
         from towline.graph.checking import UNKNOWN, infer

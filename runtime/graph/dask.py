@@ -35,6 +35,7 @@ def dask_get(graph: Any, keys: Any, *, num_workers: int | None = None, **ignored
         Exception: Whatever a task raises, with a note that names it.
 
     Example:
+        >>> import dask
         >>> towline.dask_get({"a": -2, "b": (abs, "a")}, "b")
         2
     """

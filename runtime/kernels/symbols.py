@@ -185,7 +185,8 @@ class MetaArray:
         ValueError: If a size is negative.
 
     Example:
-        >>> towline.kernels.MetaArray(("batch", 3), "float32")
+        >>> import numpy as np
+        >>> towline.kernels.MetaArray(("batch", 3), np.float32)
         MetaArray((batch, 3), float32)
     """
 

@@ -14,7 +14,7 @@ from support.workloads import random
 import towline
 from towline import fuse
 from towline.fusion.analysis import facts, schedulers
-from towline.fusion.analysis.summary import Entry, HeuristicSummary, fact
+from towline.fusion.analysis.summary import HeuristicSummary
 from towline.fusion.execution import caches, engine
 
 X = random(6, 40)
@@ -213,22 +213,24 @@ def test_a_fused_function_is_an_operator_on_any_pool_and_in_graphs(pool):
 
 def test_a_summary_records_once_validates_and_is_then_read_only():
     made = []
-    make = lambda: made.append(1) or len(made)  # noqa: E731
-    assert [fact(None, Entry.DOMAIN_MAP, make) for _ in range(2)] == [1, 2]
-    summary = HeuristicSummary([Entry.DOMAIN_MAP])
-    with pytest.raises(AssertionError, match="has not recorded its domain map"):
-        summary.validate()
-    assert fact(summary, Entry.DOMAIN_MAP, make) == 3
-    summary.validate()
-    assert fact(summary, Entry.DOMAIN_MAP, make) == 3
+    known = facts.Facts(lambda: made.append(1) or len(made))
+    assert [known.domain_map() for _ in range(2)] == [1, 2]
+    known.summary = HeuristicSummary(["domain_map"])
+    with pytest.raises(AssertionError, match="has not recorded its domain_map"):
+        known.summary.validate()
+    assert known.domain_map() == 3
+    known.summary.validate()
+    assert known.domain_map() == 3
     with pytest.raises(AssertionError, match="read-only"):
-        fact(summary, Entry.UNROLLABLE, make)
-    assert {e for scheduler in schedulers.SCHEDULERS for e in scheduler.entries} == set(Entry)
+        known.unrollable()
+    every = {name for name, method in vars(facts.Facts).items() if hasattr(method, "__wrapped__")}
+    required = {*schedulers.Pointwise.entries, *schedulers.Persistent.entries}
+    assert required == every - {"__repr__"} and len(required) == 9
 
 
 NOTHING = facts.KeptValues((), 0)
 WRONG = {
-    "reference_tensors": ("broadcast", lambda r: r._replace(order=r.order[::-1])),
+    "reference_order": ("broadcast", lambda order: order[::-1]),
     "vectorizable": ("pointwise", lambda _: ()),
     "inner_dimension_groups": ("transposed", lambda _: {}),
     "unrollable": ("pointwise", lambda u: u._replace(cost=1000)),
@@ -245,9 +247,9 @@ def test_each_entry_drives_a_decision(entry, monkeypatch):
     fn, args = workloads.CASES.get(name) or (lambda x, v: x * v, [random(2, 9000), random(9000)])
     chosen = []
 
-    def record(self, kernel, domain, plan, numbers, makers):
+    def record(self, kernel, domain, plan, buffers):
         chosen.append(plan)
-        return lambda arrays, scalars: [make() for make in makers]
+        return lambda arrays, scalars: [make() for make in buffers.makers]
 
     monkeypatch.setattr(type(engine.cpu_backend()), "launcher", record)
     fuse(fn)(*args)
@@ -295,18 +297,18 @@ def test_medium_calls_in_a_row_are_shared_with_a_spinning_worker_that_then_stops
 
         backend = engine.cpu_backend()
         backend._cpus = backend._spin_worker._cpus = 2
-        x, helped = workloads.random(128, 1024), []
+        x, shared = workloads.random(128, 1024), []
         expected = workloads.fused_softmax(x)
 
-        def call_until_helped():
-            while len(helped) < 300:
+        def call_until_shared():
+            while len(shared) < 300:
                 assert (workloads.fused_softmax(x) == expected).all()
-                helped.extend([1] * bool(backend._spin_worker._mailbox[0]))
+                shared.extend([1] * bool(backend._spin_worker._mailbox[0]))
                 assert (workloads.fused_softmax(x)[-1] == expected[-1]).all()
-                helped.extend([1] * bool(backend._spin_worker._mailbox[0]))
+                shared.extend([1] * bool(backend._spin_worker._mailbox[0]))
             return True
 
-        other = towline.launch(call_until_helped)
-        assert call_until_helped() and other.result()
+        other = towline.launch(call_until_shared)
+        assert call_until_shared() and other.result()
         until(lambda: backend._spin_worker._tokens and not backend._spin_worker._mailbox[0])
     """)

@@ -12,7 +12,12 @@ from typing import Any, NamedTuple
 
 from towline.fusion.frontend.ir import DType, Extent, Kind, Value
 
+Loops = tuple[int, ...]
 Axes = tuple[int | None, ...]  # the loop of each axis; `None` for an axis of size 1
+
+
+def _loops(axes: Axes) -> frozenset[int]:
+    return frozenset(loop for loop in axes if loop is not None)
 
 
 class Expr(NamedTuple):
@@ -34,11 +39,11 @@ class Operand(NamedTuple):
 
     @property
     def loops(self) -> frozenset[int]:
-        return frozenset(loop for loop in self.axes if loop is not None)
+        return _loops(self.axes)
 
 
 class Pass(NamedTuple):
-    """One sweep over a row."""
+    """One pass over a row."""
 
     reductions: list[int]
     stores: list[int]  # operands
@@ -48,7 +53,7 @@ class Domain:
     def __init__(self, inputs: int) -> None:
         self.inputs = inputs
         self.loops = 0
-        self.reduced: tuple[int, ...] = ()
+        self.reduced: Loops = ()
         self.exprs: list[Expr] = []
         self.operands: list[Operand] = []
         self.scalars: list[DType] = []
@@ -121,10 +126,6 @@ class Conflict(Exception):
 
     def __init__(self, value: Value, loops: frozenset[int]) -> None:
         self.value, self.loops = value, loops
-
-
-def _loops(axes: Axes) -> frozenset[int]:
-    return frozenset(loop for loop in axes if loop is not None)
 
 
 class Lowering:
@@ -207,7 +208,7 @@ class Lowering:
             zero = domain.add("constant", value.dtype, (), value.dtype.type(0).tobytes())
             return domain.add("add", value.dtype, [zero, only]) if value.name == "add" else only
         whole = len(value.detail) == len(axes)
-        reduced = self._reduced_loops(_loops(axes), list(real.values()), whole)
+        reduced = self._reduced_loops(axes, list(real.values()), whole)
         if reduced is None:
             raise Conflict(value, _loops(axes))
         loop_of = dict(zip(real, reduced, strict=True))
@@ -216,11 +217,9 @@ class Lowering:
         self._reducing -= 1
         return domain.add("reduce", value.dtype, [inner], value.name)
 
-    def _reduced_loops(
-        self, rows: frozenset[int], extents: list[Extent], whole: bool
-    ) -> tuple[int, ...] | None:
+    def _reduced_loops(self, axes: Axes, extents: list[Extent], whole: bool) -> Loops | None:
         domain = self.domain
-        others = tuple(loop for loop in range(domain.loops) if loop not in rows)
+        others = tuple(loop for loop in range(domain.loops) if loop not in axes)
         if not domain.reduced and not others:
             others = tuple(range(domain.loops, domain.loops + len(extents)))
             self._extents += extents

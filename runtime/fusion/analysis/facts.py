@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from towline.fusion.analysis.domain import Domain
-from towline.fusion.analysis.summary import Entry, HeuristicSummary, fact
+from towline.fusion.analysis.summary import HeuristicSummary, fact
 
 Layout = tuple[tuple[int, ...], ...]  # each input's axes, from the largest stride to the smallest
 
@@ -14,11 +15,6 @@ Layout = tuple[tuple[int, ...], ...]  # each input's axes, from the largest stri
 _COSTS = {"div": 4, "sqrt": 6, "exp": 18, "tanh": 22, "log": 30, "log1p": 40, "erf": 45}
 _COSTS |= dict.fromkeys(["sin", "cos", "pow", "fmod", "quot", "rem"], 120)
 _COSTS |= dict.fromkeys(["constant", "scalar", "reduce"], 0)
-
-
-class Reference(NamedTuple):
-    tensors: tuple[int, ...]  # operands
-    order: tuple[int, ...]  # the loops that they give, outermost first
 
 
 class Unrollable(NamedTuple):
@@ -51,146 +47,125 @@ class Factors(NamedTuple):
     inputs: KeptValues
 
 
+@dataclass
 class Facts:
-    """Each method goes through the summary, if there is one."""
+    lower: Callable[[], Domain]
+    layout: Layout = ()  # choosing a scheduler needs none
+    summary: HeuristicSummary | None = None
 
-    def __init__(
-        self, lower: Callable[[], Domain], layout: Layout | None, summary: HeuristicSummary | None
-    ) -> None:
-        self._lower, self._layout, self.summary = lower, layout, summary
-
+    @fact
     def domain_map(self) -> Domain:
-        return fact(self.summary, Entry.DOMAIN_MAP, self._lower)
+        return self.lower()
 
     def _orders(self, domain: Domain) -> dict[int, list[int]]:
         """Each load's loops, outermost in memory first."""
-        assert self._layout is not None
         return {
-            index: [loop for a in self._layout[o.array] if (loop := o.axes[a]) is not None]
+            index: [loop for a in self.layout[o.array] if (loop := o.axes[a]) is not None]
             for index, o in enumerate(domain.operands)
             if o.stored is None
         }
 
-    def reference_tensors(self) -> Reference:
-        def make() -> Reference:
-            domain = self.domain_map()
-            orders = self._orders(domain)
+    @fact
+    def reference_order(self) -> tuple[int, ...]:
+        """Outermost first, as the largest inputs lie in memory."""
+        domain = self.domain_map()
+        orders = self._orders(domain)
 
-            def weight(index: int) -> tuple[int, int]:
-                alike = [i for i in orders if orders[i] == orders[index]]
-                return len(orders[index]), sum(domain.operands[i].dtype.itemsize for i in alike)
+        def weight(index: int) -> tuple[int, int]:
+            alike = [i for i in orders if orders[i] == orders[index]]
+            return len(orders[index]), sum(domain.operands[i].dtype.itemsize for i in alike)
 
-            tensors: list[int] = []
-            order: list[int] = []
-            for index in sorted(orders, key=weight, reverse=True):
-                if new := [loop for loop in orders[index] if loop not in order]:
-                    tensors.append(index)
-                    # Loops that no larger tensor relates keep their written order.
-                    order = new + order if order and new[0] < min(order) else order + new
-            return Reference(tuple(tensors), tuple(order))
-
-        return fact(self.summary, Entry.REFERENCE_TENSORS, make)
+        order: list[int] = []
+        for index in sorted(orders, key=weight, reverse=True):
+            if new := [loop for loop in orders[index] if loop not in order]:
+                # Loops that no larger input relates keep their written order.
+                order = new + order if order and new[0] < min(order) else order + new
+        return tuple(order)
 
     def _innermost(self) -> dict[int, int]:
-        domain, order = self.domain_map(), self.reference_tensors().order
+        domain, order = self.domain_map(), self.reference_order()
         found = {index: loops[-1] for index, loops in self._orders(domain).items() if loops}
         for index in domain.outputs:  # they are laid out in the order of the loops
             if loops := domain.operands[index].loops:
                 found[index] = max(loops, key=order.index)
         return found
 
+    @fact
     def vectorizable(self) -> tuple[int, ...]:
-        def make() -> tuple[int, ...]:
-            order = self.reference_tensors().order
-            return tuple(index for index, loop in self._innermost().items() if loop == order[-1])
+        order = self.reference_order()
+        return tuple(index for index, loop in self._innermost().items() if loop == order[-1])
 
-        return fact(self.summary, Entry.VECTORIZABLE, make)
-
+    @fact
     def inner_dimension_groups(self) -> dict[int, list[int]]:
         """Of the tensors that vary along the innermost loop."""
+        operands, order = self.domain_map().operands, self.reference_order()
+        groups: dict[int, list[int]] = {}
+        for index, loop in self._innermost().items():
+            if order[-1] in operands[index].loops:
+                groups.setdefault(loop, []).append(index)
+        return groups
 
-        def make() -> dict[int, list[int]]:
-            operands, order = self.domain_map().operands, self.reference_tensors().order
-            groups: dict[int, list[int]] = {}
-            for index, loop in self._innermost().items():
-                if order[-1] in operands[index].loops:
-                    groups.setdefault(loop, []).append(index)
-            return groups
-
-        return fact(self.summary, Entry.INNER_DIMENSION_GROUPS, make)
-
+    @fact
     def unrollable(self) -> Unrollable:
-        def make() -> Unrollable:
-            domain, inner = self.domain_map(), set(self.reference_tensors().order[-1:])
-            tensors = [i for i, o in enumerate(domain.operands) if len(o.loops) == domain.loops]
-            body = [e for e in domain.exprs if inner <= e.loops and e.op != "reduce"]
-            cost = sum(_COSTS.get(expr.op, 1) for expr in body)
-            return Unrollable(tuple(tensors), cost, max(expr.dtype.itemsize for expr in body))
+        domain, inner = self.domain_map(), set(self.reference_order()[-1:])
+        tensors = [i for i, o in enumerate(domain.operands) if len(o.loops) == domain.loops]
+        body = [e for e in domain.exprs if inner <= e.loops and e.op != "reduce"]
+        cost = sum(_COSTS.get(expr.op, 1) for expr in body)
+        return Unrollable(tuple(tensors), cost, max(expr.dtype.itemsize for expr in body))
 
-        return fact(self.summary, Entry.UNROLLABLE, make)
-
+    @fact
     def reduction_tensors(self) -> tuple[int, ...]:
-        def make() -> tuple[int, ...]:
-            return tuple(i for i, e in enumerate(self.domain_map().exprs) if e.op == "reduce")
+        return tuple(i for i, e in enumerate(self.domain_map().exprs) if e.op == "reduce")
 
-        return fact(self.summary, Entry.REDUCTION_TENSORS, make)
-
+    @fact
     def persistent_buffers(self) -> list[Buffer]:
-        def make() -> list[Buffer]:
-            domain, inner = self.domain_map(), self.reference_tensors().order[-1]
-            exprs = domain.exprs
-            first: dict[int, int] = {}
-            last: dict[int, int] = {}
-            for number, sweep in enumerate(domain.passes()):
-                for index in domain.needed(domain.roots(sweep), first.copy()):
-                    # What is the same in every row comes from the cache anyway.
-                    loops = exprs[index].loops
-                    varies = inner in loops and (loops & domain.rows or not domain.rows)
-                    if varies and exprs[index].op != "reduce":
-                        first.setdefault(index, number)
-                        last[index] = number
-            last = {index: number for index, number in last.items() if number > first[index]}
-            buffers = []
-            for index in last:
-                parts = [i for i in domain.needed([index]) if i in first]
-                cost = sum(_COSTS.get(exprs[i].op, 1) for i in parts)
-                loads = tuple(i for i in parts if exprs[i].op == "load")
-                size = exprs[index].dtype.itemsize
-                buffers.append(Buffer(index, size, first[index], last[index], cost, loads))
-            # The inputs' own lifetimes, for when they are kept in the values' place.
-            return buffers + [
-                Buffer(index, exprs[index].dtype.itemsize, first[index], -1, 1, (index,))
-                for index in sorted({i for b in buffers for i in b.inputs} - last.keys())
-            ]
+        domain, inner = self.domain_map(), self.reference_order()[-1]
+        exprs = domain.exprs
+        first: dict[int, int] = {}
+        last: dict[int, int] = {}
+        for number, sweep in enumerate(domain.passes()):
+            for index in domain.needed(domain.roots(sweep), first.copy()):
+                # What is the same in every row comes from the cache anyway.
+                loops = exprs[index].loops
+                varies = inner in loops and (loops & domain.rows or not domain.rows)
+                if varies and exprs[index].op != "reduce":
+                    first.setdefault(index, number)
+                    last[index] = number
+        last = {index: number for index, number in last.items() if number > first[index]}
+        buffers = []
+        for index in last:
+            parts = [i for i in domain.needed([index]) if i in first]
+            cost = sum(_COSTS.get(exprs[i].op, 1) for i in parts)
+            loads = tuple(i for i in parts if exprs[i].op == "load")
+            size = exprs[index].dtype.itemsize
+            buffers.append(Buffer(index, size, first[index], last[index], cost, loads))
+        # The inputs' own lifetimes, for when they are kept in the values' place.
+        return buffers + [
+            Buffer(index, exprs[index].dtype.itemsize, first[index], -1, 1, (index,))
+            for index in sorted({i for b in buffers for i in b.inputs} - last.keys())
+        ]
 
-        return fact(self.summary, Entry.PERSISTENT_BUFFERS, make)
-
+    @fact
     def persistent_factors(self) -> Factors:
-        def make() -> Factors:
-            buffers = self.persistent_buffers()
-            values = [buffer for buffer in buffers if buffer.last >= 0]
-            inputs = [
-                buffer._replace(last=max(b.last for b in values if buffer.expr in b.inputs))
-                for buffer in buffers
-                if buffer.inputs == (buffer.expr,)
-            ]
-            costly = [buffer for buffer in values if buffer.cost > 4]
-            return Factors(_share_slots(values), _share_slots(costly), _share_slots(inputs))
+        buffers = self.persistent_buffers()
+        values = [buffer for buffer in buffers if buffer.last >= 0]
+        inputs = [
+            buffer._replace(last=max(b.last for b in values if buffer.expr in b.inputs))
+            for buffer in buffers
+            if buffer.inputs == (buffer.expr,)
+        ]
+        costly = [buffer for buffer in values if buffer.cost > 4]
+        return Factors(_share_slots(values), _share_slots(costly), _share_slots(inputs))
 
-        return fact(self.summary, Entry.PERSISTENT_FACTORS, make)
-
+    @fact
     def broadcast_byte_multiples(self) -> list[tuple[int, int]]:
         """For a split before each loop: bytes of the tensors that vary on its left, and right."""
+        operands, order = self.domain_map().operands, self.reference_order()
 
-        def make() -> list[tuple[int, int]]:
-            operands, order = self.domain_map().operands, self.reference_tensors().order
+        def moved(loops: tuple[int, ...]) -> int:
+            return sum(o.dtype.itemsize for o in operands if not o.loops.isdisjoint(loops))
 
-            def moved(loops: tuple[int, ...]) -> int:
-                return sum(o.dtype.itemsize for o in operands if not o.loops.isdisjoint(loops))
-
-            return [(moved(order[:at]), moved(order[at:])) for at in range(len(order) + 1)]
-
-        return fact(self.summary, Entry.BROADCAST_BYTE_MULTIPLES, make)
+        return [(moved(order[:at]), moved(order[at:])) for at in range(len(order) + 1)]
 
 
 def _share_slots(buffers: list[Buffer]) -> KeptValues:

@@ -4,9 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
-from towline.fusion.analysis import schedulers
 from towline.fusion.analysis.domain import Conflict, Lowering
-from towline.fusion.analysis.facts import Facts
 from towline.fusion.frontend.ir import Kind, Value
 
 Stage = list[Value]  # what it computes: several values only in a fused segment
@@ -52,15 +50,6 @@ def _stored(wanted: Iterable[Value]) -> set[Value]:
     return stored
 
 
-def _fits(outputs: Stage, stored: set[Value]) -> list[Value] | None:
-    """What these outputs would read as one segment, if a scheduler can take them."""
-    try:
-        facts = Facts(lambda: Lowering(outputs, stored).domain, None, None)
-        return _reads(outputs, stored) if schedulers.choose(facts) else None
-    except Conflict:
-        return None
-
-
 def partition(wanted: Iterable[Value]) -> tuple[list[Stage], set[Value]]:
     stored = _stored(wanted)
     stages: list[Stage] = []
@@ -88,10 +77,12 @@ def partition(wanted: Iterable[Value]) -> tuple[list[Stage], set[Value]]:
             stage = stages[at]
             # Together only if that saves reading something twice.
             shares = is_fused(stage[0]) and any(own & {other, *reads[other]} for other in stage)
-            together = _fits([*stage, value], stored) if shares else None
-            if together is not None and ready_at(together) <= at:
-                stage.append(value)
-                break
+            try:
+                if shares and ready_at(_reads([*stage, value], stored)) <= at:
+                    stage.append(value)
+                    break
+            except Conflict:  # they need different loops
+                pass
         else:
             stages.append([value])
     return stages, stored

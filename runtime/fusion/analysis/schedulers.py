@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+from towline.fusion.analysis.domain import Domain
 from towline.fusion.analysis.facts import Facts
-from towline.fusion.analysis.summary import Entry
+
+Launch = Callable[[list[Any], list[Any]], list[Any]]  # (arrays, scalars) -> outputs
 
 
 class Target(NamedTuple):
@@ -29,6 +31,7 @@ class Heuristics(NamedTuple):
     """All that the generated code depends on. Sizes that agree on it share a kernel."""
 
     nest: tuple[tuple[int, ...], ...]  # outermost first; loops that memory allows are merged
+    reduced: tuple[bool, ...]  # for each member of `nest`
     wide: tuple[int, ...]  # operands that are contiguous along the innermost
     lanes: int
     unroll: int
@@ -44,8 +47,11 @@ class Plan(NamedTuple):
     work: int  # roughly, instructions in all
     parts: int = 1  # if more, reduce that many parts of each row, then their results
 
+    def with_heuristics(self, **changes: Any) -> Plan:
+        return self._replace(heuristics=self.heuristics._replace(**changes))
 
-_COMMON = (Entry.DOMAIN_MAP, Entry.REFERENCE_TENSORS, Entry.VECTORIZABLE, Entry.UNROLLABLE)
+
+_COMMON = ("domain_map", "reference_order", "vectorizable", "unrollable")
 _TILE = 16384  # elements
 _NEAR = 16384  # bytes: half of a first-level cache
 COLUMNS = 1024  # of a reduction down columns, whose accumulators are in memory
@@ -55,44 +61,39 @@ def _base(facts: Facts, geometry: Geometry, target: Target, order: Sequence[int]
     domain, (sizes, strides, alignments) = facts.domain_map(), geometry
     nest: list[tuple[int, ...]] = []
     for loop in order:
-        outer = nest[-1][-1] if nest else None
-        if (
-            outer is not None
-            and (outer in domain.reduced) == (loop in domain.reduced)
-            and all(each[outer] == each[loop] * sizes[loop] for each in strides)
-        ):
+        outer = nest[-1][-1] if nest else loop
+        alike = nest and (outer in domain.reduced) == (loop in domain.reduced)
+        if alike and all(each[outer] == each[loop] * sizes[loop] for each in strides):
             nest[-1] += (loop,)
         else:
             nest.append((loop,))
     merged = [math.prod([sizes[loop] for loop in loops]) for loops in nest] or [1]
-    operands, streams = domain.operands, facts.unrollable()
+    operands, unrollable = domain.operands, facts.unrollable()
     wide = [i for i in facts.vectorizable() if strides[i][order[-1]] == operands[i].dtype.itemsize]
-    lanes = max(target.vector // streams.widest, 1)
+    lanes = max(target.vector // unrollable.widest, 1)
     if target.is_gpu:  # a wide access must be aligned, and whole
         lanes = 1 if merged[-1] % min(lanes, 4) or not wide else min(lanes, 4)
         for index in wide:
             outer_strides = [strides[index][loops[-1]] for loops in nest[:-1]]
             size = lanes * operands[index].dtype.itemsize
-            lanes = (
-                1 if math.gcd(alignments[operands[index].array], *outer_strides) % size else lanes
-            )
+            if math.gcd(alignments[operands[index].array], *outer_strides) % size:
+                lanes = 1
     # Unrolling hides latency, until the registers run out. A gather is slow whatever is done.
-    gathers = not target.is_gpu and not set(streams.tensors) <= set(wide)
-    load = streams.cost * max(len(streams.tensors), 2)
+    gathers = not target.is_gpu and not set(unrollable.tensors) <= set(wide)
+    load = unrollable.cost * max(len(unrollable.tensors), 2)
     unroll = 1 if gathers or load > 240 else 2 if load > 120 else 4
-    heuristics = Heuristics(tuple(nest) or ((),), tuple(wide), lanes, unroll)
-    return Plan(heuristics, merged, (1, COLUMNS), math.prod(merged) * (streams.cost + 8) // lanes)
+    reduced = tuple([loops[0] in domain.reduced for loops in nest]) or (False,)
+    heuristics = Heuristics(tuple(nest) or ((),), reduced, tuple(wide), lanes, unroll)
+    work = math.prod(merged) * (unrollable.cost + 8) // lanes
+    return Plan(heuristics, merged, (1, COLUMNS), work)
 
 
 class Pointwise:
     name = "pointwise"
-    entries = (*_COMMON, Entry.INNER_DIMENSION_GROUPS, Entry.BROADCAST_BYTE_MULTIPLES)
-
-    def can_schedule(self, facts: Facts) -> bool:
-        return not facts.reduction_tensors()
+    entries = (*_COMMON, "inner_dimension_groups", "broadcast_byte_multiples")
 
     def heuristics(self, facts: Facts, geometry: Geometry, target: Target) -> Plan:
-        order = facts.reference_tensors().order
+        order = facts.reference_order()
         groups, multiples = facts.inner_dimension_groups(), facts.broadcast_byte_multiples()
         across = [loop for loop in groups if loop != order[-1]]
         if across:  # Tile, so that a transposed operand's cache lines are used up.
@@ -100,7 +101,7 @@ class Pointwise:
             moved = [*(other for other in order[:-1] if other != loop), loop, order[-1]]
             plan = _base(facts, geometry, target, moved)
             split = len(plan.sizes) - 1 if target.is_gpu else 0
-            return plan._replace(heuristics=plan.heuristics._replace(split=split), tile=(256, 32))
+            return plan.with_heuristics(split=split)._replace(tile=(256, 32))
         plan = _base(facts, geometry, target, order)
         nest, total = plan.heuristics.nest, multiples[0][1]
         if len(nest) == 1:
@@ -109,7 +110,7 @@ class Pointwise:
         if target.is_gpu:  # Split where most bytes are the same along a side.
             roomy = [at for at in splits if math.prod(plan.sizes[at:]) >= 128]
             split = min(roomy, key=lambda at: sum(splits[at]), default=0)
-            return plan._replace(heuristics=plan.heuristics._replace(split=split))
+            return plan.with_heuristics(split=split)
         # What is the same in every row should stay in the cache from one to the next.
         reused = total - splits[len(nest) - 1][0]
         columns = max(min(plan.sizes[-1], _NEAR // reused if reused else _TILE), 1)
@@ -120,23 +121,18 @@ class Reduction:
     """One pass, and a result for each row."""
 
     name = "reduction"
-    entries: tuple[Entry, ...] = (*_COMMON, Entry.REDUCTION_TENSORS)
-
-    def can_schedule(self, facts: Facts) -> bool:
-        domain = facts.domain_map()
-        levels = {domain.exprs[index].level for index in facts.reduction_tensors()}
-        return levels == {1} and domain.outputs == domain.row_outputs()
+    entries: tuple[str, ...] = (*_COMMON, "reduction_tensors")
 
     def _rows(self, facts: Facts, geometry: Geometry, target: Target) -> tuple[Plan, int, bool]:
         """The plan, a row's length, and whether the innermost loop runs along it."""
-        domain, order = facts.domain_map(), facts.reference_tensors().order
+        domain, order = facts.domain_map(), facts.reference_order()
         length = math.prod([geometry.sizes[loop] for loop in domain.reduced])
         for index in facts.reduction_tensors():
             if not length and domain.exprs[index].detail in ("min", "max"):
                 raise ValueError(f"an axis of size zero has no {domain.exprs[index].detail}imum")
         plan, along = _base(facts, geometry, target, order), order[-1] in domain.reduced
         if target.is_gpu and not along:
-            plan = plan._replace(heuristics=plan.heuristics._replace(lanes=1))
+            plan = plan.with_heuristics(lanes=1)
         return plan, length, along
 
     def heuristics(self, facts: Facts, geometry: Geometry, target: Target) -> Plan:
@@ -154,10 +150,7 @@ class Persistent(Reduction):
     """Several passes over each row, which is read from memory once."""
 
     name = "persistent"
-    entries = (*Reduction.entries, Entry.PERSISTENT_BUFFERS, Entry.PERSISTENT_FACTORS)
-
-    def can_schedule(self, facts: Facts) -> bool:
-        return bool(facts.reduction_tensors())
+    entries = (*Reduction.entries, "persistent_buffers", "persistent_factors")
 
     def heuristics(self, facts: Facts, geometry: Geometry, target: Target) -> Plan:
         plan, length, along = self._rows(facts, geometry, target)
@@ -167,13 +160,12 @@ class Persistent(Reduction):
         choices = [factors.costly_values] if cached else [factors.values, factors.inputs]
         for choice in choices if along else ():
             if choice.size * length <= target.on_chip:
-                kept = plan.heuristics._replace(kept=choice.slots, kept_bytes=choice.size)
-                return plan._replace(heuristics=kept)
+                return plan.with_heuristics(kept=choice.slots, kept_bytes=choice.size)
         return plan
 
 
-SCHEDULERS: tuple[Any, ...] = (Pointwise(), Reduction(), Persistent())
-
-
-def choose(facts: Facts) -> Any:
-    return next((scheduler for scheduler in SCHEDULERS if scheduler.can_schedule(facts)), None)
+def choose(domain: Domain) -> Pointwise | Reduction:
+    levels = {domain.exprs[index].level for index in Facts(lambda: domain).reduction_tensors()}
+    if not levels:
+        return Pointwise()
+    return Reduction() if levels == {1} and domain.outputs == domain.row_outputs() else Persistent()

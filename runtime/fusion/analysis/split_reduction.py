@@ -5,10 +5,10 @@ The first reduces parts of each row, and the second reduces the parts' results.
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import Any
 
 from towline.fusion.analysis.domain import Axes, Domain, Operand
+from towline.fusion.analysis.schedulers import Launch
 
 
 def _copy(source: Domain, target: Domain, roots: list[int], known: dict[int, int]) -> list[int]:
@@ -81,9 +81,7 @@ class SplitReduction:
             views.append(array)
         return views
 
-    def launcher(
-        self, first: Any, second: Any, size: int, parts: int, library: Any
-    ) -> Callable[[list[Any], list[Any]], list[Any]]:
+    def launcher(self, first: Any, second: Any, size: int, parts: int, library: Any) -> Launch:
         length = size // parts
         parts, rest = divmod(size, length)
 

@@ -53,7 +53,7 @@ def _literal(value: float, dtype: DType) -> str:
     return f"({c_type(dtype)})__uint_as_float({bits:#x}u)"
 
 
-def _primitive(op: str, dtype: DType, args: list[str], given: DType) -> str:
+def _primitive(op: str, dtype: DType, args: list[str], from_float: bool = False) -> str:
     kind = c_type(dtype)
     if dtype.kind == "i" and op in ("add", "sub", "mul", "neg", "abs"):  # overflow must wrap round
         unsigned = [f"({_TYPES[f'u{dtype.itemsize}']}){arg}" for arg in args]
@@ -64,7 +64,7 @@ def _primitive(op: str, dtype: DType, args: list[str], given: DType) -> str:
     if op in _INFIX:
         return f"({kind})({args[0]} {_INFIX[op]} {args[1]})"
     if op == "cast":
-        return f"({kind}){'(int)' if given.kind == 'f' and dtype == UINT8 else ''}{args[0]}"
+        return f"({kind}){'(int)' if from_float and dtype == UINT8 else ''}{args[0]}"
     if op in ("neg", "not"):
         return f"({kind})({'-' if op == 'neg' else '!' if dtype == BOOL else '~'}{args[0]})"
     if op == "where":
@@ -78,6 +78,9 @@ class Emitter(Nest):
         super().__init__(domain, heuristics)
         self.lines: list[str] = []
         self._depth = 1
+
+    def _type(self, expr: int) -> str:
+        return c_type(self.domain.exprs[expr].dtype)
 
     def _line(self, text: str) -> None:
         self.lines.append("  " * self._depth + text)
@@ -112,9 +115,7 @@ class Emitter(Nest):
                 with self._block("if (threadIdx.x == 0)" if self.along else ""):
                     self._evaluate(domain.needed(map(domain.stored, outputs)), "p", [])
                     for o in outputs:
-                        self._line(
-                            f"*({c_type(domain.operands[o].dtype)}*)p{o} = v{domain.stored(o)};"
-                        )
+                        self._line(f"*({self._type(domain.stored(o))}*)p{o} = v{domain.stored(o)};")
         parameters = [
             *(f"Index n{d}" for d in self.dimensions),
             *(f"Index s{o}_{d}" for o in operands for d in self.dimensions),
@@ -131,23 +132,18 @@ class Emitter(Nest):
             self._line(f"const Index i{dimension} = {flat}{below}{f' % n{dimension}' * (at > 0)};")
         for index, operand in enumerate(self.domain.operands):
             moves = "".join(f" + i{d} * s{index}_{d}" for d in dimensions if self.uses(index, d))
-            self._line(
-                f"{'const ' * (operand.stored is None)}char* {name}{index} = {bases[index]}{moves};"
-            )
+            const = "const " * (operand.stored is None)
+            self._line(f"{const}char* {name}{index} = {bases[index]}{moves};")
 
     def _pass(self, sweep: Pass, dimensions: list[int], found: list[int], keep: list[int]) -> None:
         domain, exprs, lanes = self.domain, self.domain.exprs, self.chosen.lanes
         for r in sweep.reductions:
-            self._line(
-                f"{c_type(exprs[r].dtype)} v{r} = {_literal(identity(exprs[r]), exprs[r].dtype)};"
-            )
+            self._line(f"{self._type(r)} v{r} = {_literal(identity(exprs[r]), exprs[r].dtype)};")
         needed = domain.needed([*domain.roots(sweep), *keep], found)
         moving = {loop for d in dimensions for loop in self.chosen.nest[d]}
         invariant = [index for index in needed if moving.isdisjoint(exprs[index].loops)]
-        first, stride = (
-            "(Index)blockIdx.x * blockDim.x + threadIdx.x",
-            "(Index)gridDim.x * blockDim.x",
-        )
+        first = "(Index)blockIdx.x * blockDim.x + threadIdx.x"
+        stride = "(Index)gridDim.x * blockDim.x"
         if self.reduced:
             first, stride = ("threadIdx.x", "blockDim.x") if self.along else ("0", "1")
         head = f"for (Index i = ({first}) * {lanes}; i < length; i += {stride} * {lanes})"
@@ -155,19 +151,16 @@ class Emitter(Nest):
             self._evaluate(invariant, "p", [])
             with self._block(head, self.chosen.unroll):
                 self._locate("i", dimensions, "q", [f"p{o}" for o in range(len(domain.operands))])
-                self._body(
-                    sweep, [index for index in needed if index not in invariant], found, keep
-                )
+                self._body(sweep, [i for i in needed if i not in invariant], found, keep)
         for r in sweep.reductions if self.along else ():
-            kind, dtype = c_type(exprs[r].dtype), exprs[r].dtype
-            combine = _primitive(exprs[r].detail, dtype, ["a", "b"], dtype)
+            kind, combine = self._type(r), _primitive(exprs[r].detail, exprs[r].dtype, ["a", "b"])
             self._line(f"v{r} = across_row(v{r}, []({kind} a, {kind} b) {{ return {combine}; }});")
 
     def _body(self, sweep: Pass, todo: list[int], found: list[int], keep: list[int]) -> None:
         domain, exprs, lanes = self.domain, self.domain.exprs, self.chosen.lanes
 
         def pack(index: int) -> str:
-            return f"Pack<{c_type(exprs[index].dtype)}, {lanes}>"
+            return f"Pack<{self._type(index)}, {lanes}>"
 
         def slot(index: int) -> str:
             return f"kept + length * {self.slots[index]} + i * {exprs[index].dtype.itemsize}"
@@ -181,20 +174,18 @@ class Emitter(Nest):
         for at, (index, _) in enumerate(writes):
             self._line(f"{pack(index)} out{at};")
         for r in sweep.reductions:  # lanes are combined in their own type, which may be quicker
-            self._line(f"{c_type(exprs[exprs[r].args[0]].dtype)} part{r};")
+            self._line(f"{self._type(exprs[r].args[0])} part{r};")
         with self._block(f"for (int lane = 0; lane < {lanes}; ++lane)", lanes):
             self._evaluate(todo, "q", list(packed))
             for at, (index, _) in enumerate(writes):
                 self._line(f"out{at}.at[lane] = v{index};")
             for r in sweep.reductions:
                 value, dtype = f"v{exprs[r].args[0]}", exprs[exprs[r].args[0]].dtype
-                both = _primitive(exprs[r].detail, dtype, [f"part{r}", value], dtype)
+                both = _primitive(exprs[r].detail, dtype, [f"part{r}", value])
                 self._line(f"part{r} = lane ? {both} : {value};")
         for r in sweep.reductions:
-            args = [f"v{r}", f"({c_type(exprs[r].dtype)})part{r}"]
-            self._line(
-                f"v{r} = {_primitive(exprs[r].detail, exprs[r].dtype, args, exprs[r].dtype)};"
-            )
+            args = [f"v{r}", f"({self._type(r)})part{r}"]
+            self._line(f"v{r} = {_primitive(exprs[r].detail, exprs[r].dtype, args)};")
         for at, (index, place) in enumerate(writes):
             self._line(f"*({pack(index)}*)({place}) = out{at};")
 
@@ -213,5 +204,6 @@ class Emitter(Nest):
             elif op == "reduce":
                 continue
             else:
-                text = _primitive(op, dtype, [f"v{arg}" for arg in args], exprs[args[0]].dtype)
+                from_float = exprs[args[0]].dtype.kind == "f"
+                text = _primitive(op, dtype, [f"v{arg}" for arg in args], from_float)
             self._line(f"const {c_type(dtype)} v{index} = {text};")

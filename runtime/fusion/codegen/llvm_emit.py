@@ -11,13 +11,16 @@ from contextlib import ExitStack, contextmanager
 
 from towline.fusion.analysis.domain import Domain, Pass
 from towline.fusion.analysis.schedulers import COLUMNS, Heuristics
-from towline.fusion.codegen import llvm_math
 from towline.fusion.codegen.llvm_ir import Code, Vector
+from towline.fusion.codegen.llvm_math import apply
 from towline.fusion.codegen.loop_nest import Nest, identity, number
 
 # Where a NumPy array keeps its address: right after the object's header. Reading it here saves a
 # microsecond for each array.
 _DATA = object.__basicsize__
+
+Known = dict[int, Vector]  # the values of expressions
+Body = Callable[[Known, str], None]  # of the innermost loop, given its index
 
 
 class Emitter(Nest):
@@ -34,7 +37,7 @@ class Emitter(Nest):
         data = [code.value(f"load ptr, ptr {code.offset(f'%a{i}', _DATA)}") for i in self.arrays]
         self.pointers = [data[operand.array] for operand in domain.operands]
         self.ranges = {d: ("0", self.sizes[d]) for d in self.dimensions}
-        self.results: dict[int, Vector] = {}  # of reductions along a row
+        self.results: Known = {}  # of reductions along a row
         reductions = [] if self.along else [r for p in domain.passes() for r in p.reductions]
         self.columns = {r: code.variable(f"[{COLUMNS} x i64]") for r in reductions}
         self.length = "1"
@@ -53,7 +56,7 @@ class Emitter(Nest):
             if outputs := domain.row_outputs():
                 roots = list(map(domain.stored, outputs))
                 if self.along:
-                    self._store(outputs, self._evaluate(roots, {}, [], 1, None), None)
+                    self._store(outputs, self._evaluate(roots, {}, []), "")
                 else:
                     self._innermost(roots, [], lambda known, at: self._store(outputs, known, at))
         arrays = "".join(f", ptr %a{index}" for index in self.arrays)
@@ -80,9 +83,8 @@ class Emitter(Nest):
             if dimension != self.rows[0]:
                 count = size
                 if tile:
-                    count = code.math(
-                        "udiv", code.math("add", code.math("sub", size, 1), tile), tile
-                    )
+                    padded = code.math("add", code.math("sub", size, 1), tile)
+                    count = code.math("udiv", padded, tile)
                 index, unit = code.math("urem", unit, count), code.math("udiv", unit, count)
             if tile:
                 index = code.math("mul", index, tile)
@@ -98,9 +100,8 @@ class Emitter(Nest):
             for dimension in dimensions:
                 index = stack.enter_context(code.loop(*self.ranges[dimension]))
                 self._move(dimension, index)
-                position = code.math(
-                    "add", code.math("mul", position, self.sizes[dimension]), index
-                )
+                position = code.math("mul", position, self.sizes[dimension])
+                position = code.math("add", position, index)
             self.position = code.math("mul", position, self.sizes[self.inner])
             yield
         self.pointers = before
@@ -109,9 +110,8 @@ class Emitter(Nest):
         code, exprs, lanes = self.code, self.domain.exprs, self.chosen.lanes
         cells: dict[tuple[int, int], str] = {}
         for index in sweep.reductions:
-            start = [
-                code.constant(identity(exprs[index]), exprs[index].dtype, w) for w in (lanes, 1)
-            ]
+            expr = exprs[index]
+            start = [code.constant(identity(expr), expr.dtype, width) for width in (lanes, 1)]
             if self.along:
                 for value in start:
                     cells[index, value.width] = code.variable(f"[{value.width} x i64]")
@@ -120,7 +120,7 @@ class Emitter(Nest):
                 with code.loop(0, self.ranges[self.inner][1], lanes) as at:
                     code.store(start[0], self._column(index, at))
 
-        def body(known: dict[int, Vector], at: str) -> None:
+        def body(known: Known, at: str) -> None:
             for index in sweep.reductions:
                 expr = exprs[index]
                 value = known[expr.args[0]]
@@ -128,7 +128,7 @@ class Emitter(Nest):
                     value = _fold(expr.detail, value, min(value.width, lanes))
                 cell = cells[index, value.width] if self.along else self._column(index, at)
                 so_far = code.load(cell, expr.dtype, value.width)
-                code.store(llvm_math.apply(expr.detail, so_far, value.cast(expr.dtype)), cell)
+                code.store(apply(expr.detail, so_far, value.cast(expr.dtype)), cell)
             self._store(sweep.stores, known, at)
             for index in keep:
                 code.store(known[index], self._slot(index, at))
@@ -139,9 +139,7 @@ class Emitter(Nest):
             expr = exprs[index]
             total = _fold(expr.detail, code.load(cells[index, lanes], expr.dtype, lanes), 1)
             if lanes > 1:
-                total = llvm_math.apply(
-                    expr.detail, total, code.load(cells[index, 1], expr.dtype, 1)
-                )
+                total = apply(expr.detail, total, code.load(cells[index, 1], expr.dtype, 1))
             self.results[index] = total
 
     def _column(self, index: int, at: str) -> str:
@@ -152,13 +150,11 @@ class Emitter(Nest):
         start = code.offset(self.scratch, self.length, self.slots[index])
         return code.offset(start, code.math("add", self.position, at), size)
 
-    def _innermost(
-        self, roots: list[int], found: list[int], body: Callable[[dict[int, Vector], str], None]
-    ) -> None:
+    def _innermost(self, roots: list[int], found: list[int], body: Body) -> None:
         """Unrolled, then by single vectors, then by single elements."""
         code, (start, stop) = self.code, self.ranges[self.inner]
         invariant = [i for i in self.domain.needed(roots, found) if not self.varies(i)]
-        outside = self._evaluate(invariant, {}, [], 1, None)
+        outside = self._evaluate(invariant, {}, [])
         lanes = self.chosen.lanes
         for width in sorted({lanes * self.chosen.unroll, lanes, 1}, reverse=True):
             end = code.math("and", stop, -width)
@@ -168,13 +164,8 @@ class Emitter(Nest):
             start = end
 
     def _evaluate(
-        self,
-        roots: list[int],
-        known: dict[int, Vector],
-        found: list[int],
-        width: int,
-        at: str | None,
-    ) -> dict[int, Vector]:
+        self, roots: list[int], known: Known, found: list[int], width: int = 1, at: str = ""
+    ) -> Known:
         code = self.code
         for index in self.domain.needed(roots, {*known, *found}):
             op, dtype, args, detail, _, _ = expr = self.domain.exprs[index]
@@ -182,10 +173,10 @@ class Emitter(Nest):
                 continue
             if at and index in found:
                 value = code.load(self._slot(index, at), dtype, width)
+            elif op == "reduce" and at:
+                value = code.load(self._column(index, at), dtype, width)
             elif op == "reduce":
-                value = (
-                    code.load(self._column(index, at), dtype, width) if at else self.results[index]
-                )
+                value = self.results[index]
             elif op == "load":
                 stride = None if detail in self.chosen.wide else self.strides[detail][self.inner]
                 value = code.load(self._address(detail, at), dtype, width, stride)
@@ -196,18 +187,18 @@ class Emitter(Nest):
             elif op == "cast":
                 value = known[args[0]].cast(dtype)
             else:
-                value = llvm_math.apply(op, *(known[arg] for arg in args))
+                value = apply(op, *(known[arg] for arg in args))
             known[index] = value
         return known
 
-    def _address(self, operand: int, at: str | None) -> str:
-        if at is None:
+    def _address(self, operand: int, at: str) -> str:
+        if not at:
             return self.pointers[operand]
         size = self.domain.operands[operand].dtype.itemsize
         stride = size if operand in self.chosen.wide else self.strides[operand][self.inner]
         return self.code.offset(self.pointers[operand], at, stride)
 
-    def _store(self, operands: list[int], known: dict[int, Vector], at: str | None) -> None:
+    def _store(self, operands: list[int], known: Known, at: str) -> None:
         for operand in operands:
             self.code.store(known[self.domain.stored(operand)], self._address(operand, at))
 
@@ -215,7 +206,5 @@ class Emitter(Nest):
 def _fold(combine: str, value: Vector, width: int) -> Vector:
     while value.width > width:
         half = value.width // 2
-        value = llvm_math.apply(
-            combine, value.lanes(range(half)), value.lanes(range(half, 2 * half))
-        )
+        value = apply(combine, value.lanes(range(half)), value.lanes(range(half, 2 * half)))
     return value

@@ -53,14 +53,8 @@ class Vector:
             test = f"icmp {name if name in ('eq', 'ne') else sign + name}"
             test = f"fcmp {_FLOAT_TESTS[name]}" if kind == "f" else test
             return self._made(f"{test} {self}, {right}", BOOL)
-        named = {
-            "quot": f"{sign}div",
-            "rem": f"{sign}rem",
-            "shr": "ashr" if kind == "i" else "lshr",
-        }
-        return self._made(
-            f"{(_FLOAT_OPS if kind == 'f' else named).get(name, name)} {self}, {right}"
-        )
+        ops = {"quot": f"{sign}div", "rem": f"{sign}rem", "shr": "ashr" if kind == "i" else "lshr"}
+        return self._made(f"{(_FLOAT_OPS if kind == 'f' else ops).get(name, name)} {self}, {right}")
 
     __add__, __radd__ = _operator("add"), _operator("add", True)
     __sub__, __rsub__ = _operator("sub"), _operator("sub", True)
@@ -73,11 +67,7 @@ class Vector:
     equals, differs = _operator("eq"), _operator("ne")
 
     def __neg__(self) -> Vector:
-        return (
-            self._made(f"fneg {self}")
-            if self.dtype.kind == "f"
-            else self.like(0).binary("sub", self)
-        )
+        return self._made(f"fneg {self}") if self.dtype.kind == "f" else 0 - self
 
     def __invert__(self) -> Vector:
         return self.binary("xor", ~self.dtype.type(0))
@@ -88,12 +78,9 @@ class Vector:
 
     def intrinsic(self, name: str, *others: Any) -> Vector:
         function = f"{self.type} @llvm.{name}.v{self.width}f{8 * self.dtype.itemsize}"
-        self.code.declarations.add(
-            f"declare {function}({', '.join([self.type] * (len(others) + 1))})"
-        )
-        return self._made(
-            f"call {function}({', '.join(str(self.like(x)) for x in (self, *others))})"
-        )
+        args = [self.like(each) for each in (self, *others)]
+        self.code.declarations.add(f"declare {function}({', '.join(arg.type for arg in args)})")
+        return self._made(f"call {function}({', '.join(map(str, args))})")
 
     def bits(self, dtype: Any) -> Vector:
         to = Vector(self.code, "", np.dtype(dtype), self.width)
@@ -109,10 +96,8 @@ class Vector:
         if old.kind == "f" and new == UINT8:  # NumPy goes by way of an int, and so wraps round
             return self.cast("i4").cast(UINT8)
         if old.kind == "f" and new.kind != "f":  # out of range, it is arbitrary but must be defined
-            poisoned = self._made(
-                f"fpto{'s' if new.kind == 'i' else 'u'}i {self} to {to.type}", new
-            )
-            return poisoned._made(f"freeze {poisoned}")
+            name = "fptosi" if new.kind == "i" else "fptoui"
+            return to._made(f"freeze {to._made(f'{name} {self} to {to.type}')}")
         if new.kind == "f":
             grow = "fpext" if new.itemsize > old.itemsize else "fptrunc"
             name = {"f": grow, "i": "sitofp"}.get(old.kind, "uitofp")
@@ -192,9 +177,8 @@ class Code:
         return made.cast(dtype)
 
     def store(self, value: Vector, pointer: str) -> None:
-        self.line(
-            f"store {value.cast(UINT8) if value.dtype == BOOL else value}, ptr {pointer}, align 1"
-        )
+        stored = value.cast(UINT8) if value.dtype == BOOL else value
+        self.line(f"store {stored}, ptr {pointer}, align 1")
 
     @contextmanager
     def when(self, condition: str) -> Iterator[None]:

@@ -14,10 +14,9 @@ def identity(reduction: Expr) -> Any:
     dtype, combine = reduction.dtype, reduction.detail
     if combine not in ("min", "max"):
         return dtype.type(combine == "and")
-    limits: Any = (
-        (-np.inf, np.inf) if dtype.kind == "f" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
-    )
-    return dtype.type(limits[combine == "min"])
+    if dtype.kind == "f":
+        return dtype.type(np.inf if combine == "min" else -np.inf)
+    return dtype.type(np.iinfo(dtype).max if combine == "min" else np.iinfo(dtype).min)
 
 
 def number(constant: Expr) -> Any:
@@ -31,7 +30,7 @@ class Nest:
         self.domain, self.chosen = domain, heuristics
         self.dimensions = range(len(heuristics.nest))
         self.inner = self.dimensions[-1]
-        self.reduced = [d for d in self.dimensions if set(heuristics.nest[d]) & set(domain.reduced)]
+        self.reduced = [d for d in self.dimensions if heuristics.reduced[d]]
         self.rows = [d for d in self.dimensions if d not in self.reduced]
         self.along = self.inner in self.reduced  # the innermost loop runs along a row
         self.slots = {expr: offset for expr, _, offset in heuristics.kept}
@@ -46,7 +45,5 @@ class Nest:
 
     def kept(self, number: int) -> tuple[list[int], list[int]]:
         """The values that a pass finds kept, and those that it has to keep."""
-        slots = self.chosen.kept
-        return [e for e, first, _ in slots if first < number], [
-            e for e, first, _ in slots if first == number
-        ]
+        found = [expr for expr, first, _ in self.chosen.kept if first < number]
+        return found, [expr for expr, first, _ in self.chosen.kept if first == number]

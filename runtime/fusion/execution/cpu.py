@@ -17,10 +17,10 @@ from llvmlite import binding as llvm
 
 from towline.executors.core.cpus import usable_cpus
 from towline.fusion.analysis.domain import Domain
-from towline.fusion.analysis.schedulers import Heuristics, Plan, Target
+from towline.fusion.analysis.schedulers import Launch, Plan, Target
 from towline.fusion.codegen.llvm_emit import Emitter
 from towline.fusion.execution.caches import llvm_lock
-from towline.fusion.execution.segment import Launch
+from towline.fusion.execution.segment import Buffers
 from towline.fusion.execution.spin_worker import MOST_ARRAYS, SpinWorker
 from towline.fusion.execution.threads import run_with_pool
 
@@ -30,7 +30,7 @@ _FORMATS = {"b1": "?7x", "u1": "B7x", "i4": "i4x", "i8": "q", "u8": "Q", "f4": "
 
 
 class CPUBackend:
-    name = "CPU"
+    name, emitter = "CPU", Emitter
     library = np
 
     def __init__(self) -> None:
@@ -51,9 +51,6 @@ class CPUBackend:
 
     def alignment(self, array: Any) -> int:
         return 1  # no access relies on any
-
-    def emit(self, domain: Domain, heuristics: Heuristics) -> str:
-        return Emitter(domain, heuristics).source()
 
     def _link(self, source: str, *symbols: str) -> Any:
         with llvm_lock:  # around the call, so that LLVM's temporary objects are freed under it too
@@ -82,23 +79,12 @@ class CPUBackend:
         kernel.library = library  # the code is freed with it
         return kernel
 
-    def launcher(
-        self,
-        kernel: Any,
-        domain: Domain,
-        plan: Plan,
-        numbers: list[int],
-        makers: list[Callable[[], Any]],
-    ) -> Launch:
-        nest, tiles = plan.heuristics.nest, [1] * len(plan.sizes)
+    def launcher(self, kernel: Any, domain: Domain, plan: Plan, buffers: Buffers) -> Launch:
+        numbers, makers = buffers
+        tiles = [1] * len(plan.sizes)
         tiles[-2:] = plan.tile[-len(tiles) :]
-        counts = zip(nest, plan.sizes, tiles, strict=True)
-        rows = [
-            -(-n // tile)
-            for loops, n, tile in counts
-            if not loops or loops[0] not in domain.reduced
-        ]
-        units = math.prod(rows)
+        loops = zip(plan.sizes, tiles, plan.heuristics.reduced, strict=True)
+        units = math.prod([-(-size // tile) for size, tile, reduced in loops if not reduced])
         packed = struct.pack(f"={len(numbers) + 2}q", *plan.tile, *numbers)
         formats = "".join([_FORMATS[f"{d.kind}{d.itemsize}"] for d in domain.scalars])
         pack = struct.Struct("=" + formats).pack

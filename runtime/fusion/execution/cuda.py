@@ -3,15 +3,14 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from towline.fusion.analysis.domain import Domain
-from towline.fusion.analysis.schedulers import Heuristics, Plan, Target
+from towline.fusion.analysis.schedulers import Launch, Plan, Target
 from towline.fusion.codegen.cuda_emit import Emitter
-from towline.fusion.execution.segment import Launch
+from towline.fusion.execution.segment import Buffers
 
 OPTIONS = ("--fmad=false",)  # so that arithmetic rounds as NumPy's does
 _THREADS, _WARP, _MOST_BLOCKS = 256, 32, 65535
@@ -25,9 +24,8 @@ def _power_of_two(least: int, most: int, wanted: int) -> int:
 def configure(domain: Domain, plan: Plan, on_chip: int) -> tuple[Dimensions, Dimensions, int]:
     """The grid, the block, and the bytes of shared memory."""
     chosen = plan.heuristics
-    inside = [bool(set(loops) & set(domain.reduced)) for loops in chosen.nest]
-    if not domain.reduced:
-        inside = [at >= chosen.split for at in range(len(inside))]
+    pointwise = [at >= chosen.split for at in range(len(chosen.nest))]
+    inside = chosen.reduced if domain.reduced else pointwise
     rows = math.prod(n for n, within in zip(plan.sizes, inside, strict=True) if not within)
     length = math.prod(n for n, within in zip(plan.sizes, inside, strict=True) if within)
     turns = -(-length // (chosen.lanes * chosen.unroll))
@@ -50,7 +48,7 @@ def configure(domain: Domain, plan: Plan, on_chip: int) -> tuple[Dimensions, Dim
 
 
 class CUDABackend:
-    name = "CUDA"
+    name, emitter = "CUDA", Emitter
     # Every device has 48 KiB of shared memory for a block, some of which the reductions use.
     target = Target(True, vector=16, on_chip=44 * 1024, workers=2048)
 
@@ -63,20 +61,11 @@ class CUDABackend:
     def alignment(self, array: Any) -> int:
         return math.gcd(array.data.ptr, 32)
 
-    def emit(self, domain: Domain, heuristics: Heuristics) -> str:
-        return Emitter(domain, heuristics).source()
-
     def compile(self, source: str, domain: Domain) -> Any:
         return self.library.RawKernel(source, "kernel", OPTIONS)
 
-    def launcher(
-        self,
-        kernel: Any,
-        domain: Domain,
-        plan: Plan,
-        numbers: list[int],
-        makers: list[Callable[[], Any]],
-    ) -> Launch:
+    def launcher(self, kernel: Any, domain: Domain, plan: Plan, buffers: Buffers) -> Launch:
+        numbers, makers = buffers
         grid, block, shared = configure(domain, plan, self.target.on_chip)
         fixed = tuple(map(np.int64, numbers))
 

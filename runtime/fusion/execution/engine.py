@@ -9,20 +9,18 @@ from collections.abc import Callable, Sequence
 from traceback import walk_stack
 from typing import Any
 
-import numpy as np
+from numpy import ndarray
 
 from towline.fusion.errors import FusionError, UnsupportedArgument
 from towline.fusion.execution.caches import SIZES, VARIANTS, CacheState, llvm_lock, remember
 from towline.fusion.execution.program import Program, Shortcut
 from towline.fusion.execution.segment import Backend
-from towline.fusion.frontend.cache_keys import argument_key
+from towline.fusion.frontend.cache_keys import key_of
 from towline.fusion.frontend.calls import Mismatch, is_array
-from towline.fusion.frontend.proxies import Proxy
+from towline.fusion.frontend.proxies import has_proxies
 from towline.guards.errors import TowlineError
-from towline.nested import leaves
 
 Key = tuple[object, ...]
-_ndarray = np.ndarray
 
 
 @functools.cache
@@ -49,9 +47,7 @@ class Engine:
     so calls with one pattern can share a trace, as far as the trace's guards allow.
     """
 
-    def __init__(
-        self, fn: Callable[..., Any], backend: Callable[[], Backend], cache: CacheState
-    ) -> None:
+    def __init__(self, fn: Any, backend: Callable[[], Backend], cache: CacheState) -> None:
         self.__name__ = "fused"
         self._fn, self._backend, self._cache = fn, backend, cache
         self._by_pattern: dict[Key, list[Program]] = {}
@@ -62,13 +58,8 @@ class Engine:
     def __call__(self, /, *args: Any, **keywords: Any) -> Any:
         if keywords:
             args = (*args, *keywords.values())
-        # `argument_key` is inlined for arrays, which saves a call for each.
-        key = tuple(
-            [
-                (a.shape, a.strides, a.dtype) if type(a) is _ndarray else argument_key(a)
-                for a in args
-            ]
-        )
+        # `key_of` is inlined for arrays, which saves a call for each.
+        key = (*[(a.shape, a.strides, a.dtype) if type(a) is ndarray else key_of(a) for a in args],)
         if shortcut := self._shortcuts.get(key):
             return shortcut(args)
         tried = [*self._by_key.get(key, ())]
@@ -78,18 +69,18 @@ class Engine:
             except Mismatch:
                 continue
             if key not in self._shortcuts:  # at a size's second call, since many have only one
-                fixed = all(type(arg) is _ndarray for arg in args)
+                fixed = all(type(arg) is ndarray for arg in args)
                 with self._cache.lock:
                     remember(self._shortcuts, key, program.shortcut(args) if fixed else None, SIZES)
             return result
-        if any(isinstance(leaf, Proxy) for leaf in leaves(args)):  # inside another's trace
+        if has_proxies(args):  # inside another's trace
             return self._fn(*args)
         return self._run(args, key, tried)
 
     def explain(self, args: Sequence[Any]) -> list[str]:
         """Make a call, and describe each of its stages."""
         report: list[str] = []
-        self._run(args, tuple(map(argument_key, args)), [], report)
+        self._run(args, tuple(map(key_of, args)), [], report)
         return report
 
     def _run(self, args: Sequence[Any], key: Key, tried: list[Program], report: Any = None) -> Any:
@@ -124,7 +115,7 @@ class Engine:
 
     def _may_keep(self, args: Sequence[Any], key: Key) -> bool:
         """Whether a new trace holds for later calls: not if its arguments' key has changed."""
-        unchanged = tuple(map(argument_key, args)) == key
+        unchanged = tuple(map(key_of, args)) == key
         self._uncached = 0 if unchanged else self._uncached + 1
         if self._uncached == 2:  # once may be only a cached property being filled in
             warnings.warn(

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from towline.fusion.analysis import partition, schedulers
-from towline.fusion.analysis.domain import Domain, Lowering
-from towline.fusion.analysis.facts import Facts
+from towline.fusion.analysis import schedulers
+from towline.fusion.analysis.domain import Lowering
+from towline.fusion.analysis.partition import Stage, is_fused, partition
 from towline.fusion.execution.caches import CacheState
 from towline.fusion.execution.segment import Backend, Segment
 from towline.fusion.frontend.calls import Mismatch
@@ -19,23 +19,16 @@ Shortcut = Callable[[Any], Any]
 
 
 class _KernelStage:
-    def __init__(
-        self, outputs: list[Value], stored: set[Value], backend: Backend, cache: CacheState
-    ) -> None:
-        def lower() -> Domain:
-            return Lowering(outputs, stored).domain
-
+    def __init__(self, outputs: Stage, stored: set[Value], backend: Backend, cache: CacheState):
         lowering = Lowering(outputs, stored)
         self.reads = [*lowering.arrays, *lowering.scalars]
         self._arrays = [value.index for value in lowering.arrays]
         kinds = zip(lowering.scalars, lowering.domain.scalars, strict=True)
         self._scalars = [(value.index, dtype.type) for value, dtype in kinds]
         self._outputs = [value.index for value in outputs]
-        scheduler = schedulers.choose(Facts(lambda: lowering.domain, None, None))
-        self._segment = Segment(lower, scheduler, backend, cache)
-        self._ops = [
-            e.detail + "-reduce" if e.op == "reduce" else e.op for e in lowering.domain.exprs
-        ]
+        scheduler = schedulers.choose(lowering.domain)
+        self._segment = Segment(lambda: Lowering(outputs, stored).domain, scheduler, backend, cache)
+        self._exprs = lowering.domain.exprs
 
     def __call__(self, values: list[Any]) -> None:
         arrays = [values[index] for index in self._arrays]
@@ -55,7 +48,8 @@ class _KernelStage:
         return lambda args: launch([args[index] for index in indices], scalars)[0]
 
     def explain(self, values: list[Any]) -> str:
-        ops = " ".join(op for op in self._ops if op not in ("load", "constant", "scalar"))
+        names = [e.detail + "-reduce" if e.op == "reduce" else e.op for e in self._exprs]
+        ops = " ".join(op for op in names if op not in ("load", "constant", "scalar"))
         details = self._segment.explain([values[index] for index in self._arrays])
         return f"fused, {self._segment.scheduler.name} scheduler: {ops}\n{details}"
 
@@ -92,23 +86,19 @@ class _CallStage:
 
 
 class Program:
-    def __init__(
-        self, fn: Callable[..., Any], args: Sequence[Any], backend: Backend, cache: CacheState
-    ) -> None:
+    def __init__(self, fn: Any, args: Sequence[Any], backend: Backend, cache: CacheState) -> None:
         trace = Trace(fn, args, backend.library)
         cache.traces += 1
         self._result = trace.result
         results = [leaf for leaf in leaves(trace.result) if type(leaf) is Value]
-        groups, stored = partition.partition([*results, *trace.guards])
-        self._blank = [
-            value.detail if value.kind is Kind.INPUT else None
-            for value in trace.graph.values[len(args) :]
-        ]
+        groups, stored = partition([*results, *trace.guards])
+        rest = trace.graph.values[len(args) :]
+        self._blank = [value.detail if value.kind is Kind.INPUT else None for value in rest]
         self._stages: list[tuple[_KernelStage | _CallStage, list[int]]] = []
         alive = set(results)
         for group in reversed(groups):
             stage: _KernelStage | _CallStage
-            if partition.is_fused(group[0]):
+            if is_fused(group[0]):
                 stage = _KernelStage(group, stored, backend, cache)
             else:
                 stage = _CallStage(group[0], backend.library)
@@ -116,11 +106,8 @@ class Program:
             self._stages.insert(0, (stage, done))
             alive.update(stage.reads)
         # NumPy gives a scalar where the result has no dimensions; CuPy does not.
-        self._scalars = {
-            value
-            for value in results
-            if not (value.shape or backend.target.is_gpu or value.kind in (Kind.HOST, Kind.INPUT))
-        }
+        arrays = [value for value in results if value.kind not in (Kind.HOST, Kind.INPUT)]
+        self._scalars = {value for value in arrays if not (value.shape or backend.target.is_gpu)}
         simple = type(self._result) is Value and not self._scalars
         self._only = self._result.index if simple else -1
 

@@ -7,57 +7,50 @@ heuristics         -> a kernel      the compilation
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple, Protocol
 
-from towline.fusion.analysis.domain import Domain
+from towline.fusion.analysis.domain import Domain, Loops, Operand
 from towline.fusion.analysis.facts import Facts, Layout
-from towline.fusion.analysis.schedulers import Geometry, Heuristics, Plan, Target
+from towline.fusion.analysis.schedulers import Geometry, Heuristics, Launch, Plan, Target
 from towline.fusion.analysis.split_reduction import SplitReduction
 from towline.fusion.analysis.summary import HeuristicSummary
 from towline.fusion.execution.caches import SIZES, VARIANTS, CacheState, remember
 
-Launch = Callable[[list[Any], list[Any]], list[Any]]  # (arrays, scalars) -> outputs
+Lower = Callable[[], Domain]
+
+
+class Buffers(NamedTuple):
+    """How one size's arrays lie in memory."""
+
+    numbers: list[int]  # the sizes of the plan's loops, then each operand's strides along them
+    makers: list[Callable[[], Any]]  # each allocates an output
 
 
 class Backend(Protocol):
     name: str
     target: Target
+    emitter: Any  # `emitter(domain, heuristics).source()` is a kernel's source
 
     @property
     def library(self) -> Any: ...
-
-    def emit(self, domain: Domain, heuristics: Heuristics) -> str: ...
-
     def compile(self, source: str, domain: Domain) -> Any: ...
-
     def alignment(self, array: Any) -> int: ...
-
-    def launcher(
-        self,
-        kernel: Any,
-        domain: Domain,
-        plan: Plan,
-        numbers: list[int],
-        makers: list[Callable[[], Any]],
-    ) -> Launch:
-        """`numbers` has the sizes of the plan's loops, then each operand's strides along them."""
+    def launcher(self, kernel: Any, domain: Domain, plan: Plan, buffers: Buffers) -> Launch: ...
 
 
-class _Analysed(NamedTuple):
+class _Analysis(NamedTuple):
     facts: Facts
     kernels: dict[Heuristics, Any]
 
 
 class Segment:
-    def __init__(
-        self, lower: Callable[[], Domain], scheduler: Any, backend: Backend, cache: CacheState
-    ) -> None:
+    def __init__(self, lower: Lower, scheduler: Any, backend: Backend, cache: CacheState) -> None:
         self._lower, self.scheduler, self._backend, self._cache = lower, scheduler, backend, cache
         self._is_gpu = backend.target.is_gpu
         self._launches: dict[object, Launch] = {}
-        self._analysed: dict[Layout, _Analysed] = {}
+        self._analysed: dict[Layout, _Analysis] = {}
         self._splits: dict[int, tuple[SplitReduction, Segment, Segment]] = {}
         self._may_split = True
 
@@ -75,12 +68,12 @@ class Segment:
                 remember(self._launches, key, launch, SIZES)
         return launch
 
-    def _plan(self, arrays: list[Any]) -> tuple[_Analysed, Geometry, Plan]:
+    def _plan(self, arrays: list[Any]) -> tuple[_Analysis, Geometry, Plan]:
         layout = tuple(map(_stride_order, arrays))
         analysed = known = self._analysed.get(layout)
         if analysed is None:
             summary = HeuristicSummary(self.scheduler.entries)
-            analysed = _Analysed(Facts(self._lower, layout, summary), {})
+            analysed = _Analysis(Facts(self._lower, layout, summary), {})
         geometry = self._measure(analysed.facts, arrays)
         plan = self.scheduler.heuristics(analysed.facts, geometry, self._backend.target)
         if known is None:
@@ -90,21 +83,19 @@ class Segment:
         return analysed, geometry, plan if self._may_split else plan._replace(parts=1)
 
     def _measure(self, facts: Facts, arrays: list[Any]) -> Geometry:
-        domain, order = facts.domain_map(), facts.reference_tensors().order
+        domain, order = facts.domain_map(), facts.reference_order()
         sizes = [-1] * domain.loops
         strides = []
         for operand in domain.operands:
             along = [0] * domain.loops
             array = arrays[operand.array] if operand.stored is None else None
-            if array is not None:
-                for loop, size, stride in zip(
-                    operand.axes, array.shape, array.strides, strict=True
-                ):
-                    if loop is not None:
-                        if sizes[loop] not in (-1, size):
-                            shapes = " ".join(str(array.shape) for array in arrays)
-                            raise ValueError(f"operands could not be broadcast together: {shapes}")
-                        sizes[loop], along[loop] = size, stride
+            given = ((), ()) if array is None else (array.shape, array.strides)
+            for loop, size, stride in zip(operand.axes, *given, strict=False):
+                if loop is not None:
+                    if sizes[loop] not in (-1, size):
+                        shapes = " ".join(str(array.shape) for array in arrays)
+                        raise ValueError(f"operands could not be broadcast together: {shapes}")
+                    sizes[loop], along[loop] = size, stride
             if array is None or not array.size:  # an empty array's strides mean nothing
                 stride = operand.dtype.itemsize
                 for loop in reversed(order):
@@ -126,19 +117,16 @@ class Segment:
             return split.launcher(first, second, geometry.sizes[cut], plan.parts, backend.library)
         kernel = kernels.get(plan.heuristics)
         if kernel is None:
-            kernel = backend.compile(backend.emit(domain, plan.heuristics), domain)
+            kernel = backend.compile(backend.emitter(domain, plan.heuristics).source(), domain)
             self._cache.compilations += 1
             remember(kernels, plan.heuristics, kernel, VARIANTS)
-        nest, order = plan.heuristics.nest, facts.reference_tensors().order
+        nest, order = plan.heuristics.nest, facts.reference_order()
         along = [each[loops[-1]] if loops else 0 for each in geometry.strides for loops in nest]
-        makers = [
-            _maker(backend.library, operand.axes, operand.dtype, geometry.sizes, order)
-            for operand in domain.operands
-            if operand.stored is not None
-        ]
-        return backend.launcher(kernel, domain, plan, [*plan.sizes, *along], makers)
+        outputs = [operand for operand in domain.operands if operand.stored is not None]
+        makers = [_maker(backend.library, output, geometry.sizes, order) for output in outputs]
+        return backend.launcher(kernel, domain, plan, Buffers([*plan.sizes, *along], makers))
 
-    def _unsplit(self, lower: Callable[[], Domain]) -> Segment:
+    def _unsplit(self, lower: Lower) -> Segment:
         segment = Segment(lower, self.scheduler, self._backend, self._cache)
         segment._may_split = False
         return segment
@@ -147,10 +135,7 @@ class Segment:
         with self._cache.lock:
             (facts, _), _, plan = self._plan(arrays)
         domain, chosen = facts.domain_map(), plan.heuristics
-        loops = [
-            f"{size}{' (reduced)' if set(loops) & set(domain.reduced) else ''}"
-            for size, loops in zip(plan.sizes, chosen.nest, strict=True)
-        ]
+        loops = [f"{n}{' (reduced)' * r}" for n, r in zip(plan.sizes, chosen.reduced, strict=True)]
         lines = [
             f"  loops: {' x '.join(loops)}; passes: {len(domain.passes())}",
             f"  heuristics: {chosen.lanes} lanes, unrolled {chosen.unroll} times; "
@@ -158,10 +143,8 @@ class Segment:
             f"{len(chosen.kept)} values kept, in {chosen.kept_bytes} bytes an element",
         ]
         if plan.parts > 1:
-            lines.append(
-                f"  runs as two kernels like this one: on {plan.parts} parts, then on those"
-            )
-        source = self._backend.emit(domain, chosen)
+            lines += [f"  runs as two kernels like this one: on {plan.parts} parts, then on those"]
+        source = self._backend.emitter(domain, chosen).source()
         return "\n".join([*lines, *(f"    {line}" for line in source.splitlines())])
 
 
@@ -171,10 +154,9 @@ def _stride_order(array: Any) -> tuple[int, ...]:
     return tuple(sorted(range(len(keys)), key=keys.__getitem__))
 
 
-def _maker(
-    library: Any, axes: Sequence[int | None], dtype: Any, sizes: list[int], order: Sequence[int]
-) -> Callable[[], Any]:
+def _maker(library: Any, output: Operand, sizes: list[int], order: Loops) -> Callable[[], Any]:
     """Makes an output that is contiguous in the order of the loops, as NumPy's would be."""
+    axes, dtype = output.axes, output.dtype
     shape = tuple([1 if loop is None else sizes[loop] for loop in axes])
     ranks = [order.index(loop) for loop in axes if loop is not None]
     if ranks == sorted(ranks):

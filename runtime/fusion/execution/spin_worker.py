@@ -159,12 +159,8 @@ class SpinWorker:
     def _work(self, mailbox: Any, tokens: list[None]) -> None:
         if self._library is None:
             library = self._link(SOURCE, "share", "spin")
-            pointer, text, arrays = (
-                ctypes.c_void_p,
-                ctypes.c_char_p,
-                [ctypes.py_object] * MOST_ARRAYS,
-            )
-            kinds = pointer, pointer, text, text, ctypes.c_int64, *arrays
+            pointer, text = ctypes.c_void_p, ctypes.c_char_p
+            kinds = pointer, pointer, text, text, ctypes.c_int64, *[ctypes.py_object] * MOST_ARRAYS
             self._share = ctypes.CFUNCTYPE(ctypes.c_int, *kinds)(library["share"])
             self._library = library
         ctypes.CFUNCTYPE(None, ctypes.c_void_p)(self._library["spin"])(mailbox)

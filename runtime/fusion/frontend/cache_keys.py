@@ -36,7 +36,7 @@ _HEAP_TYPE, _IMMUTABLE_TYPE = 1 << 9, 1 << 8  # bits of `type.__flags__`
 _bits = struct.Struct("d").pack
 
 
-def argument_key(arg: Any) -> object:
+def key_of(arg: Any) -> object:
     """A number's value is left out of its key, since it is passed to the kernel."""
     kind: Any = type(arg)
     if kind is float or kind is int or isinstance(arg, np.number):
@@ -48,11 +48,7 @@ def argument_key(arg: Any) -> object:
     if kind is FunctionType:
         return fingerprint(arg)
     if is_array(arg):
-        return (
-            (arg.shape, arg.strides, arg.dtype)
-            if kind is np.ndarray
-            else (kind, arg.shape, arg.dtype)
-        )
+        return arg.shape, arg.strides if kind is np.ndarray else kind, arg.dtype
     if issubclass(kind, Proxy):
         return kind
     if issubclass(kind, (tuple, list)):
@@ -109,13 +105,8 @@ def _contents(value: Any) -> object:
     kind: Any = type(value)
     if kind is FunctionType:
         cells = [_cell_contents(cell) for cell in value.__closure__] if value.__closure__ else None
-        return (
-            value.__code__,
-            cells,
-            value.__defaults__,
-            value.__kwdefaults__,
-            value.__dict__ or None,
-        )
+        defaults = value.__defaults__, value.__kwdefaults__
+        return value.__code__, cells, *defaults, value.__dict__ or None
     if kind is MethodType:
         return value.__func__, value.__self__
     if issubclass(kind, weakref.ref):
@@ -126,9 +117,7 @@ def _contents(value: Any) -> object:
     if in_python and kind.__new__ is object.__new__:
         return object.__getstate__(value)  # its dict and slots, whatever the class leaves out
     if issubclass(kind, Enum):
-        return [
-            field for name, field in vars(value).items() if name == "_value_" or name[-1] != "_"
-        ]
+        return [v for name, v in vars(value).items() if name == "_value_" or name[-1] != "_"]
     if issubclass(kind, np.dtype) and value.isbuiltin == 1:
         return None
     if issubclass(kind, tuple) and hasattr(kind, "_asdict"):  # a named tuple

@@ -1,4 +1,4 @@
-"""Calls that a trace records to make again, and the kinds of argument that they have."""
+"""Calls that a trace records to make again, and the guards that check their outcomes."""
 
 from __future__ import annotations
 
@@ -28,18 +28,44 @@ def is_number(value: object) -> bool:
 class Call:
     """`fn(*args, **kwargs)`, where some of the arguments are a graph's values."""
 
-    def __init__(
-        self, fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
-    ) -> None:
+    def __init__(self, fn: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> None:
         self._fn, self._given = fn, (args, kwargs)
-        self.operands = [leaf for leaf in leaves(self._given) if type(leaf) is Value]
+        self.operands = tuple(leaf for leaf in leaves(self._given) if type(leaf) is Value)
         self._direct = not kwargs and len(args) == sum(type(arg) is Value for arg in args)
 
     def __call__(self, *operands: Any) -> Any:
         if self._direct:
             return self._fn(*operands)
         rest = iter(operands)
-        args, kwargs = map_leaves(
-            self._given, lambda leaf: next(rest) if type(leaf) is Value else leaf
-        )
+        args, kwargs = map_leaves(self._given, lambda x: next(rest) if type(x) is Value else x)
         return self._fn(*args, **kwargs)
+
+
+def expect(convert: Callable[[Any], Any], expected: Any, number: Any) -> None:
+    got = convert(number)
+    # NaN and -0.0 go by their text.
+    if got is not expected and (got != expected or not got) and repr(got) != repr(expected):
+        raise Mismatch
+
+
+def expect_type(call: Call, kind: type, *operands: Any) -> Any:
+    result = call(*operands)
+    if type(result) is not kind:  # as `2 ** n` is, for a negative n
+        raise Mismatch
+    return result
+
+
+def expect_error(call: Call, kind: type, message: str, *operands: Any) -> None:
+    try:
+        call(*operands)
+    except Exception as error:
+        if type(error) is kind and str(error) == message:
+            return
+    raise Mismatch
+
+
+def expect_results(call: Call, count: int, *operands: Any) -> list[Any]:
+    results = leaves(call(*operands))
+    if len(results) != count:
+        raise Mismatch
+    return results

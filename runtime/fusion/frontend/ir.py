@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from enum import Enum, auto
 from typing import Any
 
@@ -45,21 +46,19 @@ class Extent:
 Shape = tuple[Extent | None, ...]  # `None` is an axis of size 1
 
 
+@dataclass(eq=False, repr=False)
 class Value:
-    def __init__(
-        self,
-        index: int,
-        kind: Kind,
-        name: str,
-        dtype: Any,
-        shape: Shape,
-        operands: Sequence[Value],
-        detail: Any,
-    ) -> None:
-        self.index, self.kind, self.name, self.dtype = index, kind, name, dtype
-        self.shape, self.operands, self.detail = shape, tuple(operands), detail
-        self.is_fusable = kind.value >= Kind.CONSTANT.value
-        depth = 1 + max((o.depth for o in operands), default=0) if self.is_fusable else 0
+    index: int
+    kind: Kind
+    name: str = ""
+    dtype: Any = None
+    shape: Shape = ()
+    operands: tuple[Value, ...] = ()
+    detail: Any = None
+
+    def __post_init__(self) -> None:
+        self.is_fusable = self.kind.value >= Kind.CONSTANT.value
+        depth = 1 + max((o.depth for o in self.operands), default=0) if self.is_fusable else 0
         self.is_too_deep = depth > _DEEPEST
         self.depth: int = 0 if self.is_too_deep else depth
 
@@ -73,21 +72,11 @@ class Graph:
         self.values: list[Value] = []
         self._hosts: dict[object, Value] = {}
 
-    def add(
-        self,
-        kind: Kind,
-        name: str = "",
-        dtype: Any = None,
-        shape: Shape = (),
-        operands: Sequence[Value] = (),
-        detail: Any = None,
-    ) -> Value:
-        self.values.append(Value(len(self.values), kind, name, dtype, shape, operands, detail))
+    def add(self, kind: Kind, *fields: Any, **named: Any) -> Value:
+        self.values.append(Value(len(self.values), kind, *fields, **named))
         return self.values[-1]
 
-    def array(
-        self, kind: Kind, like: Any, operands: Sequence[Value] = (), detail: Any = None
-    ) -> Value:
+    def array(self, kind: Kind, like: Any, *operands: Value, detail: Any = None) -> Value:
         value = self.add(kind, "", like.dtype, (), operands, detail)
         value.shape = tuple(
             None if size == 1 else Extent(value, axis, size) for axis, size in enumerate(like.shape)
@@ -104,7 +93,7 @@ class Graph:
         return self.add(Kind.CONSTANT, dtype=dtype, detail=dtype.type(number))
 
     def op(self, name: str, *operands: Value, dtype: DType | None = None) -> Value:
-        """An elementwise primitive. Its type is its last operand's, unless given."""
+        """An elementwise primitive. Only a cast needs a `dtype`."""
         rank = max(len(operand.shape) for operand in operands)
         shape: list[Extent | None] = [None] * rank
         for operand in operands:
@@ -115,7 +104,8 @@ class Graph:
                     raise ValueError(f"operands could not be broadcast together: shapes {shapes}")
                 if first and extent:
                     extent.root._parent = first.root
-        dtype = operands[-1].dtype if dtype is None else dtype
+        if dtype is None:
+            dtype = BOOL if name in ("lt", "le", "eq", "ne") else operands[-1].dtype
         return self.add(Kind.OP, name, dtype, tuple(shape), operands)
 
     def cast(self, value: Value, dtype: DType) -> Value:

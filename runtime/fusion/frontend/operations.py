@@ -7,15 +7,16 @@ ceil copysign fmod exp log log1p tanh erf sin cos pow, and for integers quot rem
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
 
+from towline.fusion.frontend import ir
 from towline.fusion.frontend.ir import (
     BOOL,
     FLOAT64,
     INT64,
-    TYPES,
     UINT8,
     UINT64,
     DType,
@@ -24,40 +25,26 @@ from towline.fusion.frontend.ir import (
     Value,
 )
 
+Count = Callable[[], Value]  # gives the divisor of a mean or a variance, as a float64
+
 
 class Unfusable(Exception):
     """This call has to go through its own library."""
 
 
-_ANY_TYPE = {
-    "add": "add",
-    "subtract": "sub",
-    "multiply": "mul",
-    "negative": "neg",
-    "absolute": "abs",
-    "minimum": "min",
-    "maximum": "max",
-    "bitwise_and": "and",
-    "bitwise_or": "or",
-    "bitwise_xor": "xor",
-    "invert": "not",
-}
+_ANY_TYPE = {"add": "add", "subtract": "sub", "multiply": "mul", "negative": "neg"}
+_ANY_TYPE |= {"absolute": "abs", "minimum": "min", "maximum": "max", "invert": "not"}
+_ANY_TYPE |= {"bitwise_and": "and", "bitwise_or": "or", "bitwise_xor": "xor"}
 _FLOATS = "sqrt floor ceil copysign fmod exp log log1p tanh erf sin cos"
 _FLOAT_ONLY = {"divide": "div", "fabs": "abs", **{name: name for name in _FLOATS.split()}}
 _ON_BOOLS = {"add": "or", "max": "or", "mul": "and", "min": "and"}
-COMPARISONS = {
-    "less": ("lt", 1),
-    "less_equal": ("le", 1),
-    "greater": ("lt", -1),
-    "greater_equal": ("le", -1),
-    "equal": ("eq", 1),
-    "not_equal": ("ne", 1),
-}
+_SWAPPED = {"greater": "lt", "greater_equal": "le"}
+COMPARISONS = {"less": "lt", "less_equal": "le", "equal": "eq", "not_equal": "ne", **_SWAPPED}
 _LOGICAL = {"logical_and": "and", "logical_or": "or", "logical_xor": "xor", "logical_not": "not"}
 
 
 def supported(*dtypes: DType) -> None:
-    if any(dtype not in TYPES for dtype in dtypes):
+    if any(dtype not in ir.TYPES for dtype in dtypes):
         raise Unfusable
 
 
@@ -73,9 +60,8 @@ def ufunc(graph: Graph, name: str, operands: list[Value]) -> Value:
     if name in _LOGICAL:
         return graph.op(_LOGICAL[name], *(graph.cast(operand, BOOL) for operand in operands))
     if name in COMPARISONS:
-        test, direction = COMPARISONS[name]
         numbers = [graph.cast(o, UINT8) if o.dtype == BOOL else o for o in operands]
-        return _compare(graph, test, *numbers[::direction])
+        return _compare(graph, COMPARISONS[name], *numbers[:: -1 if name in _SWAPPED else 1])
     if any(operand.dtype != x.dtype for operand in operands):
         raise Unfusable
     if name in _ANY_TYPE:
@@ -91,18 +77,18 @@ def ufunc(graph: Graph, name: str, operands: list[Value]) -> Value:
     if name == "reciprocal" and is_float:
         return graph.op("div", graph.constant(1, x.dtype), x)
     if name == "isnan" and is_float:
-        return graph.op("ne", x, x, dtype=BOOL)
+        return graph.op("ne", x, x)
     raise Unfusable
 
 
 def _compare(graph: Graph, test: str, x: Value, y: Value) -> Value:
     if x.dtype == y.dtype:
-        return graph.op(test, x, y, dtype=BOOL)
+        return graph.op(test, x, y)
     # NumPy's only mixed loops are of int64 and uint64. A negative number is below every uint64.
     signed = x if x.dtype == INT64 else y
-    negative = graph.op("lt", signed, graph.constant(0, INT64), dtype=BOOL)
+    negative = graph.op("lt", signed, graph.constant(0, INT64))
     if_negative = graph.constant(test == "ne" or (test != "eq" and signed is x), BOOL)
-    otherwise = graph.op(test, graph.cast(x, UINT64), graph.cast(y, UINT64), dtype=BOOL)
+    otherwise = graph.op(test, graph.cast(x, UINT64), graph.cast(y, UINT64))
     return graph.op("where", negative, if_negative, otherwise)
 
 
@@ -125,58 +111,41 @@ def _power(graph: Graph, x: Value, y: Value) -> Value:
     return graph.op("pow", x, y)
 
 
-def _division_helpers(graph: Graph, dtype: DType) -> tuple[Callable[..., Value], ...]:
-    def test(name: str, a: Value, b: Value) -> Value:
-        return graph.op(name, a, b, dtype=BOOL)
-
-    def rounded_up(rest: Value, y: Value) -> Value:
-        """Whether C's division has rounded up, where Python's rounds down."""
-        zero = graph.constant(0, dtype)
-        signs = graph.op("xor", test("lt", rest, zero), test("lt", y, zero))
-        return graph.op("and", test("ne", rest, zero), signs)
-
-    return graph.op, test, rounded_up, lambda number: graph.constant(number, dtype)
+def _rounded_up(graph: Graph, rest: Value, y: Value) -> Value:
+    """Whether C's division has rounded up, where Python's rounds down."""
+    op, zero = graph.op, graph.constant(0, y.dtype)
+    return op("and", op("ne", rest, zero), op("xor", op("lt", rest, zero), op("lt", y, zero)))
 
 
 def _int_divmod(graph: Graph, x: Value, y: Value) -> tuple[Value, Value]:
-    op, test, rounded_up, number = _division_helpers(graph, x.dtype)
+    op, number = graph.op, partial(graph.constant, dtype=x.dtype)
     # The processor traps on both of these divisors; NumPy gives 0, and wraps round.
-    by_zero = test("eq", y, number(0))
-    by_minus_one = test("eq", y, number(-1 if x.dtype.kind == "i" else 0))
+    by_zero = op("eq", y, number(0))
+    by_minus_one = op("eq", y, number(-1 if x.dtype.kind == "i" else 0))
     safe = op("where", op("or", by_zero, by_minus_one), number(1), y)
     quotient, rest = op("quot", x, safe), op("rem", x, safe)
-    down = rounded_up(rest, safe)
+    down = _rounded_up(graph, rest, safe)
     quotient = op("where", down, op("sub", quotient, number(1)), quotient)
     quotient = op("where", by_zero, number(0), op("where", by_minus_one, op("neg", x), quotient))
     return quotient, op("where", down, op("add", rest, safe), rest)
 
 
 def _float_divmod(graph: Graph, x: Value, y: Value) -> tuple[Value, Value]:
-    op, test, rounded_up, number = _division_helpers(graph, x.dtype)
+    op, number = graph.op, partial(graph.constant, dtype=x.dtype)
     zero, one, rest, ratio = number(0), number(1), op("fmod", x, y), op("div", x, y)
-    down = rounded_up(rest, y)
+    down = _rounded_up(graph, rest, y)
     near = op("div", op("sub", x, rest), y)  # a whole number, but for rounding
     near = op("where", down, op("sub", near, one), near)
     whole = op("floor", near)
-    whole = op(
-        "where", test("lt", number(0.5), op("sub", near, whole)), op("add", whole, one), whole
-    )
-    whole = op("where", test("eq", near, zero), op("copysign", zero, ratio), whole)
-    signed = op("where", test("eq", rest, zero), op("copysign", zero, y), rest)
-    return op("where", test("eq", y, zero), ratio, whole), op(
-        "where", down, op("add", rest, y), signed
-    )
+    whole = op("where", op("lt", number(0.5), op("sub", near, whole)), op("add", whole, one), whole)
+    whole = op("where", op("eq", near, zero), op("copysign", zero, ratio), whole)
+    signed = op("where", op("eq", rest, zero), op("copysign", zero, y), rest)
+    remainder = op("where", down, op("add", rest, y), signed)
+    return op("where", op("eq", y, zero), ratio, whole), remainder
 
 
-def reduction(
-    graph: Graph,
-    name: str,
-    x: Value,
-    axes: tuple[int, ...],
-    dtype: Any,
-    count: Callable[[], Value],
-) -> Value:
-    """With the axes kept. `count` gives the divisor of a mean or variance, as a float64."""
+def reduction(graph: Graph, name: str, x: Value, axes: Any, dtype: Any, count: Count) -> Value:
+    """With the axes kept."""
     supported(x.dtype)
     if name in ("max", "min", "any", "all"):
         x = graph.cast(x, BOOL) if name in ("any", "all") else x

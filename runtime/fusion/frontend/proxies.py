@@ -13,14 +13,11 @@ from numpy.lib.mixins import NDArrayOperatorsMixin
 
 from towline.fusion.errors import FusionError
 from towline.fusion.frontend.ir import DType, Extent, Value
+from towline.nested import leaves
 
-_AS_FUNCTIONS = frozenset({"sum", "mean", "max", "min", "var", "std", "any", "all"})
-_IN_PLACE = frozenset({"fill", "sort", "partition", "put", "resize", "setflags", "setfield"})
-_NEED_VALUES = frozenset(
-    {"item", "tolist", "tobytes", "data", "strides", "flags", "ctypes", "flat"}
-)
-
-
+_AS_FUNCTIONS = {"sum", "mean", "max", "min", "var", "std", "any", "all"}
+_IN_PLACE = {"fill", "sort", "partition", "put", "resize", "setflags", "setfield"}
+_NEED_VALUES = {"item", "tolist", "tobytes", "data", "strides", "flags", "ctypes", "flat"}
 _NUMBERS = int, float, complex, np.generic
 
 
@@ -55,6 +52,10 @@ class Proxy:
 
     def __array_function__(self, fn: Any, types: Any, args: Any, kwargs: Any) -> Any:
         return self.recorder.function(fn, args, kwargs)
+
+
+def has_proxies(value: object) -> bool:
+    return any(isinstance(leaf, Proxy) for leaf in leaves(value))
 
 
 def _binary(fn: Callable[[Any, Any], Any]) -> tuple[Any, Any]:

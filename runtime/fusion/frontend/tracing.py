@@ -18,12 +18,12 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
 from towline.fusion.errors import FusionError
-from towline.fusion.frontend import ir, operations
+from towline.fusion.frontend import calls, ir, operations
 from towline.fusion.frontend.cache_keys import fingerprint, is_constant
-from towline.fusion.frontend.calls import Call, Mismatch, is_array, is_number
+from towline.fusion.frontend.calls import Call, is_array, is_number
 from towline.fusion.frontend.ir import Extent, Graph, Kind, Value
 from towline.fusion.frontend.operations import Unfusable, supported
-from towline.fusion.frontend.proxies import Array, Number, Proxy, refuse_write
+from towline.fusion.frontend.proxies import Array, Number, Proxy, has_proxies, refuse_write
 from towline.nested import leaves, map_leaves
 
 _REDUCTIONS = {"sum", "mean", "max", "min", "amax", "amin", "var", "std", "any", "all"}
@@ -57,15 +57,13 @@ class Trace:
             self.is_active = False
             del self._examples, self._unfused, self._captured  # a cache must not keep the arrays
         if self._keeps_objects:
-            self._guard_settings(
-                [arg for arg in args if not is_array(arg) and not is_constant(arg)]
-            )
+            self._guard_settings([arg for arg in args if not (is_array(arg) or is_constant(arg))])
 
     def _guard_settings(self, settings: list[Any]) -> None:
         """A later call with equal settings uses these objects, so they must not have changed."""
         key = fingerprint(settings)
         if settings and key == fingerprint(settings):
-            check = partial(_expect, fingerprint, key, settings)
+            check = partial(calls.expect, fingerprint, key, settings)
             self.guards.append(self.graph.add(Kind.HOST, detail=check))
 
     def _keep(self, leaf: object) -> object:
@@ -78,14 +76,9 @@ class Trace:
     def _output(self, leaf: object) -> object:
         if is_array(leaf):  # every call must return an array of its own
             leaf = self.library("copy", lambda array: array.copy(), (leaf,), {})
-        elif hasattr(leaf, "__dict__") and any(
-            isinstance(member, Proxy)
-            for member in leaves(vars(leaf))
-            if not isinstance(leaf, Proxy)
-        ):
-            raise FusionError(
-                f"return arrays in a tuple, list or dict, not a {type(leaf).__name__}"
-            )
+        elif not isinstance(leaf, Proxy) and has_proxies(getattr(leaf, "__dict__", None)):
+            kind = type(leaf).__name__
+            raise FusionError(f"return arrays in a tuple, list or dict, not a {kind}")
         return self._keep(leaf)
 
     def _own(self, proxy: Proxy) -> Value:
@@ -113,7 +106,7 @@ class Trace:
     def _capture(self, array: Any) -> Value:
         """A copy, since the function may go on to change the array."""
         here, known = self._library.array(array), self._captured.get(id(array))
-        if not (known and known.dtype == here.dtype and _same_bits(known.detail, here)):
+        if not known or _bits(known.detail) != _bits(here):
             known = self._captured[id(array)] = self.graph.array(Kind.INPUT, here, detail=here)
             self._examples[known] = here
         return known
@@ -126,7 +119,7 @@ class Trace:
         try:
             return call(*examples)
         except Exception as error:  # which the function may go on to catch
-            check = partial(_expect_error, call, type(error), str(error))
+            check = partial(calls.expect_error, call, type(error), str(error))
             self.guards.append(self.graph.add(kind, name, operands=call.operands, detail=check))
             raise
 
@@ -140,10 +133,8 @@ class Trace:
         fn = self._under_errstate(fn)
         call = self._call(fn, args, kwargs or {})
         example = self._example_of_call(Kind.HOST, "", call)
-        constants = map_leaves(
-            (args, kwargs), lambda leaf: Proxy if isinstance(leaf, Proxy) else leaf
-        )
-        checked = partial(_expect_type, call, type(example))
+        constants = map_leaves((args, kwargs), lambda x: Proxy if isinstance(x, Proxy) else x)
+        checked = partial(calls.expect_type, call, type(example))
         value = self.graph.host((fn, fingerprint(constants)), checked, *call.operands)
         self._examples[value] = example
         self.guards.append(value)
@@ -157,7 +148,7 @@ class Trace:
     def pin(self, number: Number, convert: Callable[[Any], Any] = _itself) -> Any:
         """`convert(number)`. The trace then holds only for calls in which that is the same."""
         expected = self._example_of_call(Kind.HOST, "", self._call(convert, (number,), {}))
-        check = partial(_expect, convert, expected)
+        check = partial(calls.expect, convert, expected)
         self.guards.append(self.graph.host(convert, check, self._own(number)))
         return expected
 
@@ -188,9 +179,7 @@ class Trace:
         supported(value.dtype, dtype)
         return self.graph.cast(value, dtype)
 
-    def _fused_or_library(
-        self, name: str, fuse: Callable[[], Value], fn: Any, args: Any, kwargs: Any
-    ) -> Any:
+    def _record(self, name: str, fuse: Callable[[], Value], fn: Any, args: Any, kwargs: Any) -> Any:
         """The fused form of `fn(*args, **kwargs)` if it has one, else a library's call."""
         if not any(isinstance(x, Array) or is_array(x) for x in leaves([args, kwargs])):
             numbers = all(isinstance(x, Number | int | float | np.generic) for x in args)
@@ -222,7 +211,7 @@ class Trace:
         call = self._call(self._under_errstate(fn), args, kwargs)
         outcome = self._example_of_call(Kind.LIBRARY, name, call)
         examples, count = [self._examples[o] for o in call.operands], len(leaves(outcome))
-        checked = partial(_expect_results, call, count)
+        checked = partial(calls.expect_results, call, count)
         whole = self.graph.add(Kind.LIBRARY, name, operands=call.operands, detail=checked)
         self.guards.append(whole)
         members = iter(range(count))
@@ -232,7 +221,7 @@ class Trace:
             if not is_array(leaf) and not isinstance(leaf, bool | int | float | np.generic):
                 return leaf
             array = self._library.asarray(leaf)
-            value = self.graph.array(Kind.RESULT, array, (whole,), index)
+            value = self.graph.array(Kind.RESULT, array, whole, detail=index)
             self._examples[value] = array
             self.guards.append(value)  # the function may use only its type or shape
             made = Array(self, value)
@@ -267,9 +256,8 @@ class Trace:
             supported(*loop, result)
             return operations.ufunc(self.graph, name, list(map(self._as, args, loop)))
 
-        return self._fused_or_library(
-            name, fuse, fn if method == "__call__" else getattr(fn, method), args, kwargs
-        )
+        unfused = fn if method == "__call__" else getattr(fn, method)
+        return self._record(name, fuse, unfused, args, kwargs)
 
     def _assign(self, target: object, result: Array) -> Array:
         if isinstance(target, Array) and not target.ndim and not target.frozen:
@@ -298,7 +286,7 @@ class Trace:
             return self.graph.op("cast", self._own(array), dtype=dtype)
 
         convert = lambda x, **options: x.astype(dtype, **options)  # noqa: E731
-        return self._fused_or_library("astype", fuse, convert, (array,), options)
+        return self._record("astype", fuse, convert, (array,), options)
 
     def subscript(self, array: Array, index: Any) -> Any:
         def fuse() -> Value:
@@ -315,7 +303,7 @@ class Trace:
                 kept += [None if part is None else next(axes) for _ in range(count)]
             return self.graph.view(self._own(array), kept)
 
-        return self._fused_or_library("indexing", fuse, operator.getitem, (array, index), {})
+        return self._record("indexing", fuse, operator.getitem, (array, index), {})
 
     def function(self, fn: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         name = fn.__name__ if fn.__module__ == "numpy" else f"{fn.__module__}.{fn.__name__}"
@@ -340,7 +328,7 @@ class Trace:
                 return self._reduce(name.replace("am", "m"), array, **given)
             return (self._clip if name == "clip" else self._transpose)(array, **given)
 
-        return self._fused_or_library(name, fuse, fn, args, kwargs)
+        return self._record(name, fuse, fn, args, kwargs)
 
     def _transpose(self, array: Array, axes: Any = None) -> Value:
         order = range(array.ndim)[::-1] if axes is None else normalize_axis_tuple(axes, array.ndim)
@@ -360,19 +348,9 @@ class Trace:
             value = operations.primitive(self.graph, name, value, self._as(bound, dtype))
         return value
 
-    def _reduce(
-        self,
-        name: str,
-        array: Array,
-        axis: Any = None,
-        dtype: Any = None,
-        keepdims: Any = False,
-        ddof: Any = 0,
-        **others: Any,
-    ) -> Value:
-        if any(value is not None for value in others.values()) or (
-            not array.ndim and axis is not None
-        ):
+    def _reduce(self, name: str, array: Array, axis: Any = None, **given: Any) -> Value:
+        dtype, keepdims, ddof = (given.pop(key, None) for key in ("dtype", "keepdims", "ddof"))
+        if any(v is not None for v in given.values()) or (not array.ndim and axis is not None):
             raise Unfusable
         graph, x = self.graph, self._own(array)
         every = range(array.ndim)
@@ -399,8 +377,8 @@ class Trace:
         return value if keepdims else graph.view(value, [a for a in every if a not in axes])
 
 
-def _same_bits(a: Any, b: Any) -> bool:
-    return bool(a.shape == b.shape and a.tobytes() == b.tobytes())
+def _bits(array: Any) -> object:
+    return array.dtype, array.shape, array.tobytes()
 
 
 def _freeze(array: Array) -> Array:
@@ -414,36 +392,6 @@ def _overflows(dtype: ir.DType, number: int) -> bool:
     except OverflowError:
         return True
     return False
-
-
-def _expect(convert: Callable[[Any], Any], expected: Any, number: Any) -> None:
-    got = convert(number)
-    # NaN and -0.0 go by their text.
-    if got is not expected and (got != expected or not got) and repr(got) != repr(expected):
-        raise Mismatch
-
-
-def _expect_type(call: Call, kind: type, *operands: Any) -> Any:
-    result = call(*operands)
-    if type(result) is not kind:  # as `2 ** n` is, for a negative n
-        raise Mismatch
-    return result
-
-
-def _expect_error(call: Call, kind: type, message: str, *operands: Any) -> None:
-    try:
-        call(*operands)
-    except Exception as error:
-        if type(error) is kind and str(error) == message:
-            return
-    raise Mismatch
-
-
-def _expect_results(call: Call, count: int, *operands: Any) -> list[Any]:
-    results = leaves(call(*operands))
-    if len(results) != count:
-        raise Mismatch
-    return results
 
 
 def _weak(operand: Any) -> Any:
