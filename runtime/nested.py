@@ -43,12 +43,14 @@ def map_leaves(
     kind: Any = type(value)
     old, outer = _members(value), (*outer, id(value))
     new: Any = [map_leaves(member, fn, fresh, outer) for member in old]
-    if not (fresh and isinstance(value, list | dict)) and all(map(operator.is_, new, old)):
+    if not (fresh and isinstance(value, (list, dict))) and all(map(operator.is_, new, old)):
         return value
+    if kind is tuple or kind is list:
+        return kind(new)
     if isinstance(value, dict):
         new = dict(zip(value, new, strict=True))
-    if kind in CONTAINERS:
-        return slice(*new) if kind is slice else kind(new)
+    if kind is dict or kind is slice:
+        return new if kind is dict else slice(*new)
     try:  # without the subclass's own constructor, which may take anything
         if isinstance(value, tuple):
             made: Any = tuple.__new__(kind, new)
