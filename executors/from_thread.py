@@ -16,9 +16,9 @@ from typing import Any, TypeVar, TypeVarTuple, overload
 from towline.executors.core.current import checkpoint, here
 from towline.executors.core.invoke import deliverable
 from towline.executors.core.options import check_callable
-from towline.executors.loops import running
-from towline.guards.context.snapshot import ThreadLocalState, ThreadLocalStateGuard
+from towline.executors.loops import event_loops
 from towline.guards.errors import TowlineError
+from towline.guards.tasklocal.state import ThreadLocalState, ThreadLocalStateGuard
 
 T = TypeVar("T")
 Ts = TypeVarTuple("Ts")

@@ -9,27 +9,98 @@ if TYPE_CHECKING:
 
 
 class TowlineError(Exception):
-    """The base of towline's own errors."""
+    """The base of towline's own errors.
+
+    It is raised itself when no subclass fits, as for an argument that cannot be pickled. An error
+    that a task's function raises reaches the caller as it is, and is not wrapped in this.
+
+    Example:
+        >>> issubclass(towline.WorkerCrashed, towline.TowlineError)
+        True
+    """
 
 
 class TaskCancelled(TowlineError):
-    """The task was cancelled."""
+    """The task was cancelled.
+
+    Waiting for a cancelled task raises it, and so does `checkpoint()` inside a task that has been
+    asked to stop.
+
+    Example:
+        >>> import threading
+        >>> go = threading.Event()
+        >>> with towline.ThreadPool(1) as pool:
+        ...     launch = towline.launch.options(on=pool)
+        ...     first, second = launch(go.wait), launch(print, "never")
+        ...     _ = second.cancel()
+        ...     go.set()
+        >>> try:
+        ...     second.result()
+        ... except towline.TaskCancelled:
+        ...     print("cancelled")
+        cancelled
+    """
 
 
 class WorkerCrashed(TowlineError):
-    """The worker died, or could not start, while it owed this task a result."""
+    """The task's worker died before it sent a result, or could not start.
+
+    The message says how the worker ended. A process pool replaces a worker that has died, and the
+    `retries` option runs its task again.
+
+    Example:
+        >>> import os
+        >>> with towline.ProcessPool(1) as pool:
+        ...     error = towline.launch.options(on=pool)(os._exit, 1).exception()
+        >>> isinstance(error, towline.WorkerCrashed)
+        True
+    """
 
 
 class Overloaded(TowlineError):
-    """The pool already holds as many tasks as `max_queued` allows."""
+    """The pool already holds as many waiting tasks as `max_queued` allows.
+
+    The task was not accepted. Try again later, or refuse the request that needed it.
+
+    Example:
+        >>> import threading
+        >>> go = threading.Event()
+        >>> with towline.ThreadPool(1, max_queued=1) as pool:
+        ...     try:
+        ...         tasks = [pool.submit(go.wait) for _ in range(3)]
+        ...     except towline.Overloaded:
+        ...         print("busy")
+        ...     go.set()
+        busy
+    """
 
 
 class RuntimeClosed(TowlineError):
-    """The pool or runtime has been shut down."""
+    """The pool or runtime has been shut down, so it takes no more work.
+
+    Example:
+        >>> pool = towline.ThreadPool(1)
+        >>> pool.shutdown()
+        >>> try:
+        ...     towline.launch.options(on=pool)(print, "never").result()
+        ... except towline.RuntimeClosed:
+        ...     print("closed")
+        closed
+    """
 
 
 class DeviceError(TowlineError):
-    """A CUDA device is missing or has failed."""
+    """A CUDA device is missing or has failed, or a task's arguments are on different devices.
+
+    Example:
+        >>> from towline.testing import simulated_devices
+        >>> try:
+        ...     with simulated_devices(1), towline.CUDAGuard(5):
+        ...         pass
+        ... except towline.DeviceError as error:
+        ...     print(error)
+        5 is not a CUDA device here; the devices are cuda:0
+    """
 
 
 def log() -> logging.Logger:

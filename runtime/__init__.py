@@ -26,7 +26,6 @@ if TYPE_CHECKING:
     from towline.graph.nodes import Node
     from towline.guards.context.carriers import register_state
     from towline.guards.context.export import keep_local
-    from towline.guards.context.snapshot import ThreadLocalState, ThreadLocalStateGuard, propagate
     from towline.guards.cuda.devices import current_device
     from towline.guards.cuda.guards import CUDAGuard, CUDAStreamGuard, OptionalCUDAGuard
     from towline.guards.errors import (
@@ -49,6 +48,7 @@ if TYPE_CHECKING:
         no_grad,
     )
     from towline.guards.tasklocal.guard import DebugInfoGuard, isolate
+    from towline.guards.tasklocal.state import ThreadLocalState, ThreadLocalStateGuard, propagate
     from towline.launching import launch
     from towline.parallel.loops import parallel_for, parallel_map, parallel_reduce
     from towline.parallel.streams import stream
@@ -136,7 +136,7 @@ _HOMES = {
     ".guards.profiler.records": "add_callback record_function",
     ".guards.registry.registry": "ThreadDataRegistry",
     ".guards.tasklocal.guard": "DebugInfoGuard isolate",
-    ".guards.context.snapshot": "ThreadLocalState ThreadLocalStateGuard propagate",
+    ".guards.tasklocal.state": "ThreadLocalState ThreadLocalStateGuard propagate",
     ".launching": "launch",
     ".parallel.loops": "parallel_for parallel_map parallel_reduce",
     ".runtimes": "Runtime run",

@@ -6,16 +6,17 @@ The tables here are replaced whole and never changed in place, so readers take n
 from __future__ import annotations
 
 import sys
-import threading
 from collections.abc import Callable, Iterable
 from contextvars import ContextVar
 from functools import partial
 from typing import Any, TypeVar
 
+from towline.guards.locks import new_lock
+
 T = TypeVar("T")
 Undo = Callable[[], object]
 # How to set a value again in another process: (module to wait for, function, its arguments).
-Recipe = tuple[str, Callable[..., object], tuple[Any, ...]]
+Setter = tuple[str, Callable[..., object], tuple[Any, ...]]
 
 
 class Carrier:
@@ -32,11 +33,11 @@ class Carrier:
         """Put `value` in place. The undo restores what was here, whatever happens meanwhile."""
         raise NotImplementedError
 
-    def portable(self, value: Any) -> Any:
+    def exportable(self, value: Any) -> Any:
         """The part of `value` that means something in another process."""
         return value
 
-    def recipes(self, value: Any) -> list[Recipe] | None:
+    def setters(self, value: Any) -> list[Setter] | None:
         """How another process gets a (carrier, value), if not by this carrier's name."""
         return None
 
@@ -89,7 +90,7 @@ active: tuple[Carrier, ...] = ()
 # Variables whose value a task must not share with its caller, each with what the task gets.
 rewritten: tuple[tuple[ContextVar[Any], Callable[[Any], Any]], ...] = ()
 never_exported: set[ContextVar[Any]] = set()  # our own variables that mean nothing elsewhere
-_lock = threading.RLock()
+_lock = new_lock()
 
 
 def activate(carrier: Carrier) -> None:
@@ -110,9 +111,15 @@ def named(name: str) -> Carrier | None:
 
 
 def rewrite(var: ContextVar[T], replacement: Callable[[T], T]) -> None:
+    """Give tasks `replacement(value)` in place of the caller's value of `var`."""
     global rewritten
     with _lock:
-        rewritten = (*rewritten, (var, replacement))
+        rewritten = tuple({**dict(rewritten), var: replacement}.items())
+
+
+def withhold(var: ContextVar[Any]) -> None:
+    """Give tasks `None` for a variable that describes the caller's thread."""
+    rewrite(var, lambda _: None)
 
 
 def apply_all(captured: Iterable[tuple[Carrier, Any]]) -> list[Undo]:
@@ -138,9 +145,28 @@ def undo_all(undos: list[Undo]) -> None:
 
 
 def register_state(name: str, get: Callable[[], T], set: Callable[[T], object]) -> None:
-    """Carry someone's thread-local into every task: `get()` reads it, `set(value)` writes it.
+    """Carry a thread-local into every task, on threads and in other processes.
 
-    Registering a name again replaces its carrier.
+    Each launch reads the value in the caller. The worker sets it before the task runs, and puts
+    its own value back afterwards.
+
+    Args:
+        name: The carrier's name, for `explain` and `keep_local`. Registering a name again replaces
+            its carrier.
+        get: Returns this thread's value. If it raises `AttributeError`, the value is `None`.
+        set: Sets this thread's value.
+
+    Raises:
+        TypeError: If `name` is not a non-empty string, or `get` or `set` is not callable.
+        ValueError: If a built-in carrier has that name.
+
+    Example:
+        >>> import threading
+        >>> local = threading.local()
+        >>> towline.register_state("shop", lambda: local.shop, lambda v: setattr(local, "shop", v))
+        >>> local.shop = "acme"
+        >>> towline.launch(lambda: local.shop).result()
+        'acme'
     """
     if not isinstance(name, str) or not name:
         raise TypeError(f"register_state needs a name as its first argument, not {name!r}")
@@ -148,5 +174,5 @@ def register_state(name: str, get: Callable[[], T], set: Callable[[T], object]) 
         raise TypeError(f"register_state({name!r}) needs two functions: get() and set(value)")
     if not isinstance(named(name), UserCarrier | None):
         raise ValueError(f"{name!r} is the name of a built-in carrier; choose another")
-    home = getattr(get, "__globals__", sys._getframe(1).f_globals)
-    activate(UserCarrier(name, home.get("__name__", "__main__"), get, set))
+    namespace = getattr(get, "__globals__", sys._getframe(1).f_globals)
+    activate(UserCarrier(name, namespace.get("__name__", "__main__"), get, set))

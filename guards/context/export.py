@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import gc
-import weakref
 from collections.abc import Callable, Iterator
 from contextvars import Context, ContextVar
+from time import thread_time
 from typing import Any, NamedTuple
 
-from towline.guards.context import carriers, libraries, references, restore
-from towline.guards.context.carriers import Carrier, Recipe, UserCarrier
+from towline.guards.context import carriers, libraries, references, restore, tokens
+from towline.guards.context.carriers import Carrier, Setter, UserCarrier
 from towline.guards.context.restore import Entry
+from towline.guards.context.retry import Failure
 from towline.guards.context.snapshot import Snapshot
 from towline.guards.errors import describe, log
 
@@ -21,12 +22,15 @@ TOO_LARGE = f"its value is over {LIMIT // 1024} KiB"
 # Pickles a value, or raises `OverflowError` as soon as it has passed the limit.
 Dumps = Callable[[object, int], bytes]
 
+Unreachable = list[ContextVar[Any]]  # variables that stay behind until they are given a token
+
+_NO_ADDRESS = "no module or class has it as an attribute"
 _BUILT_IN = ("torch.grad_mode", "torch.autocast_and_default_device", "cuda.device")
 _kept: set[object] = set()
 _warned: set[str] = set()
 
 
-class Verdict(NamedTuple):
+class Decision(NamedTuple):
     """What becomes of one variable or carrier."""
 
     name: str
@@ -41,7 +45,27 @@ class Exported(NamedTuple):
 
 
 def keep_local(var: ContextVar[Any] | str) -> None:
-    """Keep a context variable, or a carrier given by name, from ever leaving this process."""
+    """Keep a context variable or a carrier from ever leaving this process.
+
+    Use it for secrets, and to silence the warning about a value that cannot be pickled. Tasks on
+    threads still get the value.
+
+    Args:
+        var: A `ContextVar`, or the name of a carrier as `explain` shows it.
+
+    Raises:
+        TypeError: If `var` is neither.
+        ValueError: If no carrier has that name.
+
+    Example:
+        >>> from contextvars import ContextVar
+        >>> password = ContextVar("password")
+        >>> towline.keep_local(password)
+        >>> token = password.set("secret")
+        >>> "password: keep_local was called on it" in towline.explain(on="process")
+        True
+        >>> password.reset(token)
+    """
     var = getattr(var, "context_var", var)
     if not isinstance(var, ContextVar | str):
         raise TypeError(f"keep_local needs a ContextVar or a carrier's name, not {var!r}")
@@ -69,88 +93,102 @@ def warn_stays(name: str, reason: str) -> None:
         )
 
 
-def _remember(value: object) -> Callable[[], object]:
-    """A reference to compare later values with, weak where the type allows it."""
-    try:
-        return weakref.ref(value)
-    except TypeError:
-        return lambda: value
-
-
 class Exporter:
     """Exports snapshots. Its caches are replaced entry by entry, so any thread may use it."""
 
     def __init__(self, dumps: Dumps) -> None:
         self._dumps = dumps
-        # The last verdict on each variable, if it holds for as long as the value is that object.
-        self._verdicts: dict[object, tuple[Callable[[], object], Verdict]] = {}
+        # The last decision on each carrier and variable, with the immutable value that it was for,
+        # or else the failure. A variable with a token is under that, so that it can be freed.
+        self._decisions: dict[object, tuple[object, Decision]] = {}
         self._accessors: dict[Carrier, bytes | None] = {}
-        self._last: tuple[object, carriers.Captured, Exported] | None = None
-        self._rules = 0, 0
+        self._last: tuple[object, carriers.Captured, Exported, Unreachable] | None = None
+        self._kept_count = 0
 
     def export(self, state: Snapshot) -> Exported:
         context, captured = state
-        if self._rules != (rules := (len(_kept), references.twin_count())):
-            self._verdicts, self._last, self._rules = {}, None, rules
         # Fast path, which saves a pass over the variables: copies of an unchanged context share
         # one immutable mapping, and that is the only thing they refer to.
         mapping = gc.get_referents(context)[-1]
         last = self._last
-        if last and last[0] is mapping and (last[1] is captured or _same(last[1], captured)):
+        if (
+            last
+            and last[0] is mapping
+            and (last[1] is captured or _same(last[1], captured))
+            and self._kept_count == len(_kept)
+            and not (last[3] and any(map(tokens.existing, last[3])))
+        ):
             return last[2]
         entries: list[Entry] = []
         reusable = immutable = True
-        for value, verdict in self.judge(state):
-            entries += verdict.entries
-            if verdict.stays and not verdict.expected:
-                warn_stays(verdict.name, verdict.stays)
+        unreachable: Unreachable = []
+        for value, decision in self.judge(state):
+            entries += decision.entries
+            if decision.stays and not decision.expected:
+                warn_stays(decision.name, decision.stays)
+                if decision.stays is _NO_ADDRESS:
+                    unreachable += [var for var in context if var.name == decision.name]
             if not is_immutable(value):
                 reusable = False
-                immutable = immutable and not verdict.entries
+                immutable = immutable and not decision.entries
         exported = Exported(tuple(entries), immutable)
-        self._last = (mapping, captured, exported) if reusable else None
+        self._last = (mapping, captured, exported, unreachable) if reusable else None
         return exported
 
-    def judge(self, state: Snapshot) -> Iterator[tuple[object, Verdict]]:
+    def judge(self, state: Snapshot) -> Iterator[tuple[object, Decision]]:
+        """Each value in `state`, with what becomes of it."""
         context, captured = state
+        if self._kept_count != len(_kept):
+            self._decisions, self._last, self._kept_count = {}, None, len(_kept)
         sources: tuple[tuple[Any, Any], ...] = (*context.items(), *captured)
         for source, value in sources:
             if source in carriers.never_exported:
                 continue
-            known = self._verdicts.get(source)
-            if known and known[0]() is value and value is not None:
+            known = self._decisions.get(source) or self._decisions.get(tokens.existing(source))
+            failure = known[0] if known and type(known[0]) is Failure else None
+            if known and (known[0] is value or (failure and failure.still_holds(value))):
                 yield value, known[1]
                 continue
+            began = thread_time() if failure else None
             if isinstance(source, Carrier):
-                verdict = self._judge_carrier(source, value)
+                decision = self._judge_carrier(source, value)
             else:
-                verdict = self._judge_variable(source, context)
-            if verdict.stays or is_immutable(value):
-                if len(self._verdicts) > 1024:  # some programs make a variable per request
-                    self._verdicts = {}
-                self._verdicts[source] = _remember(value), verdict
-            yield value, verdict
+                decision = self._judge_variable(source, context)
+            key = tokens.existing(source) or source
+            if len(self._decisions) > 1024:  # some programs make a variable per request
+                self._decisions = {}
+            if decision.stays is _NO_ADDRESS or decision.expected:
+                pass  # these are quick to decide again
+            elif is_immutable(value):
+                self._decisions[key] = value, decision
+            elif decision.stays:
+                # The first attempt is not timed: it may have included a search of the modules.
+                seconds = 0.0 if began is None else thread_time() - began
+                self._decisions[key] = Failure(value, LIMIT, seconds, failure), decision
+            elif failure:
+                self._decisions.pop(key, None)
+            yield value, decision
 
-    def _judge_variable(self, var: ContextVar[Any], context: Context) -> Verdict:
+    def _judge_variable(self, var: ContextVar[Any], context: Context) -> Decision:
         if var in _kept:
-            return Verdict(var.name, stays="keep_local was called on it", expected=True)
+            return Decision(var.name, stays="keep_local was called on it", expected=True)
         if context[var] is None and any(var is bound for bound, _ in carriers.rewritten):
-            return Verdict(var.name, stays="it describes the caller's thread", expected=True)
-        recipes = libraries.recipes(var, context)
-        if recipes is not None:
-            return self._pack(var.name, recipes)
+            return Decision(var.name, stays="it describes the caller's thread", expected=True)
+        setters = libraries.setters(var, context)
+        if setters is not None:
+            return self._pack(var.name, setters)
         address = references.address_of(var)
-        if address is None and not references.has_twin(var):
-            return Verdict(var.name, stays="no module or class has it as an attribute")
+        if address is None and not references.has_token(var):
+            return Decision(var.name, stays=_NO_ADDRESS)
         module = address[0] if address else "__main__"
         return self._pack(var.name, [(module, restore.set_variable, (var, context[var]))])
 
-    def _judge_carrier(self, carrier: Carrier, value: object) -> Verdict:
+    def _judge_carrier(self, carrier: Carrier, value: object) -> Decision:
         if carrier.name in _kept:
-            return Verdict(carrier.name, stays="keep_local was called on it", expected=True)
-        if (recipes := carrier.recipes(value)) is not None:
-            return self._pack(carrier.name, recipes)
-        arguments = carrier.name, carrier.portable(value), self._accessors_of(carrier)
+            return Decision(carrier.name, stays="keep_local was called on it", expected=True)
+        if (setters := carrier.setters(value)) is not None:
+            return self._pack(carrier.name, setters)
+        arguments = carrier.name, carrier.exportable(value), self._accessors_of(carrier)
         return self._pack(carrier.name, [(carrier.module, restore.find_carrier, arguments)])
 
     def _accessors_of(self, carrier: Carrier) -> bytes | None:
@@ -162,15 +200,15 @@ class Exporter:
                 self._accessors[carrier] = None
         return self._accessors.get(carrier)
 
-    def _pack(self, name: str, recipes: list[Recipe]) -> Verdict:
+    def _pack(self, name: str, setters: list[Setter]) -> Decision:
         try:
-            # The allowance is for the recipe around the value.
-            packed = [(name, r[0], self._dumps(r[1:], LIMIT + 512)) for r in recipes]
+            # The allowance is for the setter around the value.
+            packed = [(name, s[0], self._dumps(s[1:], LIMIT + 512)) for s in setters]
         except OverflowError:
-            return Verdict(name, stays=TOO_LARGE)
+            return Decision(name, stays=TOO_LARGE)
         except Exception as error:
-            return Verdict(name, stays=f"it cannot be pickled ({describe(error)})")
-        return Verdict(name, tuple(packed))
+            return Decision(name, stays=f"it cannot be pickled ({describe(error)})")
+        return Decision(name, tuple(packed))
 
 
 def _same(a: carriers.Captured, b: carriers.Captured) -> bool:

@@ -1,131 +1,120 @@
 """Names for context variables and thread-locals that mean the same object in another process.
 
-An object in an importable module is named by module and attributes. Any other, such as one in
-`__main__`, gets a token: the other process makes a twin the first time it meets that token.
+An object in an importable module is named by its address: the module, and a path of attributes.
+Any other, such as one in `__main__`, is named by a token.
+
+A search of all modules takes tens of milliseconds in a large application, and some programs make a
+variable or a thread-local for each request. So such searches get a small share of the time, and
+the others read only the modules that are likely to have changed. Any thread may search; at worst
+two do the same work.
 """
 
 from __future__ import annotations
 
 import importlib
-import os
 import sys
 import threading
-from collections.abc import Iterator
 from contextvars import Context, ContextVar
-from types import BuiltinFunctionType, FunctionType, ModuleType
+from functools import partial
+from time import monotonic
 from typing import Any
 
-Path = tuple[str, ...]
+from towline.guards.context import tokens
+from towline.guards.context.crawler import Crawler, Path, attributes, follow
+from towline.guards.context.crawler import is_wrapper as is_wrapper
+
 Address = tuple[str, Path]
 Reduction = tuple[Any, tuple[Any, ...]]
 
-_BARREN = frozenset({FunctionType, BuiltinFunctionType, ModuleType, str, int, tuple})
+_KINDS = ContextVar, threading.local
+_MOST_REMEMBERED = 1024
+_FREE_SECONDS, _SHARE = 0.5, 0.01  # for full searches: at first, and then of the time that passes
 
-# By `id`. Each entry keeps its object alive, as a ContextVar cannot be referenced weakly.
-_found: dict[int, tuple[object, Address]] = {}
-_tokens: dict[int, str] = {}
-_twins: dict[str, Any] = {}
-# How many modules were loaded when a search for a name failed: only an import can change that.
+_addresses: dict[int, Address] = {}  # by `id`, which may have been reused: check before use
+_sizes: dict[str, int] = {}  # how many globals each module had when it was last searched
+# By a variable's name or a thread-local's class: how many modules there were when none had it.
 _missed: dict[str, int] = {}
+_not_in_script: set[tuple[int, str, int]] = set()
+_next_full_search = 0.0
 
 
-def is_wrapper(value: object) -> bool:
-    return type(value).__module__ in (
-        "contextvars_extras.context_var_ext",
-        "contextvars_extras.context_var_descriptor",
-    )
-
-
-def _members(value: object) -> dict[str, Any]:
-    """An object's own attributes, read without waking lazy modules and proxies."""
-    if issubclass(type(value), type):
-        return dict(type.__getattribute__(value, "__dict__"))
-    try:
-        return dict(object.__getattribute__(value, "__dict__"))
-    except (AttributeError, TypeError):
-        return {}
-
-
-def _holdings(owner: object, module: str, depth: int = 0) -> Iterator[tuple[Path, object]]:
-    """The variables and thread-locals in a module, its classes and its top-level objects."""
-    for name, value in _members(owner).items():
-        kind = type(value)
-        if kind in _BARREN:
-            continue
-        if kind is ContextVar or issubclass(kind, threading.local):
-            yield (name,), value
-            continue
-        if issubclass(kind, type):
-            inside = depth + 1 if depth < 3 and _members(value).get("__module__") == module else 0
-        else:
-            inside = 3 if kind.__dictoffset__ and (depth == 0 or is_wrapper(value)) else 0
-        for path, held in _holdings(value, module, inside) if inside else ():
-            yield (name, *path), held
-
-
-def address_of(target: object) -> Address | None:
+def address_of(target: ContextVar[Any] | threading.local) -> Address | None:
     """Where an importable module keeps `target`."""
-    if id(target) in _tokens:
+    global _next_full_search
+    if tokens.existing(target):
         return None
-    if known := _found.get(id(target)):
-        return known[1]
-    label = target.name if isinstance(target, ContextVar) else f"#{id(target)}"
-    if _missed.get(label) == len(sys.modules):
+    known = _addresses.get(id(target))
+    if known and follow(*known) is target:
+        return known
+    label = target.name if isinstance(target, ContextVar) else repr(type(target))
+    if not known and isinstance(target, ContextVar) and _missed.get(label) == len(sys.modules):
         return None
+    began = monotonic()
+    is_new = bool(known) or label not in _missed
+    is_full = is_new and began >= _next_full_search
+    holders = {module for module, _ in _addresses.copy().values()} if is_new else set()
+    found = _search(target, set(sys.modules) if is_full else holders)
+    if is_full:
+        earliest = max(_next_full_search, began - _FREE_SECONDS / _SHARE)
+        _next_full_search = earliest + (monotonic() - began) / _SHARE
+    if not found:
+        _addresses.pop(id(target), None)
+        if len(_missed) > _MOST_REMEMBERED:
+            _missed.clear()
+        _missed[label] = len(sys.modules)
+    return found
+
+
+def _search(target: object, again: set[str]) -> Address | None:
+    """Search the modules that are new, have gained or lost a global, or are in `again`."""
+    crawler = Crawler(_KINDS)
     # A module moves to the end of `sys.modules` when its import ends, so the module that defines
     # an object comes before those that import it.
     for name, module in sys.modules.copy().items():
-        if name not in ("__main__", "__mp_main__"):
-            for path, held in _holdings(module, name):
-                _found.setdefault(id(held), (held, (name, path)))
-            if known := _found.get(id(target)):
-                return known[1]
-    if len(_missed) > 1024:
-        _missed.clear()
-    _missed[label] = len(sys.modules)
+        size = len(attributes(module))
+        if (_sizes.get(name) == size and name not in again) or name in ("__main__", "__mp_main__"):
+            continue
+        for path, value in crawler.search(name):
+            known = _addresses.get(id(value))
+            if not known or follow(*known) is not value:
+                _addresses[id(value)] = name, path
+        _sizes[name] = size
+        if (known := _addresses.get(id(target))) and follow(*known) is target:
+            return known
     return None
 
 
-def has_twin(var: ContextVar[Any]) -> bool:
-    """Whether tasks can reach `var` although no importable module holds it."""
-    script = _holdings(sys.modules.get("__main__"), "__main__")
-    if id(var) not in _tokens and any(held is var for _, held in script):
-        _token(var)
-    return id(var) in _tokens
-
-
-def twin_count() -> int:
-    return len(_twins)
-
-
-def _token(target: object) -> str:
-    fresh = os.urandom(8).hex()
-    token = _tokens.setdefault(id(target), fresh)
-    _twins[token] = target
-    return token
+def has_token(var: ContextVar[Any]) -> bool:
+    """Whether tasks can reach `var` without an address: it was pickled, or `__main__` has it."""
+    if tokens.existing(var):
+        return True
+    key = id(var), var.name, len(attributes(sys.modules.get("__main__")))
+    if key in _not_in_script:
+        return False
+    if any(value is var for _, value in Crawler(_KINDS).search("__main__")):
+        return bool(tokens.token_of(var))
+    if len(_not_in_script) > _MOST_REMEMBERED:
+        _not_in_script.clear()
+    _not_in_script.add(key)
+    return False
 
 
 def reduce(target: ContextVar[Any] | threading.local) -> Reduction:
     """How to pickle `target` so that every task of a worker finds the same object."""
     if address := address_of(target):
         return resolve, address
+    token = tokens.token_of(target)
     if not isinstance(target, ContextVar):
-        return _twin, (_token(target), type(target), (), {})
+        return tokens.copy_for, (token, type(target), True)
     try:
-        keywords = {"default": Context().run(target.get)}
+        return _variable, (token, target.name, {"default": Context().run(target.get)})
     except LookupError:
-        keywords = {}
-    return _twin, (_token(target), _new_var, (target.name,), keywords)
+        return _variable, (token, target.name, {})
 
 
-def _new_var(name: str, **keywords: Any) -> ContextVar[Any]:
-    return ContextVar(name, **keywords)
-
-
-def _twin(token: str, make: Any, args: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
-    if token not in _twins:
-        _tokens[id(_twins.setdefault(token, make(*args, **keywords)))] = token
-    return _twins[token]
+def _variable(token: str, name: str, keywords: dict[str, Any]) -> Any:
+    # Its values are in contexts, so a variable that nothing refers to has no state to keep.
+    return tokens.copy_for(token, partial(ContextVar, name, **keywords), keep=False)
 
 
 def resolve(module: str, path: tuple[str, ...]) -> Any:

@@ -10,15 +10,13 @@ import sys
 import threading
 from collections.abc import Callable, Iterable
 from contextvars import Context, ContextVar
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from towline.guards.context import carriers, libraries
 from towline.guards.context.carriers import Carrier, Undo
 from towline.guards.context.import_hooks import ImportWatcher
+from towline.guards.context.snapshot import Snapshot
 from towline.guards.errors import describe
-
-if TYPE_CHECKING:
-    from towline.guards.context.snapshot import Snapshot
 
 # (name, module to wait for, pickled (function, arguments) that sets it)
 Entry = tuple[str, str, bytes]

@@ -125,8 +125,8 @@ class CuPyDevices(Devices):
             pointer = allocate(size)
             if not size:
                 return pointer
-            lease = _Lease(pointer, outlived)
-            memory = cuda.UnownedMemory(pointer.ptr, size, lease, pointer.device_id)
+            owner = _Allocation(pointer, outlived)
+            memory = cuda.UnownedMemory(pointer.ptr, size, owner, pointer.device_id)
             return cuda.MemoryPointer(memory, 0)
 
         try:
@@ -136,7 +136,7 @@ class CuPyDevices(Devices):
             outlived.append(before_reuse)
 
 
-class _Lease:
+class _Allocation:
     """Owns an allocation, which goes back to its pool only after `__del__` has run."""
 
     __slots__ = ("_actions", "_pointer")

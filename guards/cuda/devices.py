@@ -15,8 +15,9 @@ from functools import partial
 from typing import Any
 
 from towline.guards.context import carriers, libraries
-from towline.guards.context.carriers import Recipe, Settable, Undo
+from towline.guards.context.carriers import Settable, Setter, Undo
 from towline.guards.errors import DeviceError, describe
+from towline.guards.locks import new_lock
 
 Streams = tuple[tuple[int, Any], ...]  # the devices whose current stream is not the default one
 
@@ -109,8 +110,8 @@ class CurrentDevice(Settable):
         # A caller that has never used CUDA has no opinion, so a worker keeps its initializer's.
         return partial(self.swap, self._get() if value is None else self.swap(value))
 
-    def recipes(self, value: int | None) -> list[Recipe]:
-        return [] if value is None else [(m, _arrive, (value,)) for m in ("cupy", "torch")]
+    def setters(self, value: int | None) -> list[Setter]:
+        return [] if value is None else [(m, _restore, (value,)) for m in ("cupy", "torch")]
 
 
 class _Entered(threading.local):
@@ -147,7 +148,7 @@ class CurrentStreams(Settable):
                     stream.__enter__()
                 entered.streams += ((index, stream),)
 
-    def recipes(self, value: Streams) -> list[Recipe]:
+    def setters(self, value: Streams) -> list[Setter]:
         return []  # a stream means nothing in another process
 
 
@@ -157,7 +158,7 @@ def with_stream(streams: Streams, index: int, stream: Any) -> Streams:
 
 _real: Devices | None = None
 _simulations: list[Devices] = []
-_lock = threading.RLock()
+_lock = new_lock()
 current: Devices | None = None
 _torch_streams: Any = None
 _torch_device: CurrentDevice | None = None
@@ -207,7 +208,7 @@ def simulate(devices: Devices) -> Undo:
     return undo
 
 
-def _arrive(index: int) -> tuple[carriers.Carrier, int] | None:
+def _restore(index: int) -> tuple[carriers.Carrier, int] | None:
     carrier = carriers.named(CurrentDevice.name)
     return None if carrier is None else (carrier, index)
 
@@ -228,7 +229,20 @@ def driver() -> Devices:
 
 
 def current_device() -> int:
-    """The index of this thread's CUDA device, as the driver has it."""
+    """Ask the driver for this thread's CUDA device.
+
+    Returns:
+        The device's index. It is 0 on a thread that has never selected one.
+
+    Raises:
+        DeviceError: If CuPy is not installed, or finds no device.
+
+    Example:
+        >>> from towline.testing import simulated_devices
+        >>> with simulated_devices(2), towline.CUDAGuard(1):
+        ...     towline.current_device()
+        1
+    """
     devices = driver()
     devices.count()
     return devices.get_device() or 0

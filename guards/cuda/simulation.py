@@ -14,10 +14,11 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from typing import Any, Self
 
-from towline.guards.context.carriers import Carrier, Recipe, Undo
+from towline.guards.context.carriers import Carrier, Setter, Undo
 from towline.guards.cuda import devices
 from towline.guards.cuda.devices import CurrentDevice, Devices
 from towline.guards.errors import DeviceError, describe
+from towline.guards.locks import new_lock
 
 _LATENCY = 0.001  # seconds before an idle stream starts, so that a missing wait shows
 
@@ -39,7 +40,7 @@ class Stream:
         self._driver = driver
         self.device_id = device
         self._work: deque[Callable[[], object]] = deque()
-        self._lock = threading.RLock()
+        self._lock = new_lock()
         self._busy = False
 
     def enqueue(self, fn: Callable[..., object], /, *args: object) -> None:
@@ -125,8 +126,8 @@ class _Thread(threading.local):
 class _Device(CurrentDevice):
     count: int
 
-    def recipes(self, value: int | None) -> list[Recipe]:
-        return [("towline", _arrive, (self.count, value))]
+    def setters(self, value: int | None) -> list[Setter]:
+        return [("towline", _restore, (self.count, value))]
 
 
 class _Driver(Devices):
@@ -190,17 +191,17 @@ class _Driver(Devices):
 
 
 class Simulation:
-    """A test's handle on the devices. It acts behind towline's back, as other libraries do."""
+    """A test's handle on the devices. Like other libraries, it does not tell towline."""
 
     def __init__(self, driver: _Driver) -> None:
         self._driver = driver
 
     def current(self) -> int:
-        """`cudaGetDevice`."""
+        """This thread's device, as from `cudaGetDevice`."""
         return self._driver.get_device() or 0
 
     def set(self, index: int) -> None:
-        """`cudaSetDevice`."""
+        """Select a device for this thread, as `cudaSetDevice` does."""
         self._driver.set_device(index)
 
     def contexts(self) -> frozenset[int]:
@@ -212,6 +213,7 @@ class Simulation:
         return self._driver.new_stream()
 
     def current_stream(self) -> Stream:
+        """This thread's current stream on the current device."""
         return self._driver.get_stream(self.current())
 
     def array(self, data: Any = None) -> Array:
@@ -221,7 +223,24 @@ class Simulation:
 
 @contextmanager
 def simulated_devices(n: int) -> Iterator[Simulation]:
-    """Stand in for CUDA with `n` devices, on every thread, and in tasks sent to processes."""
+    """Replace CUDA with simulated devices, on every thread and in tasks sent to processes.
+
+    Args:
+        n: The number of devices.
+
+    Returns:
+        A context manager. Its value is a `Simulation`, with which a test reads and changes the
+        devices as another library would.
+
+    Raises:
+        ValueError: If `n` is not a positive integer.
+
+    Example:
+        >>> from towline.testing import simulated_devices
+        >>> with simulated_devices(2) as gpus, towline.CUDAGuard(1):
+        ...     gpus.current(), gpus.contexts()
+        (1, frozenset({1}))
+    """
     if not isinstance(n, int) or n < 1:
         raise ValueError(f"simulated_devices needs a number of devices, 1 or more, not {n!r}")
     driver = _Driver(n)
@@ -232,7 +251,7 @@ def simulated_devices(n: int) -> Iterator[Simulation]:
         undo()
 
 
-class _Visiting(Carrier):
+class _InWorker(Carrier):
     """The caller's simulation, set up again for one task of a worker process."""
 
     name = module = __name__
@@ -243,5 +262,5 @@ class _Visiting(Carrier):
         return devices.simulate(driver)
 
 
-def _arrive(count: int, index: int | None) -> tuple[Carrier, tuple[int, int | None]]:
-    return _Visiting(), (count, index)
+def _restore(count: int, index: int | None) -> tuple[Carrier, tuple[int, int | None]]:
+    return _InWorker(), (count, index)

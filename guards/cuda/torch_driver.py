@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from towline.guards.context.carriers import Recipe, Settable
+from towline.guards.context.carriers import Settable, Setter
 from towline.guards.cuda import devices
 
 Handle = tuple[int, int, int]  # torch's (stream id, device index, device type)
@@ -53,7 +53,7 @@ class TorchStreams(Settable):
         finally:
             restore()
 
-    def recipes(self, value: object) -> list[Recipe]:
+    def setters(self, value: object) -> list[Setter]:
         return []
 
     def including(self, value: tuple[Handle, ...], index: int, stream: Any) -> tuple[Handle, ...]:

@@ -1,4 +1,4 @@
-"""Carriers for torch's thread-local modes. Imported only once the application has torch."""
+"""torch: carriers for its thread-local grad mode, autocast and default device."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ _shallower = torch.autocast_decrement_nesting
 
 
 def activate() -> None:
-    grad_mode.mode.hand_over(_get_grad_mode, _set_grad_mode)
+    grad_mode.mode.delegate_to(_get_grad_mode, _set_grad_mode)
     carriers.activate(grad_mode.mode)
     carriers.activate(Modes())
     if torch.backends.cuda.is_built():
@@ -38,8 +38,8 @@ def _get_grad_mode() -> int:
 def _set_grad_mode(value: int) -> None:
     inference = bool(value & INFERENCE)
     if inference != _is_inference():
-        # Inference mode has no setter, only a scope that restores what it found. The inner scope
-        # finds the mode we want, so leaving it last sets that mode with no scope left open.
+        # Inference mode has no setter, only a block that restores what it found. The inner block
+        # finds the mode we want, so leaving it last sets that mode with no block left open.
         outer, inner = torch._C._InferenceMode(inference), torch._C._InferenceMode(inference)
         outer.__enter__()
         inner.__enter__()
@@ -72,7 +72,7 @@ class Modes(Settable):
             device = _default_device_mode()
         return None if autocast is None and device is None else (autocast, device)
 
-    def portable(self, value: Any) -> Any:
+    def exportable(self, value: Any) -> Any:
         if value is None or value[1] is None:
             return value
         return value[0], type(value[1])(value[1].device)

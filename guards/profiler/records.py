@@ -2,14 +2,14 @@
 
 Code that makes records does this, and pays one test while nobody listens:
 
-    opened = record.begin(name, "operator") if record.ceiling else None
+    opened = records.begin(name, "operator") if records.ceiling else None
     ...
     if opened:
-        record.end(opened, error)
+        records.end(opened, error)
 
 `ceiling` is the highest sampling rate of any callback that still exists. A local callback exists
-for as long as some context holds it, so a task keeps the level of its snapshot by itself. One draw
-against `ceiling` dismisses most records before any callback is looked at.
+for as long as some context holds it, so a task keeps `ceiling` up for its own callbacks. One
+random draw against `ceiling` dismisses most records before any callback is looked at.
 
 `_lock` orders changes to `ceiling` and `_global`. Both are replaced whole, so readers take no lock.
 """
@@ -27,6 +27,7 @@ from time import monotonic
 from typing import Any, NamedTuple, Self, TypeVar, cast
 
 from towline.guards.errors import log
+from towline.guards.locks import new_fork_blocking_lock
 from towline.guards.tasklocal.variables import recording
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -35,13 +36,10 @@ Hook = Callable[["Record"], object]
 ceiling = 0.0
 _rates: dict[object, float] = {}
 _global: tuple[Callback, ...] = ()
-_lock = threading.RLock()
-_dice = _random.Random()  # our own, so that sampling does not disturb a seeded program
-_draw = _dice.random
-os.register_at_fork(
-    before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release
-)
-os.register_at_fork(after_in_child=_dice.seed)
+_lock = new_fork_blocking_lock()
+_sampler = _random.Random()  # our own, so that sampling does not disturb a seeded program
+_draw = _sampler.random
+os.register_at_fork(after_in_child=_sampler.seed)
 
 
 class Place(NamedTuple):
@@ -99,7 +97,7 @@ def _set_rate(key: object, rate: float | None) -> None:
         ceiling = max(_rates.copy().values(), default=0.0)
 
 
-class _Level(tuple[Callback, ...]):
+class _LocalCallbacks(tuple[Callback, ...]):
     """A context's callbacks."""
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -116,7 +114,9 @@ def adopt(context: Context, hooks: Iterable[tuple[Hook | None, Hook | None, floa
     """Give a task in a worker process its caller's callbacks."""
     # A module that adds a callback when it is imported has done so here as well.
     own = [(callback.start, callback.end, callback.sample) for callback in _global]
-    context.run(recording.set, _Level(Callback(*each) for each in hooks if each not in own))
+    context.run(
+        recording.set, _LocalCallbacks(Callback(*each) for each in hooks if each not in own)
+    )
 
 
 class _Calling(threading.local):
@@ -164,7 +164,23 @@ def _call(hook: Hook, record: Record) -> bool:
 
 
 class record_function:
-    """Names a stretch of work for callbacks and profiles: a `with` block, or a decorator."""
+    """Name a stretch of work for callbacks and profiles.
+
+    Use it as a `with` block, or as a decorator of a plain or `async` function. It costs almost
+    nothing while there is no callback or profile.
+
+    Args:
+        name: The name of the record.
+
+    Raises:
+        TypeError: If `name` is not a string, or the decorated function is a generator.
+
+    Example:
+        >>> with towline.add_callback(lambda record: print(record.name), local=True):
+        ...     with towline.record_function("decode"):
+        ...         pass
+        decode
+    """
 
     __slots__ = ("_name", "_open")
 
@@ -218,11 +234,14 @@ class CallbackHandle:
         self._local = local
 
     def remove(self) -> None:
-        """A local callback leaves the current context. Tasks that were launched with it keep it."""
+        """Remove the callback. A second call does nothing.
+
+        A local callback leaves only the current context. Tasks that were launched with it keep it.
+        """
         global _global
         callback = self._callback()
         if self._local:
-            rest = _Level(c for c in recording.get(None) or () if c is not callback)
+            rest = _LocalCallbacks(c for c in recording.get(None) or () if c is not callback)
             recording.set(rest or None)
         else:
             with _lock:
@@ -238,9 +257,33 @@ class CallbackHandle:
 def add_callback(
     start: Hook | None, end: Hook | None = None, sample: float = 1.0, local: bool = False
 ) -> CallbackHandle:
-    """Call `start(record)` and `end(record)` around each record, or a fraction `sample` of them.
+    """Call `start(record)` and `end(record)` around each task and `record_function` block.
 
-    A `local` callback hears only this context, and the tasks that it goes on to start.
+    Both run on the record's thread, in worker processes too. One that raises is logged, and does
+    not break the work.
+
+    Args:
+        start: Called when a record begins, or `None`. A record has the attributes `name`, `kind`,
+            `began`, `ended`, `error` and `launch`.
+        end: Called with the same object when the record ends, or `None`.
+        sample: The fraction of records to hear, from 0 to 1.
+        local: If true, hear only this context and the tasks that it goes on to start. If false,
+            hear the whole process.
+
+    Returns:
+        A handle. Call its `remove()`, or use it as a `with` block.
+
+    Raises:
+        TypeError: If neither function is given, one is `async`, or `sample` is not a number.
+        ValueError: If `sample` is not from 0 to 1.
+
+    Example:
+        >>> names = []
+        >>> with towline.add_callback(None, lambda record: names.append(record.name), local=True):
+        ...     towline.launch(abs, -1).result()
+        1
+        >>> names
+        ['abs']
     """
     import inspect
 
@@ -256,7 +299,7 @@ def add_callback(
         raise ValueError(f"sample must be from 0 to 1, not {sample!r}")
     callback = Callback(start, end, float(sample))
     if local:
-        recording.set(_Level((*(recording.get(None) or ()), callback)))
+        recording.set(_LocalCallbacks((*(recording.get(None) or ()), callback)))
     else:
         with _lock:
             _global = (*_global, callback)

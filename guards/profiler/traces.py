@@ -21,24 +21,24 @@ class Event(NamedTuple):
     launch: tuple[int, int, str, float] | None  # pid, thread id, thread name, time
 
 
-def lanes(events: list[Event]) -> list[int]:
-    """A lane for each of one thread's events, given outermost first, such that a lane's nest.
+def _layers(events: list[Event]) -> list[int]:
+    """Sort one thread's events, given outermost first, into layers in which they nest.
 
     A viewer needs that of a track, and the tasks of an event loop overlap in any way.
     """
-    stacks: list[list[float]] = []  # for each lane, the ends of its open events
+    stacks: list[list[float]] = []  # for each layer, the ends of its open events
     chosen = []
     for event in events:
-        for lane, ends in enumerate(stacks):  # noqa: B007
+        for layer, ends in enumerate(stacks):  # noqa: B007
             while ends and ends[-1] <= event.began:
                 ends.pop()
             if not ends or event.ended <= ends[-1]:
                 break
         else:
-            lane = len(stacks)
+            layer = len(stacks)
             stacks.append([])
-        stacks[lane].append(event.ended)
-        chosen.append(lane)
+        stacks[layer].append(event.ended)
+        chosen.append(layer)
     return chosen
 
 
@@ -56,9 +56,9 @@ def trace(events: list[Event], own_pid: int) -> dict[str, Any]:
     arrows = itertools.count(1)
     rows: list[dict[str, Any]] = []
     for (pid, thread), own in by_thread.items():
-        for event, lane in zip(own, lanes(own), strict=True):
-            track = spare[pid, thread, lane] if lane else thread
-            names[pid, track] = event.thread_name + (f" ({lane + 1})" if lane else "")
+        for event, layer in zip(own, _layers(own), strict=True):
+            track = spare[pid, thread, layer] if layer else thread
+            names[pid, track] = event.thread_name + (f" ({layer + 1})" if layer else "")
             start = {"pid": pid, "tid": track, "ts": micros(event.began)}
             length = round(micros(event.ended) - start["ts"], 3)
             row = {"ph": "X", "name": event.name, "cat": event.kind, **start, "dur": length}

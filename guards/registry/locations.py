@@ -13,7 +13,7 @@ from collections.abc import Hashable
 from types import FrameType, FunctionType, ModuleType
 from typing import Any, NamedTuple
 
-from towline.guards.context.references import _members
+from towline.guards.context.crawler import attributes
 
 _MOST_MAKERS = 4
 _DEEPEST = 5
@@ -58,7 +58,7 @@ def parts(value: Any) -> dict[Any, Any]:
     for sequence in (list, tuple):
         if issubclass(kind, sequence):
             return dict(zip(range(_MOST_SEEN), sequence.__iter__(value), strict=False))
-    held: dict[Any, Any] = _members(value)
+    held: dict[Any, Any] = attributes(value).copy()
     for index, cell in enumerate((kind is FunctionType and value.__closure__) or ()):
         try:
             held[index] = cell.cell_contents
@@ -81,7 +81,9 @@ def locate(target: object, born: Birth) -> Whereabouts | None:
             if kind in _LEAVES or id(held) in seen or issubclass(kind, ModuleType):
                 continue
             seen.add(id(held))
-            foreign = issubclass(kind, type) and _members(held).get("__module__") not in born.makers
+            foreign = (
+                issubclass(kind, type) and attributes(held).get("__module__") not in born.makers
+            )
             if len(path) < _DEEPEST and not foreign:
                 queue.append((holder, (*path, key), held))
     return None

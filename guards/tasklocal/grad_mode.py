@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 from towline.guards.context import carriers
-from towline.guards.context.carriers import Recipe, Settable
+from towline.guards.context.carriers import Settable, Setter
 
 GRAD, INFERENCE = 1, 2
 
@@ -32,16 +32,16 @@ class GradMode(Settable):
     def set(self, value: int) -> None:
         self._own.bits = value
 
-    def hand_over(self, capture: Callable[[], int], set: Callable[[int], None]) -> None:
+    def delegate_to(self, capture: Callable[[], int], set: Callable[[int], None]) -> None:
         """From now on the flags are torch's. The thread that loaded it keeps its mode."""
         vars(self).update(capture=capture, set=set)
         if self._own.bits != GRAD:
             set(self._own.bits)
 
-    def recipes(self, value: Any) -> list[Recipe]:
+    def setters(self, value: Any) -> list[Setter]:
         # Whichever of the two a task imports.
         return [
-            (module, _arrive, (value,))
+            (module, _restore, (value,))
             for module in ("torch", "towline.guards.tasklocal.grad_guards")
         ]
 
@@ -65,5 +65,5 @@ def activate() -> GradMode:
     return mode
 
 
-def _arrive(value: int) -> tuple[GradMode, int]:
+def _restore(value: int) -> tuple[GradMode, int]:
     return activate(), value

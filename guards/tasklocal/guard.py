@@ -6,10 +6,10 @@ import functools
 import inspect
 from collections.abc import Callable
 from contextvars import ContextVar
-from typing import TYPE_CHECKING, Any, Self, TypeVar, cast
+from typing import TYPE_CHECKING, Any, NoReturn, Self, TypeVar, cast
 
 from towline.guards.context.carriers import Settable, Undo, undo_all
-from towline.guards.context.snapshot import Guard, active_carriers, set_var
+from towline.guards.context.snapshot import active_carriers
 from towline.guards.tasklocal import debug
 
 if TYPE_CHECKING:
@@ -18,7 +18,28 @@ if TYPE_CHECKING:
 F = TypeVar("F", bound=Callable[..., Any])
 
 
-class Scope(Guard):
+def set_var(var: ContextVar[Any], value: object) -> Undo:
+    token = var.set(value)
+
+    def undo() -> None:
+        try:
+            var.reset(token)
+        except ValueError:  # a dropped coroutine is being closed by some other task or thread
+            pass
+
+    return undo
+
+
+class Uncopyable:
+    """What all guards share: each belongs to one `with` block, so it cannot be duplicated."""
+
+    def __reduce_ex__(self, protocol: object) -> NoReturn:
+        raise TypeError(
+            f"a {type(self).__name__} cannot be copied or pickled; make a new one where you need it"
+        )
+
+
+class Scope(Uncopyable):
     """A `with` block, or a decorator of plain and `async` functions."""
 
     _undos: list[Undo] | None = None  # a list while it is entered

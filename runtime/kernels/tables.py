@@ -14,8 +14,7 @@ from collections.abc import Callable
 from typing import Any, Generic, NamedTuple, Self, TypeVar
 
 from towline.guards.context import carriers
-from towline.guards.context.carriers import Carrier, Recipe, Undo
-from towline.guards.locks import new_fork_blocking_lock
+from towline.guards.context.carriers import Carrier, Setter, Undo
 
 Exported = tuple[list[str], list[tuple[Any, Any]]]
 K = TypeVar("K")
@@ -152,7 +151,7 @@ class LateRegistrations(Carrier):
     def apply(self, value: str) -> Undo:
         return int  # threads share the tables
 
-    def recipes(self, value: str) -> list[Recipe]:
+    def setters(self, value: str) -> list[Setter]:
         with lock:  # a table that has become empty is sent too, so that workers drop what it had
             found = [(each.defining_module(), each.path, each.export()) for each in self._tables]
         return [(module, _restore, (path, data)) for module, path, data in found if module]

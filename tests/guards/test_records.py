@@ -117,7 +117,7 @@ def test_records_are_free_again_once_nothing_holds_a_callback(script):
 
 @pytest.mark.parametrize("rates", [(0.01, 0.1), (0, 0.1, 1)])
 def test_each_callback_is_sampled_at_its_own_rate_in_whole_pairs(rates):
-    records._dice.seed(1)
+    records._sampler.seed(1)
     state = random.getstate()
     heard = [([], []) for _ in rates]
     handles = [add_callback(a.append, b.append, r) for (a, b), r in zip(heard, rates, strict=True)]

@@ -1,0 +1,43 @@
+"""OpenTelemetry: the current span and the baggage go to a process as W3C headers."""
+
+from __future__ import annotations
+
+import sys
+from contextvars import Context, ContextVar
+from typing import Any
+
+from opentelemetry import context as otel
+
+from towline.guards.context import libraries
+from towline.guards.context.carriers import Setter
+
+
+def activate() -> None:
+    libraries.add_exporter(_export)
+
+
+def _export(var: ContextVar[Any], context: Context) -> list[Setter] | None:
+    if var is not getattr(getattr(otel, "_RUNTIME_CONTEXT", None), "_current_context", None):
+        return None
+    setters: list[Setter] = []
+    for module in ("opentelemetry.trace", "opentelemetry.baggage"):
+        headers: dict[str, str] = {}
+        if context[var] and module in sys.modules:
+            _propagator(module).inject(headers, context[var])
+        if headers:
+            setters.append((module, _attach, (module, headers)))
+    return setters
+
+
+def _attach(module: str, headers: dict[str, str]) -> None:
+    otel.attach(_propagator(module).extract(headers, otel.get_current()))
+
+
+def _propagator(module: str) -> Any:
+    if module == "opentelemetry.trace":
+        from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
+
+        return TraceContextTextMapPropagator()
+    from opentelemetry.baggage.propagation import W3CBaggagePropagator
+
+    return W3CBaggagePropagator()

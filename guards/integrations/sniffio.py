@@ -1,0 +1,10 @@
+"""sniffio: its variable names the caller's event loop, which would mislead a task."""
+
+import sys
+
+from towline.guards.context import carriers
+
+
+def activate() -> None:
+    if var := getattr(sys.modules["sniffio"], "current_async_library_cvar", None):
+        carriers.withhold(var)

@@ -1,0 +1,27 @@
+"""structlog: it makes a variable for each bound key, so they go to a process by key."""
+
+from __future__ import annotations
+
+import sys
+from contextvars import Context, ContextVar
+from typing import Any
+
+from towline.guards.context import libraries
+from towline.guards.context.carriers import Setter
+
+_MODULE, _PREFIX = "structlog.contextvars", "structlog_"
+
+
+def activate() -> None:
+    libraries.add_exporter(_export)
+
+
+def _export(var: ContextVar[Any], context: Context) -> list[Setter] | None:
+    if not var.name.startswith(_PREFIX):
+        return None
+    key, value = var.name.removeprefix(_PREFIX), context[var]
+    return [] if value is ... else [(_MODULE, _bind, (key, value))]  # `...` means unbound
+
+
+def _bind(key: str, value: object) -> None:
+    sys.modules[_MODULE].bind_contextvars(**{key: value})
