@@ -120,7 +120,7 @@ class Visit:
         self._over.set()
 
     def _spawn(self, coroutine: Coroutine[Any, Any, Any]) -> None:
-        from towline.guards.tasklocal.stepping import stepped
+        from towline.guards.tasklocal.loop_hooks import stepped
 
         async def guarded() -> Any:
             with ThreadLocalStateGuard(self._state):

@@ -119,7 +119,8 @@ def rewrite(var: ContextVar[T], replacement: Callable[[T], T]) -> None:
 
 def withhold(var: ContextVar[Any]) -> None:
     """Give tasks `None` for a variable that describes the caller's thread."""
-    rewrite(var, lambda _: None)
+    if var not in dict(rewritten):
+        rewrite(var, lambda _: None)
 
 
 def apply_all(captured: Iterable[tuple[Carrier, Any]]) -> list[Undo]:

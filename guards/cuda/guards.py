@@ -2,76 +2,98 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from towline.guards.context.carriers import Settable, undo_all
+from towline.guards.context.carriers import Settable, Undo, undo_all
 from towline.guards.cuda import devices
-from towline.guards.tasklocal.guard import Scope
+from towline.guards.tasklocal import variables
+from towline.guards.tasklocal.guard import Guard
+from towline.guards.tasklocal.holds import Hold, set_variable
 from towline.guards.tasklocal.running import running_task
 
-if TYPE_CHECKING:
-    from towline.guards.tasklocal.stepping import Hold
 
-
-class _DeviceScope(Scope):
+class _DeviceGuard(Guard):
     _original: int | None = None
     _current: int | None = None
-    _held: Hold
 
-    def _engage(self, index: int, *others: Settable) -> None:
+    def _begin(self, undos: list[Undo], index: int, *others: Settable) -> None:
         self._device = devices.driver().device
-        self._held = self._hold(self._device, *others)
-        self._original = self._held.originals[self._device] or 0
-        self._switch(index, first=True)
+        self._hold = Hold([self._device, *others])
+        undos.append(self._hold.release)
+        undos.append(set_variable(variables.device, index))
+        self._original = self._hold.originals[self._device] or 0
+        self._switch(index)
 
-    def _switch(self, index: int, first: bool = False) -> None:
-        from towline.guards.tasklocal import variables
-
+    def _switch(self, index: int) -> None:
         self._device.swap(index)
-        self._held.changed()
+        self._hold.changed()
         self._current = index
-        if first:
-            self._set(variables.device, index)
-        else:
-            variables.device.set(index)
+        variables.device.set(index)
 
 
-class _Switchable(_DeviceScope):
+class _Switchable(_DeviceGuard):
+    _block: list[Undo] | None = None  # the undos of the `with` block, while it is entered
+
     def __init__(self, device: Any) -> None:
         self._wanted = device
 
-    def _act(self) -> None:
-        self._owner = running_task()
+    def take_effect(self, undos: list[Undo]) -> None:
+        self._task, self._block = running_task(), undos
         self._original = self._current = None
         if self._wanted is not None or not isinstance(self, OptionalCUDAGuard):
-            self._engage(devices.index_of(self._wanted))
+            self._begin(undos, devices.index_of(self._wanted))
 
-    def _check_inside(self) -> None:
-        if self._undos is None or self._owner is not running_task():
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        self._task = self._block = None
+        super().__exit__(kind, error, traceback)
+
+    def _undos_of_block(self) -> list[Undo]:
+        if self._block is None or self._task is not running_task():
             raise RuntimeError(
                 f"a {type(self).__name__} can be changed only inside its `with` block, "
                 "by the task that entered it"
             )
+        return self._block
 
     def set_device(self, device: Any) -> None:
-        """Switch to `device`, whatever the driver's is now. Exit still restores the original."""
-        self._check_inside()
-        index = devices.index_of(device)
-        if self._undos:
+        """Switch to `device`. The guard's exit still restores the original device.
+
+        Raises:
+            DeviceError: If there is no such device.
+            RuntimeError: Outside the `with` block, or in another task than the one that entered it.
+        """
+        undos, index = self._undos_of_block(), devices.index_of(device)
+        if undos:
             self._switch(index)
         else:
-            self._engage(index)
+            self._begin(undos, index)
 
     def reset_device(self, device: Any) -> None:
         """The same as `set_device`."""
         self.set_device(device)
 
     def set_index(self, index: int) -> None:
+        """The same as `set_device`."""
         self.set_device(index)
 
 
 class CUDAGuard(_Switchable):
-    """Makes a device this task's current one: an index, "cuda:1", "cuda", CuPy's or torch's."""
+    """Make a CUDA device this task's current one, as a `with` block or a decorator.
+
+    Other tasks of the event loop keep their own device while this one awaits.
+
+    Args:
+        device: An index, `"cuda:1"`, `"cuda"` for the current one, or a CuPy or torch device.
+
+    Raises:
+        DeviceError: On entry, if there is no such device.
+
+    Example:
+        >>> from towline.testing import simulated_devices
+        >>> with simulated_devices(2), towline.CUDAGuard("cuda:1") as guard:
+        ...     guard.original_device, towline.launch(towline.current_device).result()
+        (0, 1)
+    """
 
     def _entered(self, index: int | None) -> int:
         if index is None:
@@ -80,6 +102,7 @@ class CUDAGuard(_Switchable):
 
     @property
     def original_device(self) -> int:
+        """The device that was current on entry."""
         return self._entered(self._original)
 
     @property
@@ -89,7 +112,21 @@ class CUDAGuard(_Switchable):
 
 
 class OptionalCUDAGuard(_Switchable):
-    """A `CUDAGuard` that touches nothing until it has a device."""
+    """A `CUDAGuard` that touches nothing until it has a device.
+
+    Args:
+        device: As for `CUDAGuard`, or `None` for an empty guard, whose two properties are `None`.
+
+    Raises:
+        DeviceError: On entry, if there is no such device.
+
+    Example:
+        >>> from towline.testing import simulated_devices
+        >>> with simulated_devices(2), towline.OptionalCUDAGuard() as guard:
+        ...     guard.set_device(1)
+        ...     towline.current_device()
+        1
+    """
 
     def __init__(self, device: Any = None) -> None:
         super().__init__(device)
@@ -104,19 +141,31 @@ class OptionalCUDAGuard(_Switchable):
 
     def reset(self) -> None:
         """Restore the original device, and empty the guard."""
-        if self._undos:
-            self._check_inside()
-            undo_all(self._undos)
+        if self._block:
+            undo_all(self._undos_of_block())
         self._original = self._current = None
 
 
-class CUDAStreamGuard(_DeviceScope):
-    """Makes a stream, CuPy's or torch's, and its device this task's current ones in both."""
+class CUDAStreamGuard(_DeviceGuard):
+    """Make a CUDA stream and its device this task's current ones, in both CuPy and torch.
+
+    Args:
+        stream: A CuPy or torch stream.
+
+    Raises:
+        TypeError: On entry, if `stream` is not a CUDA stream.
+
+    Example:
+        >>> from towline.testing import simulated_devices
+        >>> with simulated_devices(1) as gpus, towline.CUDAStreamGuard(stream := gpus.stream()):
+        ...     gpus.current_stream() is stream
+        True
+    """
 
     def __init__(self, stream: Any) -> None:
         self._stream = stream
 
-    def _act(self) -> None:
+    def take_effect(self, undos: list[Undo]) -> None:
         driver = devices.driver()
         driver.count()
         found = driver.as_stream(self._stream)
@@ -124,10 +173,10 @@ class CUDAStreamGuard(_DeviceScope):
             raise TypeError(f"CUDAStreamGuard needs a CUDA stream, not {self._stream!r}")
         index, stream = found
         torch_streams = devices.torch_streams_of(driver)
-        self._engage(index, driver.streams, *([torch_streams] if torch_streams else []))
+        self._begin(undos, index, driver.streams, *([torch_streams] if torch_streams else []))
         driver.streams.swap(devices.with_stream(driver.streams.capture(), index, stream))
         if torch_streams:
             torch_streams.swap(
                 torch_streams.including(torch_streams.capture(), index, self._stream)
             )
-        self._held.changed()
+        self._hold.changed()

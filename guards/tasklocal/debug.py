@@ -14,7 +14,16 @@ _LABEL = "Debug info: "
 
 
 def debug_info() -> Mapping[str, Any]:
-    """What the enclosing `DebugInfoGuard`s hold, as an immutable mapping."""
+    """Read the facts of the enclosing `DebugInfoGuard`s.
+
+    Returns:
+        An immutable mapping, which is empty outside any such guard.
+
+    Example:
+        >>> with towline.DebugInfoGuard(request="r1"):
+        ...     dict(towline.launch(towline.debug_info).result())
+        {'request': 'r1'}
+    """
     return MappingProxyType(dict(variables.debug_info.get() or ()))
 
 

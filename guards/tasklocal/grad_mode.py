@@ -7,8 +7,10 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
-from towline.guards.context import carriers
+from towline.guards.context import carriers, libraries
 from towline.guards.context.carriers import Settable, Setter
+from towline.guards.context.import_hooks import ImportWatcher
+from towline.guards.locks import new_lock
 
 GRAD, INFERENCE = 1, 2
 
@@ -39,22 +41,17 @@ class GradMode(Settable):
             set(self._own.bits)
 
     def setters(self, value: Any) -> list[Setter]:
-        # Whichever of the two a task imports.
-        return [
-            (module, _restore, (value,))
-            for module in ("torch", "towline.guards.tasklocal.grad_guards")
-        ]
+        # A mode other than the default must hold even in a worker that never imports torch.
+        modules = ("torch",) if value == GRAD else ("torch", "towline")
+        return [(module, _restore, (value,)) for module in modules]
 
 
 mode = GradMode()
-_lock = threading.Lock()
+_lock = new_lock()
 
 
 def activate() -> GradMode:
     """Start carrying the mode, even if torch comes only later."""
-    from towline.guards.context import libraries
-    from towline.guards.context.import_hooks import ImportWatcher
-
     if mode not in carriers.active:
         libraries.wake()
         with _lock:

@@ -1,37 +1,21 @@
-"""Guards that are also decorators: their base, `isolate` and `DebugInfoGuard`."""
+"""The base of the guards that are also decorators, with `isolate` and `DebugInfoGuard`."""
 
 from __future__ import annotations
 
 import functools
 import inspect
 from collections.abc import Callable
-from contextvars import ContextVar
-from typing import TYPE_CHECKING, Any, NoReturn, Self, TypeVar, cast
+from typing import Any, NoReturn, Self, TypeVar, cast
 
-from towline.guards.context.carriers import Settable, Undo, undo_all
-from towline.guards.context.snapshot import active_carriers
-from towline.guards.tasklocal import debug
-
-if TYPE_CHECKING:
-    from towline.guards.tasklocal.stepping import Hold
+from towline.guards.context.carriers import Undo, undo_all
+from towline.guards.tasklocal import debug, holds, variables
+from towline.guards.tasklocal.loop_hooks import stepped
 
 F = TypeVar("F", bound=Callable[..., Any])
 
 
-def set_var(var: ContextVar[Any], value: object) -> Undo:
-    token = var.set(value)
-
-    def undo() -> None:
-        try:
-            var.reset(token)
-        except ValueError:  # a dropped coroutine is being closed by some other task or thread
-            pass
-
-    return undo
-
-
 class Uncopyable:
-    """What all guards share: each belongs to one `with` block, so it cannot be duplicated."""
+    """An object that belongs to one `with` block."""
 
     def __reduce_ex__(self, protocol: object) -> NoReturn:
         raise TypeError(
@@ -39,7 +23,7 @@ class Uncopyable:
         )
 
 
-class Scope(Uncopyable):
+class Guard(Uncopyable):
     """A `with` block, or a decorator of plain and `async` functions."""
 
     _undos: list[Undo] | None = None  # a list while it is entered
@@ -49,21 +33,9 @@ class Scope(Uncopyable):
             name = type(self).__name__
             raise TypeError(f"{name} takes no arguments; as a decorator, write `@{name}()`")
 
-    def _act(self) -> None:
-        """Take effect, through `_hold` and `_set`."""
+    def take_effect(self, undos: list[Undo]) -> None:
+        """For subclasses: change the task's state, and add to `undos` what the exit must call."""
         raise NotImplementedError
-
-    def _hold(self, *carriers: Settable) -> Hold:
-        from towline.guards.tasklocal.stepping import Hold
-
-        assert self._undos is not None
-        hold = Hold(carriers)
-        self._undos.append(hold.release)
-        return hold
-
-    def _set(self, var: ContextVar[Any], value: object) -> None:
-        assert self._undos is not None
-        self._undos.append(set_var(var, value))
 
     def __enter__(self) -> Self:
         if self._undos is not None:
@@ -72,18 +44,15 @@ class Scope(Uncopyable):
             )
         self._undos = []
         try:
-            self._act()
+            self.take_effect(self._undos)
         except BaseException:
-            self._leave()
+            self.__exit__(None, None, None)
             raise
         return self
 
-    def _leave(self) -> None:
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         undos, self._undos = self._undos, None
         undo_all(undos or [])
-
-    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        self._leave()
 
     def __call__(self, fn: F) -> F:
         if isinstance(fn, staticmethod | classmethod):
@@ -104,8 +73,6 @@ class Scope(Uncopyable):
             return _under(make, lambda: result) if inspect.iscoroutine(result) else result
 
         async def asynchronous(*args: Any, **kwargs: Any) -> Any:
-            from towline.guards.tasklocal.stepping import stepped
-
             return await stepped(_under(make, lambda: fn(*args, **kwargs)))
 
         wrapper: Any = asynchronous if inspect.iscoroutinefunction(fn) else plain
@@ -115,13 +82,13 @@ class Scope(Uncopyable):
 class _Maker:
     """Makes a decorator's guard for each call. Unlike a guard, it can go to another process."""
 
-    def __init__(self, scope: Scope) -> None:
-        self._kind, self._fields = type(scope), {**vars(scope), "_undos": None}
+    def __init__(self, guard: Guard) -> None:
+        self._kind, self._fields = type(guard), {**vars(guard), "_undos": None}
 
-    def __call__(self) -> Scope:
-        scope = object.__new__(self._kind)
-        vars(scope).update(self._fields)
-        return scope
+    def __call__(self) -> Guard:
+        guard = object.__new__(self._kind)
+        vars(guard).update(self._fields)
+        return guard
 
 
 async def _under(make: _Maker, start: Callable[[], Any]) -> Any:
@@ -129,28 +96,52 @@ async def _under(make: _Maker, start: Callable[[], Any]) -> Any:
         return await start()
 
 
-class isolate(Scope):
-    """Within it, every carrier's state belongs to this task, and to the tasks that it starts."""
+class isolate(Guard):
+    """Make every carrier's state the task's own, for code that uses a library's own blocks.
 
-    def _act(self) -> None:
-        from towline.guards.tasklocal.stepping import EVERYTHING
+    Inside it, a plain `with torch.no_grad():` around an `await` affects no other task of the event
+    loop. Use it as a `with` block or a decorator, inside the task and not around `asyncio.run`.
 
-        self._hold(EVERYTHING, *(c for c in active_carriers() if isinstance(c, Settable)))
+    Raises:
+        TowlineError: If the event loop cannot be hooked, or a hook is lost inside the block.
+
+    Example:
+        >>> from towline.testing import simulated_devices
+        >>> with simulated_devices(2) as gpus:
+        ...     with towline.isolate():
+        ...         gpus.set(1)  # as another library would
+        ...     gpus.current()
+        0
+    """
+
+    def take_effect(self, undos: list[Undo]) -> None:
+        undos.append(holds.Hold(holds.every_carrier()).release)
 
 
-class DebugInfoGuard(Scope):
-    """Adds its keywords to `debug_info()`, and to the notes of errors that leave the block."""
+class DebugInfoGuard(Guard):
+    """Add facts to `debug_info()`, and to the notes of errors, as a `with` block or a decorator.
+
+    The facts follow the tasks that are started inside it, on any pool.
+
+    Args:
+        **info: The facts. They replace those of the same names from an outer guard.
+
+    Example:
+        >>> with towline.DebugInfoGuard(request="r1"):
+        ...     error = towline.launch(int, "x").exception()
+        >>> "Debug info: request='r1'" in error.__notes__
+        True
+    """
 
     def __init__(self, /, **info: object) -> None:
-        self._info = info
+        self._info = self._all = info
 
-    def _act(self) -> None:
-        from towline.guards.tasklocal import variables
-
+    def take_effect(self, undos: list[Undo]) -> None:
+        holds.own_variables()
         self._all = {**dict(variables.debug_info.get() or ()), **self._info}
-        self._set(variables.debug_info, tuple(self._all.items()))
+        undos.append(holds.set_variable(variables.debug_info, tuple(self._all.items())))
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         if isinstance(error, Exception):
             debug.add_note(error, self._all)
-        self._leave()
+        super().__exit__(kind, error, traceback)

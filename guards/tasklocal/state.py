@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import functools
+import inspect
 from collections.abc import Awaitable, Callable, Generator
 from types import AsyncGeneratorType, CoroutineType, GeneratorType
 from typing import Any, ParamSpec, Self, TypeVar, cast
 
 from towline.guards.context.carriers import Settable, Undo, apply_all, undo_all
 from towline.guards.context.snapshot import Snapshot, call_with, fresh_copy, snapshot
-from towline.guards.tasklocal import stepping, variables
-from towline.guards.tasklocal.guard import Uncopyable, set_var
+from towline.guards.tasklocal import stepping
+from towline.guards.tasklocal.guard import Uncopyable
+from towline.guards.tasklocal.holds import Hold, set_variable
 from towline.guards.tasklocal.running import running_task
 
 P = ParamSpec("P")
@@ -20,7 +22,16 @@ T = TypeVar("T")
 class ThreadLocalState:
     """An immutable snapshot of this thread's context variables and carriers.
 
-    With `keep_grad_mode=False`, code that runs under it keeps its own grad mode.
+    Launches take one themselves. Use this for threads and callbacks that towline does not start.
+
+    Args:
+        keep_grad_mode: If false, code that runs under the snapshot keeps its own grad mode.
+
+    Example:
+        >>> with towline.no_grad():
+        ...     state = towline.ThreadLocalState()
+        >>> state.run(towline.is_grad_enabled)
+        False
     """
 
     __slots__ = ("_snapshot",)
@@ -32,7 +43,14 @@ class ThreadLocalState:
         self._snapshot = context, captured
 
     def run(self, fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
-        """Call `fn` under this state: on any thread, many at once, any number of times."""
+        """Call `fn(*args, **kwargs)` under this state, on any thread and any number of times.
+
+        Returns:
+            What `fn` returns. A coroutine or a generator goes on to run under the state too.
+
+        Raises:
+            TypeError: If `fn` returns an async generator.
+        """
         state = context, captured = fresh_copy(self._snapshot)
         result: Any = context.run(call_with, captured, fn, *args, **kwargs)
         if type(result) is CoroutineType:
@@ -67,7 +85,21 @@ def _iterating(state: Snapshot, generator: Generator[Any, Any, T]) -> Generator[
 
 
 class ThreadLocalStateGuard(Uncopyable):
-    """Lays a snapshot over the current context, and puts back what was there."""
+    """Put a snapshot in place for a `with` block. Variables that it lacks keep their values.
+
+    Args:
+        state: The snapshot.
+
+    Raises:
+        TypeError: If `state` is not a `ThreadLocalState`.
+
+    Example:
+        >>> with towline.no_grad():
+        ...     state = towline.ThreadLocalState()
+        >>> with towline.ThreadLocalStateGuard(state):
+        ...     towline.is_grad_enabled()
+        False
+    """
 
     def __init__(self, state: ThreadLocalState) -> None:
         if not isinstance(state, ThreadLocalState):
@@ -77,7 +109,7 @@ class ThreadLocalStateGuard(Uncopyable):
 
     def __enter__(self) -> Self:
         context, captured = fresh_copy(self._state._snapshot)
-        hold = stepping.Hold(c for c, _ in captured if isinstance(c, Settable))
+        hold = Hold(c for c, _ in captured if isinstance(c, Settable))
         try:
             undos = apply_all(captured)
         except BaseException:
@@ -85,9 +117,7 @@ class ThreadLocalStateGuard(Uncopyable):
             raise
         hold.changed()
         undos = [u for u, (c, _) in zip(undos, captured, strict=True) if c not in hold.originals]
-        undos += [
-            set_var(var, value) for var, value in context.items() if var is not variables.held
-        ]
+        undos += [set_variable(*i) for i in context.items() if i[0] not in stepping.OF_ONE_TASK]
         self._entered.append((running_task(), [hold.release, *undos]))
         return self
 
@@ -99,11 +129,25 @@ class ThreadLocalStateGuard(Uncopyable):
 
 
 def propagate(fn: Callable[P, T]) -> Callable[P, T]:
-    """`fn`, bound to the state of this moment."""
+    """Bind a function to the state of this moment.
+
+    Args:
+        fn: A plain or `async` function.
+
+    Returns:
+        A function that runs `fn` under that state, whichever thread calls it.
+
+    Raises:
+        TypeError: If `fn` is not callable.
+
+    Example:
+        >>> with towline.no_grad():
+        ...     callback = towline.propagate(towline.is_grad_enabled)
+        >>> callback()
+        False
+    """
     if not callable(fn):
         raise TypeError(f"propagate needs a function, not {type(fn).__name__}")
-    import inspect
-
     state = ThreadLocalState()
 
     def bound(*args: P.args, **kwargs: P.kwargs) -> T:

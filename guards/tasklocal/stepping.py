@@ -1,34 +1,40 @@
-"""Giving a task its own thread-local state: in place at each step, and away at each suspension.
+"""Swapping a task's thread-local state in at the start of each step, and out at its end.
 
-A task's context maps the carriers that it *holds* to their values. A `Step` swaps those in, keeps
-the thread's own as its base, and swaps back at the end. Steps are opened by hooks that the first
-guard puts on a loop. The step in which a task first holds something has no hook around it, so
-`suspension` watches for its end. Everything here belongs to one thread.
+A *step* is what a task runs between two suspensions. The variable `held` maps the carriers that a
+task *holds* to their values, so the tasks that it starts inherit them. During a step, the task's
+`Stepper` keeps the thread's own values as its base.
+
+Several tasks may be given one `Context`. The first to use a guard is its *owner*. The others are
+*sharers*, and their steps also swap towline's context variables, so that no task sees another's.
+
+A `Stepper` is used only by its event loop's thread.
 """
 
 from __future__ import annotations
 
-import sys
+import gc
 import threading
-from collections.abc import Callable, Coroutine, Generator, Iterable
-from contextvars import Context, Token
-from functools import cache
-from types import coroutine
-from typing import Any, TypeVar
+import weakref
+from collections.abc import Callable
+from contextvars import Context, ContextVar
+from typing import Any
 
+from towline.guards.context import carriers
 from towline.guards.context.carriers import Carrier, Settable
 from towline.guards.context.snapshot import active_carriers
-from towline.guards.errors import TowlineError, log
-from towline.guards.tasklocal import suspension
-from towline.guards.tasklocal.running import asyncio_loop, running_task
-from towline.guards.tasklocal.variables import held
+from towline.guards.errors import log
+from towline.guards.tasklocal.variables import debug_info, device, held, keys
 
-T = TypeVar("T")
 Values = dict[Settable, Any]
+
+_SWAPPED = held, device, debug_info, keys
+_owner: ContextVar[Stepper | None] = ContextVar("towline.owner", default=None)
+carriers.never_exported.add(_owner)
+OF_ONE_TASK = held, _owner  # these must not be copied from one task's context into another's
 
 
 class _Everything(Settable):
-    """Held by a task that also owns the carriers that become active later."""
+    """Held by a task that also holds the carriers that become active later."""
 
     name = module = "towline.isolate"
 
@@ -43,315 +49,153 @@ EVERYTHING = _Everything()
 
 
 class _Thread(threading.local):
-    step: Step | None = None
+    stepper: Stepper | None = None  # the one whose step is open
 
 
-_thread = _Thread()
+thread = _Thread()
 
 
-class Step:
-    __slots__ = ("base", "known", "outer", "released", "task", "unwatch")
+class Stepper:
+    """Opens and closes the steps of one task."""
 
-    def __init__(self, task: object) -> None:
-        self.task = task  # `None` for an eager task, which does not exist before it runs
+    outer: Stepper | None = None  # an eager task's step is inside its parent's
+    known: tuple[Carrier, ...] = ()  # the active carriers when `EVERYTHING` was last expanded
+    # By carrier: what a guard's exit restored in this step, and the thread's different value.
+    released: dict[Settable, tuple[Any, Any]] | None = None
+    unwatch: Callable[[], object] | None = None  # while `suspension` watches for the step's end
+    is_lost = False  # a step ended unnoticed, so other tasks may have seen this one's state
+    # For an owner:
+    _context_id = 0
+    _initial: tuple[Any, ...] = ()  # the variables before its first guard
+    _sharers: weakref.WeakKeyDictionary[Any, Stepper] | None = None
+    # For a sharer: the context, and the values of the variables that are not in it now.
+    shared: Context | None = None
+    _away: tuple[Any, ...] = ()
+
+    def __init__(self, task: Callable[[], Any]) -> None:
+        self.task = task  # a weak reference
         self.base: Values = {}
-        self.known: tuple[Carrier, ...] = ()
-        self.released: dict[Settable, tuple[Any, Any]] | None = None
-        self.unwatch: Callable[[], object] | None = None
-        self.outer, _thread.step = _thread.step, self
 
-    def enter(self, values: Values) -> None:
+    def open(self, values: Values | None = None) -> None:
+        """Begin a step, in the task's context, with `values` or else with those that it holds."""
+        self.outer, thread.stepper = thread.stepper, self
+        if self._away:
+            self._swap_variables()
         base = self.base
-        for carrier, value in values.items():
+        for carrier, value in ((held.get() or {}) if values is None else values).items():
             try:
                 base[carrier] = carrier.swap(value)
             except Exception:  # raising would drop the step, and so hang the task
                 log().exception("%r could not be put in place for a task", carrier.name)
         if EVERYTHING in base:
-            self._adopt(midway=False)
+            self._hold_new_carriers(in_step=False)
 
-    def leave(self, save: bool = True) -> None:
-        """Put the thread's state back. With `save`, this runs in the task's context."""
+    def close(self, save: bool = True) -> None:
+        """End the step. With `save`, this must run in the task's context."""
+        if self._away and current_context() is not self.shared:
+            return self.shared.run(self.close, save)  # type: ignore[union-attr]
+        while (inner := thread.stepper) is not self:
+            if inner is None:
+                return
+            inner.close(save=False)  # an eager task ended inside a guard
+        if self.unwatch:
+            self.unwatch()
+            self.unwatch = None
+        thread.stepper, self.outer = self.outer, None
         if EVERYTHING in self.base:
-            self._adopt(midway=True)
-        base, self.base, self.known = self.base, {}, ()
-        values = held.get() or {}
-        changed = None
+            self._hold_new_carriers(in_step=True)
+            self.known = ()
+        base, self.base, values = self.base, {}, held.get() or {}
         for carrier, value in base.items():
             try:
                 now = carrier.swap(value)
+                if save and now is not values.get(carrier, base):
+                    held.set(values := {**values, carrier: now})
             except Exception:
                 log().exception("%r could not be taken away from a task", carrier.name)
-                continue
-            if now is not values.get(carrier, base):
-                changed = changed or values.copy()
-                changed[carrier] = now
-        if changed and save:
-            held.set(changed)
         while self.released:
             carrier, (restored, value) = self.released.popitem()
             if carrier.capture() is restored:
                 carrier.set(value)
-
-    def _adopt(self, midway: bool) -> None:
-        active = active_carriers()
-        if active is not self.known:
-            self.known = active
-            for carrier in active:
-                if isinstance(carrier, Settable) and carrier not in self.base:
-                    # If the task itself has just imported the library, the thread's is untouched.
-                    blank = midway and hasattr(carrier, "blank")
-                    self.base[carrier] = carrier.blank if blank else carrier.capture()
+        if self._away:
+            self._swap_variables()
 
     def save(self) -> None:
         """Bring the context up to date, for a task that is about to copy it."""
         if self.base:
             held.set({carrier: carrier.capture() for carrier in self.base})
 
-    def close(self, save: bool = True) -> None:
-        if _thread.step is self:
-            if self.unwatch:
-                self.unwatch()
-            _thread.step = self.outer
-            self.leave(save)
+    def set_held(self, values: Values) -> None:
+        # Loops call a stepper only while `held` is not `None`, and a sharer always needs one.
+        held.set(values if values or self._away or self._sharers else None)
+
+    def _hold_new_carriers(self, in_step: bool) -> None:
+        if (active := active_carriers()) is not self.known:
+            self.known = active
+            for carrier in active:
+                if isinstance(carrier, Settable) and carrier not in self.base:
+                    # If the task itself has just imported the library, the thread's is untouched.
+                    blank = in_step and hasattr(carrier, "blank")
+                    self.base[carrier] = carrier.blank if blank else carrier.capture()
+
+    def _swap_variables(self) -> None:
+        away, self._away = self._away, _read_variables()
+        for var, value in zip(_SWAPPED, away, strict=True):
+            var.set(value)
 
 
-def _run_step(callback: Any, *args: object) -> None:
-    step = Step(callback.__self__)
+def current_context() -> Context:
+    """The context that is running. Python 3.11 exposes it only as a token's first referent."""
+    context: Context = gc.get_referents(_owner.set(_owner.get()))[0]
+    return context
+
+
+def _read_variables() -> tuple[Any, ...]:
+    return held.get(), device.get(), debug_info.get(), keys.get()
+
+
+def _live_owner(context: Context) -> Stepper | None:
+    """The owner of `context`, unless that is a mere copy, or its tasks have ended."""
+    owner = context.get(_owner)
+    if owner is None or owner._context_id != id(context):
+        return None
+    task = owner.task()
+    is_done = task is None or (task.done() if hasattr(task, "done") else not task.coro.cr_frame)
+    return None if is_done and not owner._sharers else owner
+
+
+def stepper_of(task: Any, inherits: bool = False) -> Stepper:
+    """The stepper of a task of this context. With `inherits`, the running guards apply to it."""
+    owner = _owner.get()
+    if owner and owner.task() is task:
+        return owner
+    stepper, context = Stepper(weakref.ref(task)), current_context()
+    if not (owner := owner and _live_owner(context)):
+        stepper._context_id, stepper._initial = id(context), _read_variables()
+        _owner.set(stepper)
+        return stepper
+    if held.get() is None:
+        held.set({})
+    values, *others = _read_variables() if inherits else owner._initial
+    stepper.shared, stepper._away = context, (values or {}, *others)
+    if owner._sharers is None:
+        owner._sharers = weakref.WeakKeyDictionary()
+    return owner._sharers.setdefault(task, stepper)
+
+
+def inherited_in(context: Context) -> Values:
+    """What a new task that is given `context` holds."""
+    owner = _live_owner(context)
+    return (owner._initial[0] if owner else context.get(held)) or {}
+
+
+def run_step(callback: Any, args: tuple[object, ...]) -> None:
+    """Call a method of an asyncio task as one of its steps."""
+    stepper = _owner.get()
+    if stepper is None or stepper.task() is not callback.__self__:  # else, this saves a call
+        stepper = stepper_of(callback.__self__)
+    stepper.open()
     try:
-        step.enter(held.get() or {})
         callback(*args)
     finally:
-        _end_step(step)
-
-
-def _end_step(step: Step) -> None:
-    while (inner := _thread.step) is not step and inner:  # an eager task ended inside a guard
-        inner.close(save=False)
-    step.close()
-
-
-def _quick_stepper() -> Callable[[Any, tuple[object, ...]], None]:
-    """`_run_step` for one loop, and the usual task: it holds one carrier, and goes on holding it.
-
-    This saves making a `Step`, and five calls: about half of the cost.
-    """
-    thread, get_held, step = _thread, held.get, Step(None)
-    thread.step, step.outer = step.outer, None
-
-    def run_step(callback: Any, args: tuple[object, ...]) -> None:
-        values = get_held()
-        if not values or len(values) > 1 or EVERYTHING in values or thread.step:
-            return _run_step(callback, *args)
-        for carrier in values:
-            try:
-                before = carrier.swap(value := values[carrier])
-            except Exception:
-                return _run_step(callback, *args)
-        step.task, step.base, thread.step = callback.__self__, {carrier: before}, step
-        try:
-            callback(*args)
-        finally:
-            if get_held() is values and thread.step is step:
-                thread.step = None
-                if (now := carrier.swap(before)) is not value:
-                    held.set({carrier: now})
-            else:
-                _end_step(step)
-            step.task = None
-
-    return run_step
-
-
-def _hook_asyncio(loop: Any) -> None:
-    plain_call_soon, plain_create_task, run_step = (
-        loop.call_soon,
-        loop.create_task,
-        _quick_stepper(),
-    )
-
-    def call_soon(callback: Any, *args: object, context: Context | None = None) -> Any:
-        if (
-            context is not None
-            and context.get(held)
-            and hasattr(getattr(callback, "__self__", None), "get_coro")
-        ):
-            return plain_call_soon(run_step, callback, args, context=context)
-        if args:
-            return plain_call_soon(callback, *args, context=context)
-        return plain_call_soon(callback, context=context)  # saves packing the arguments again
-
-    def create_task(coro: Any, **options: Any) -> Any:
-        parent = _thread.step
-        if parent is None or not parent.base:
-            return plain_create_task(coro, **options)
-        if sys.version_info < (3, 12) or not (
-            loop.get_task_factory() or options.get("eager_start")
-        ):
-            parent.save()
-            return plain_create_task(coro, **options)
-        # The task may start here and now, so it gets a step of its own.
-        parent.leave()
-        context, task = options.get("context"), None
-        child = Step(None)
-        try:
-            child.enter((held.get() if context is None else context.get(held)) or {})
-            task = plain_create_task(coro, **options)
-            return task
-        finally:
-            try:
-                if task is not None and not task.done():
-                    task.get_context().run(child.close)
-            except RuntimeError:  # it shares its parent's context, so it has not started
-                pass
-            child.close(save=False)
-            parent.enter(held.get() or {})
-
-    try:
-        loop.call_soon, loop.create_task, loop._towline_hooked = call_soon, create_task, True
-    except AttributeError:
-        raise TowlineError(
-            f"guards cannot follow tasks on a {type(loop).__name__}, whose `call_soon` cannot be "
-            "replaced; use asyncio's own loop, uvloop or trio"
-        ) from None
-
-
-@cache
-def _trio_instrument() -> Any:
-    import trio
-
-    class Stepper(trio.abc.Instrument):
-        def before_task_step(self, task: trio.lowlevel.Task) -> None:
-            if values := task.context.get(held):
-                Step(task).enter(values)
-
-        def after_task_step(self, task: trio.lowlevel.Task) -> None:
-            if (step := _thread.step) and step.task is task:
-                task.context.run(step.close)
-
-        def task_spawned(self, task: trio.lowlevel.Task) -> None:
-            if (step := _thread.step) and step.base and task.context.get(held) is held.get():
-                step.save()
-                task.context.run(held.set, held.get())
-
-    return Stepper()
-
-
-def _step_of(task: object) -> Step | None:
-    step = _thread.step
-    return step if step and (step.task is task or step.task is None) else None
-
-
-def _open_midway(task: object) -> Step:
-    stale: Any = _thread.step
-    if stale and stale.unwatch and stale.task.done():  # it ended inside a guard
-        stale.close(save=False)
-    step = Step(task)
-    if values := held.get():
-        step.base = {carrier: carrier.capture() for carrier in values}
-    return step
-
-
-def _running_step() -> tuple[bool, Step | None]:
-    """Whether an event loop is running, and the step of its task, which is opened if need be."""
-    loop, task = asyncio_loop(), running_task()
-    if loop and not getattr(loop, "_towline_hooked", False):
-        _hook_asyncio(loop)
-    if task is None:
-        return loop is not None, None
-    step = _step_of(task)
-    if step is None:
-        step = _open_midway(task)
-        if loop is None:
-            sys.modules["trio"].lowlevel.add_instrument(_trio_instrument())
-            return True, step
-        try:
-            step.unwatch = suspension.watch(step.close)
-        except BaseException:
-            step.close()
-            raise
-        loop.call_soon(step.close, False)  # in case the task ends without leaving its guard
-    return True, step
-
-
-class Hold:
-    """Makes some carriers the current task's own, until `release` restores what they were."""
-
-    def __init__(self, carriers: Iterable[Settable]) -> None:
-        self.originals = {carrier: carrier.capture() for carrier in carriers}
-        self.task = running_task()
-        self._token: Token[Any] | None = None
-        looping, step = _running_step()
-        if not looping:
-            return
-        self._before = before = held.get() or {}
-        self._token = held.set({**before, **self.originals})
-        for carrier, value in self.originals.items():
-            if step and carrier not in step.base:
-                earlier = step.released.pop(carrier, None) if step.released else None
-                step.base[carrier] = earlier[1] if earlier and earlier[0] is value else value
-
-    def changed(self) -> None:
-        """Call after setting a carrier, so that tasks started from here on inherit its value."""
-        if self._token:
-            held.set({**held.get(), **{carrier: carrier.capture() for carrier in self.originals}})
-
-    def release(self) -> None:
-        if self._token and not self._let_go(self._token):
-            return
-        for carrier, value in reversed(self.originals.items()):
-            carrier.swap(value)
-        step = _thread.step
-        if step and step.unwatch and not step.base:
-            step.close()  # watching slows the rest of the step
-
-    def _let_go(self, token: Token[Any]) -> bool:
-        values = dict(held.get() or {})
-        try:
-            held.reset(token)
-        except ValueError:  # a dropped coroutine is being closed by some other task or thread
-            return False
-        task = running_task()
-        step = _step_of(task) if task else None
-        if EVERYTHING in self.originals and EVERYTHING not in self._before:
-            for late in (step.base if step else values).keys() - self._before.keys():
-                self.originals.setdefault(late, step.base[late] if step else values[late])
-        for carrier, original in self.originals.items():
-            if carrier in self._before:
-                values[carrier] = original
-                continue
-            values.pop(carrier, None)
-            base = step.base.pop(carrier, original) if step else original
-            if step and base is not original:
-                # Unguarded code changed the thread's value meanwhile, and must find it again.
-                step.released = {**(step.released or {}), carrier: (original, base)}
-        held.set(values or None)
-        return True
-
-
-@coroutine
-def stepped(coro: Coroutine[Any, Any, T]) -> Generator[Any, Any, T]:
-    """Await `coro`, which is going to enter a guard. Seeing it suspend from here saves a watch."""
-    loop, task = asyncio_loop(), running_task()
-    if loop is None or _step_of(task):
-        return (yield from coro)  # type: ignore[no-any-return]
-    step = _open_midway(task)
-    try:
-        awaited = coro.send(None)
-    except StopIteration as stop:
-        return stop.value  # type: ignore[no-any-return]
-    finally:
-        step.close()
-    while True:
-        try:
-            yield awaited
-        except BaseException as error:
-            thrown = error
-        else:
-            return (yield from coro)  # type: ignore[no-any-return]
-        try:
-            awaited = coro.throw(thrown)
-        except StopIteration as stop:
-            return stop.value  # type: ignore[no-any-return]
-        finally:
-            del thrown
+        stepper.close()

@@ -18,6 +18,4 @@ keys: ContextVar[Any] = ContextVar("towline.dispatch_keys", default=None)
 # The local record callbacks.
 recording: ContextVar[Any] = ContextVar("towline.record_callbacks", default=None)
 
-# A launched task gets these values from the carriers themselves.
-carriers.rewrite(held, lambda _: None)
 carriers.never_exported.update((held, recording))  # pools send callbacks one by one

@@ -14,7 +14,7 @@ from towline.asgi.request import Exchange
 from towline.executors.core.options import check_callable
 from towline.executors.loops import running
 from towline.guards.tasklocal import debug
-from towline.guards.tasklocal.isolation import isolated
+from towline.guards.tasklocal.holds import isolated
 from towline.guards.tasklocal.variables import debug_info
 from towline.runtimes import Runtime
 

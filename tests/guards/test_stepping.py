@@ -2,14 +2,17 @@
 
 import asyncio
 import contextlib
+import contextvars
 import random
 import sys
+import types
 
 import anyio
 import pytest
 
 import towline
 from towline import CUDAGuard
+from towline.guards.tasklocal import variables
 
 
 class Model:
@@ -121,6 +124,257 @@ async def test_random_trees_of_eager_tasks_do_too(sim, direct):
                 group.create_task(root)
                 model.check((0, True, {}), "parent")
         assert model.wrong == []
+
+
+@pytest.fixture(params=["asyncio", "uvloop", "eager"])
+def run_asyncio(request):
+    """`run_asyncio(main)` runs an async function on each kind of asyncio loop in turn."""
+    is_eager = request.param == "eager"
+    if is_eager and sys.version_info < (3, 12):
+        pytest.skip("eager tasks came with Python 3.12")
+    library = pytest.importorskip("asyncio" if is_eager else request.param)
+
+    def run_main(main, context=None):
+        with asyncio.Runner(loop_factory=library.new_event_loop) as runner:
+            if is_eager:
+                runner.get_loop().set_task_factory(asyncio.eager_task_factory)
+            return runner.get_loop().run_until_complete(in_a_task(main, context))
+
+    async def in_a_task(main, context):
+        return await asyncio.create_task(main(), context=context)
+
+    return run_main
+
+
+def test_random_trees_of_tasks_that_share_a_context_do_too(run_asyncio, sim):
+    async def root(model, rng, group):
+        with towline.DebugInfoGuard():  # until its first guard, a task shares the debug info
+            await model.block(rng, AsyncioGroup(group), (0, True, {}), 4)
+
+    async def main():
+        for seed in range(20):
+            model, shared = Model(sim, seed), contextvars.copy_context()
+            async with asyncio.TaskGroup() as group:
+                for index in range(4):
+                    rng = random.Random(seed * 4 + index)
+                    group.create_task(root(model, rng, group), context=shared)
+            assert model.wrong == []
+            assert shared.run(model.state) == (0, True, {})
+
+    run_asyncio(main)
+
+
+GUARDS = {
+    "device": (CUDAGuard, lambda: (towline.current_device(), variables.device.get())),
+    "grad": (
+        lambda i: (towline.no_grad if i % 2 else towline.enable_grad)(),
+        towline.is_grad_enabled,
+    ),
+    "debug info": (lambda i: towline.DebugInfoGuard(n=i), lambda: dict(towline.debug_info())),
+    "keys": (lambda i: towline.include_keys(f"K{i}"), variables.keys.get),
+}
+
+
+@pytest.mark.parametrize("guard", GUARDS)
+@pytest.mark.parametrize("steps", [(1, 1, 1), (3, 2, 1), (1, 3, 2)])
+def test_tasks_that_share_a_context_each_see_their_own_guard(run_asyncio, guard, steps):
+    enter, read = GUARDS[guard]
+    shared, visits = contextvars.copy_context(), contextvars.ContextVar("visits", default=0)
+
+    async def guarded(index):
+        with enter(index):
+            inside = read()
+            for _ in range(steps[index - 1]):
+                await asyncio.sleep(0)
+                assert read() == inside == await towline.launch(read)
+            visits.set(visits.get() + 1)
+        return inside
+
+    async def main():
+        tasks = [asyncio.create_task(guarded(index), context=shared) for index in (1, 2, 3)]
+        return await asyncio.gather(*tasks)
+
+    with towline.testing.simulated_devices(4):
+        outside = read()
+        expected = [enter(index)(read)() for index in (1, 2, 3)]
+        assert run_asyncio(main) == expected
+        assert shared.run(read) == outside
+    assert shared[visits] == 3, "the application's own variables are still shared"
+
+
+def test_a_task_with_no_guard_gets_none_through_a_shared_context(run_asyncio, sim):
+    async def read():
+        return sim.current()
+
+    async def guarded(done):
+        with CUDAGuard(1):
+            await done.wait()
+
+    async def bystander(done):
+        seen = [sim.current(), await asyncio.create_task(read()), sim.current()]
+        seen += [await asyncio.create_task(read()), variables.device.get()]
+        done.set()
+        return seen
+
+    async def main():
+        shared, done = contextvars.copy_context(), asyncio.Event()
+        tasks = [asyncio.create_task(fn(done), context=shared) for fn in (guarded, bystander)]
+        return (await asyncio.gather(*tasks))[1]
+
+    assert run_asyncio(main) == [0, 0, 0, 0, None]
+
+
+def test_a_child_that_is_given_its_parents_own_context_inherits_the_guard(run_asyncio, sim):
+    shared = contextvars.copy_context()
+
+    async def read():
+        await asyncio.sleep(0)
+        return sim.current()
+
+    async def main():
+        tasks = []
+        for index in (1, 2):
+            with CUDAGuard(index):
+                tasks.append(asyncio.create_task(read(), context=shared))
+        return await asyncio.gather(*tasks), sim.current()
+
+    assert run_asyncio(main, shared) == ([1, 2], 0)
+
+
+def test_a_guard_can_span_tasks_that_run_in_turn_in_one_context(sim):
+    async def fixture():
+        with CUDAGuard(1):
+            yield
+
+    async def call(fn, *args):
+        return await fn(*args)
+
+    async def read():
+        return sim.current()
+
+    with asyncio.Runner() as runner:
+        runner.run(call(anext, generator := fixture()))
+        assert (runner.run(read()), sim.current()) == (1, 0)
+        runner.run(call(anext, generator, None))
+        assert runner.run(read()) == 0
+
+
+class OldStyle:
+    """An awaitable whose `__await__` is a plain generator, as is the helper that has the guard."""
+
+    def __init__(self, sim, after_throw):
+        self.sim, self.after_throw = sim, after_throw
+
+    def __await__(self):
+        if self.after_throw:
+            asyncio.current_task().cancel()
+            with contextlib.suppress(asyncio.CancelledError):
+                yield
+        return (yield from self.guarded())
+
+    def guarded(self):
+        with on_device(1):
+            seen = []
+            asyncio.get_running_loop().call_soon(lambda: seen.append(self.sim.current()))
+            inside = self.sim.current()
+            yield
+            return inside, self.sim.current(), *seen
+
+
+@contextlib.contextmanager
+def on_device(index):
+    with CUDAGuard(index):
+        yield  # to the `with` statement, so this is no suspension
+
+
+@pytest.mark.parametrize("after_throw", [False, True])
+@pytest.mark.parametrize("form", ["awaited", "a task of its own", "types.coroutine"])
+def test_a_guard_in_a_generator_style_await_does_not_leak(run_asyncio, sim, form, after_throw):
+    async def awaits(work):
+        return await work
+
+    @types.coroutine
+    def delegates(work):
+        return (yield from work.__await__())
+
+    async def bystander():
+        seen = set()
+        for _ in range(3):
+            seen.add(sim.current())
+            await asyncio.sleep(0)
+        return seen
+
+    async def main():
+        wrap = {"awaited": awaits, "types.coroutine": delegates}.get(form, lambda work: work)
+        work = wrap(OldStyle(sim, after_throw))
+        if form == "types.coroutine" and sys.version_info >= (3, 12):
+            work = awaits(work)  # a generator can no longer be a task
+        return await asyncio.gather(work, bystander())
+
+    assert run_asyncio(main) == [(1, 1, 0), {0}]
+
+
+def beside_a_bystander(run_asyncio, sim, inside):
+    """Call `inside` in a guard, before the first suspension. Returns what both tasks got."""
+
+    async def guarded():
+        with CUDAGuard(1):
+            inside()
+            await asyncio.sleep(0)
+            return sim.current()
+
+    async def bystander():
+        return sim.current()
+
+    async def main():
+        return await asyncio.gather(guarded(), bystander(), return_exceptions=True)
+
+    hooks = sys.gettrace(), sys.getprofile()
+    sys.settrace(None)
+    try:
+        return run_asyncio(main)
+    finally:
+        sys.settrace(hooks[0])
+        sys.setprofile(hooks[1])
+
+
+@pytest.mark.parametrize("tracer", [None, lambda *event: None], ids=["removed", "replaced"])
+def test_a_guard_survives_a_change_of_the_trace_hook(run_asyncio, sim, tracer):
+    assert beside_a_bystander(run_asyncio, sim, lambda: sys.settrace(tracer)) == [1, 0]
+
+
+@pytest.mark.skipif(sys.version_info >= (3, 12), reason="only Python 3.11 needs these hooks")
+@pytest.mark.parametrize("how", ["kept for later", "both removed"])
+def test_a_guard_that_has_lost_its_hook_raises(run_asyncio, sim, how):
+    kept = []
+
+    def remove_hooks():
+        if how == "kept for later":
+            kept.append(sys.gettrace())
+        sys.settrace(None)
+        sys.setprofile(None)
+
+    error, _ = beside_a_bystander(run_asyncio, sim, remove_hooks)
+    assert isinstance(error, towline.TowlineError) and "decorator" in str(error)
+    assert sim.current() == 0
+
+
+def test_a_launch_pays_nothing_for_guards_until_a_loop_has_used_one(script):
+    script("""
+        import asyncio
+        from towline import *
+        from towline.guards.context import carriers
+        from towline.guards.tasklocal.variables import held
+
+        async def main():
+            with DebugInfoGuard(request="r1"):
+                await launch(int)
+            assert held not in dict(carriers.rewritten)
+            with no_grad():
+                assert held.get() and await launch(held.get) is None
+
+        asyncio.run(main())
+    """)
 
 
 class Wrapped:
