@@ -50,13 +50,15 @@ def outlives_thread(value: object) -> bool:
     return has_plus(value) and not isinstance(value, str | bytes | bytearray)
 
 
-def is_all_or_nothing(fold: Fold, a: object, b: object) -> bool:
-    """Whether a failure of `fold(a, b)` is sure to leave both as they were."""
-    if fold is not plus:
-        return False
-    return (type(a) in NUMBERS and type(b) in NUMBERS) or (
-        type(a) is type(b) and type(a) in (list, Counter)
-    )
+def backup(fold: Fold, a: Any, b: Any) -> tuple[Any, Any]:
+    """Values to take the place of `a` and `b` if `fold(a, b)` raises halfway."""
+    is_numeric = type(a) in NUMBERS and type(b) in NUMBERS
+    if fold is plus and (is_numeric or (type(a) is type(b) and type(a) in (list, Counter))):
+        return a, b  # it changes all or nothing
+    try:
+        return duplicate(a), duplicate(b)
+    except Exception:  # values that cannot be copied can still be folded
+        return a, b
 
 
 def steady(value: Any) -> Any:

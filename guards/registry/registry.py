@@ -8,19 +8,34 @@ from collections.abc import Callable, Hashable
 from typing import Any, Generic, Self, TypeVar
 
 from towline.guards.context import back_channel
-from towline.guards.errors import describe, note
+from towline.guards.errors import note
 from towline.guards.registry import folding, locations
-from towline.guards.registry.identity import Identity, StandIn
-from towline.guards.registry.shards import GONE, Ledger, Slot, merge
+from towline.guards.registry.shards import DROPPED
+from towline.guards.registry.sync import SyncedShards
 
 T = TypeVar("T")
 
 
 class ThreadDataRegistry(Generic[T]):
-    """Gives each thread a value of its own, made by `factory()` on first use.
+    """Give each thread and each worker process a value of its own, with an exact total.
 
-    When a thread or worker ends, its value is folded into another's: with `+=`, or with
-    `fold(a, b)`. With `fold=False` it is dropped, and never leaves its process.
+    When a thread or a worker ends, its value is folded into another's. What a worker adds is
+    counted before its task completes.
+
+    Args:
+        factory: Makes a thread's value on first use. It must give the fold's identity, such as `0`.
+        name: Shown in errors and warnings.
+        fold: `True` folds with `+=`. A function `fold(a, b)` returns the combined value, and may
+            change `a`. With `False`, a value is dropped with its thread and stays in its process.
+
+    Raises:
+        TypeError: If an argument has the wrong type.
+
+    Example:
+        >>> hits = towline.ThreadDataRegistry(int)
+        >>> towline.parallel_for(hits.add, range(10)).result()
+        >>> hits.total()
+        45
     """
 
     def __init__(
@@ -38,139 +53,107 @@ class ThreadDataRegistry(Generic[T]):
             raise TypeError(f"name must be a string, not {name!r}")
         if not (isinstance(fold, bool) or callable(fold)):
             raise TypeError(f"fold must be True, False or a function of two values, not {fold!r}")
-        self._recipe = factory, name, fold
-        made_by = getattr(factory, "__name__", type(factory).__name__)
-        label = f"ThreadDataRegistry({made_by}" + (")" if name is None else f", name={name!r})")
-        self._local = threading.local()
-        self._ledger = Ledger(factory, fold, label)
-        self._ended = self._ledger.ended
-        self._identity = Identity(self, self._ledger, locations.birth(sys._getframe(1)))
-
-    _is_stand_in = False
-
-    def _of_this_task(self) -> ThreadDataRegistry[T] | None:
-        tray = back_channel.current()
-        if tray is None or not tray.per_task or self._is_stand_in or not self._ledger.folds:
-            return None
-        stand_in = tray.storage.get(self) or tray.storage.setdefault(self, StandIn(self))
-        return stand_in.registry  # type: ignore[no-any-return]
+        origin = locations.origin_of(sys._getframe(1))
+        self._shards = SyncedShards(self, (factory, name, fold), origin)
 
     @property
     def name(self) -> str | None:
-        return self._recipe[1]
+        """The name that it was given."""
+        return self._shards.arguments[1]
 
     def get(self) -> T:
-        """This thread's own value, with what it has inherited from threads that have ended."""
-        if back_channel.any_per_task and (own := self._of_this_task()):
-            return own.get()
-        try:
-            slot = self._local.slot
-        except AttributeError:
-            slot = None
-        if slot is None:  # outside the handler, which would clutter the factory's traceback
-            slot = self._ledger.join(self._local, self._ledger.factory())
-        if slot.due or self._ended:
-            self._ledger.inherit(slot)
-        value: T = slot.value  # before the test: a worker sends home a value that someone holds
-        if not slot.exposed:
-            self._ledger.expose(slot)
+        """Return this thread's own value, with what it has inherited from threads that ended."""
+        shards = self._shards.for_this_task() if back_channel.any_per_task else self._shards
+        shard = getattr(shards.local, "shard", None) or shards.join(shards.factory())
+        if shard.must_inherit or shards.ended:
+            shards.inherit(shard)
+        value: T = shard.value  # before the test: a worker sends a value that someone holds
+        if not shard.is_exposed:
+            shards.expose(shard)
         return value
 
     def add(self, x: Any) -> None:
         """Fold `x` into this thread's value. Readers see all of it or none."""
-        if back_channel.any_per_task and (own := self._of_this_task()):
-            return own.add(x)
+        shards = self._shards.for_this_task() if back_channel.any_per_task else self._shards
         try:
-            slot = self._local.slot
+            shard = shards.local.shard
         except AttributeError:
-            slot = None
-        if slot is None:
-            slot = self._ledger.join(self._local, self._ledger.factory())
+            shard = None
+        if shard is None:  # outside the handler, which would clutter the factory's traceback
+            shard = shards.join(shards.factory())
         # Two fast paths, which touch nothing shared. The first saves the lock, since a number is
         # replaced in one store. The second saves two calls.
-        if slot.bare and (type(x) is int or type(x) is float):
-            slot.value += x
+        if shard.is_lock_free and (type(x) is int or type(x) is float):
+            shard.value += x
             return
-        with slot.lock:
-            if slot.quick:
-                slot.value += x
+        with shard.lock:
+            if shard.can_add:
+                shard.value += x
             else:
-                self._ledger.add(slot, x)
+                shards.add(shard, x)
 
     def set(self, x: T) -> None:
-        """Replace this thread's value. What it has yet to inherit is kept."""
-        if back_channel.any_per_task and (own := self._of_this_task()):
-            return own.set(x)
-        slot = getattr(self._local, "slot", None) or self._ledger.join(self._local, x)
-        with slot.lock:
-            slot.value, slot.quick, slot.bare = x, False, False
-            self._ledger.expose(slot)
+        """Replace this thread's value with `x`. What it has yet to inherit is kept."""
+        shards = self._shards.for_this_task()
+        shard = getattr(shards.local, "shard", None) or shards.join(x)
+        with shard.lock:
+            shard.value, shard.can_add, shard.is_lock_free = x, False, False
+            shards.expose(shard)
 
     def refs(self) -> dict[threading.Thread, T]:
-        """The values themselves, of the live threads of this process."""
-        if own := getattr(self._local, "slot", None):
-            self._ledger.inherit(own)
-        with self._ledger.held():
-            values: dict[Any, T] = {slot.owner: slot.value for slot in self._ledger.threads}
-            for slot in self._ledger.threads:
-                self._ledger.expose(slot)
-        return {thread: value for thread, value in values.items() if value is not GONE}
+        """Return the values themselves, by thread, for the live threads of this process."""
+        shards = self._shards.for_this_task()
+        if own := getattr(shards.local, "shard", None):
+            shards.inherit(own)
+        with shards.locked():
+            values: dict[Any, T] = {shard.owner: shard.value for shard in shards.threads}
+            for shard in shards.threads:
+                shards.expose(shard)
+        return {thread: value for thread, value in values.items() if value is not DROPPED}
 
     def snapshot(self) -> dict[Hashable, T]:
-        """A copy of each thread's and each worker's value. Together they make up the total."""
-        ledger = self._ledger
-        entries: dict[Hashable, Slot] = {}
-        for copy in self._copies():
-            first = entries.setdefault(copy.owner, copy)
-            if first is copy:
-                continue
-            try:
-                if ledger.keeps(first.value) and ledger.keeps(copy.value):
-                    merge(ledger.fold, first, copy)
+        """Return a deep copy of each value, by thread or by a worker's name.
+
+        Raises:
+            TypeError: If a value cannot be copied.
+        """
+        shards = self._shards.for_this_task()
+        values: dict[Hashable, T] = {}
+        for number, (owner, value) in enumerate(shards.copies()):
+            if owner in values and shards.keeps(values[owner]) and shards.keeps(value):
+                backup = folding.backup(shards.fold, values[owner], value)
+                try:
+                    values[owner] = shards.fold(values[owner], value)
                     continue
-            except Exception:  # `total` raises it; here the two are shown apart
-                pass
-            entries[copy.owner, copy.number] = copy
-        return {owner: slot.value for owner, slot in entries.items()}
+                except Exception:  # `total` raises it; here the two are shown apart
+                    values[owner], value = backup
+            values[(owner, number) if owner in values else owner] = value
+        return values
 
     def total(self) -> T:
-        """All the values folded into a new one. With none, `factory()`."""
-        ledger = self._ledger
-        values: list[T] = [copy.value for copy in self._copies()] or [ledger.factory()]
+        """Return all the values folded into a new one, or `factory()` if there is none.
+
+        Raises:
+            TypeError: If a value cannot be copied, or has no `+=` and there is no fold function.
+        """
+        shards = self._shards.for_this_task()
+        values: list[T] = [value for _, value in shards.copies()] or [shards.factory()]
         total = values[0]
-        if ledger.fold is folding.plus and not folding.has_plus(total):
+        if shards.fold is folding.plus and not folding.has_plus(total):
             raise TypeError(
-                f"{ledger.label} has no total, since {type(total).__name__} has no `+=`. "
+                f"{shards.label} has no total, since {type(total).__name__} has no `+=`. "
                 "Give it a function of two values as `fold`, or read its snapshot()"
             )
         try:
             for value in values[1:]:
-                total = ledger.fold(total, value)
+                total = shards.fold(total, value)
         except Exception as error:
-            note(error, f"While folding the values of {ledger.label}; snapshot() still has them")
+            note(error, f"While folding the values of {shards.label}; snapshot() still has them")
             raise
         return total
 
-    def _copies(self) -> list[Slot]:
-        ledger = self._ledger
-        copies: list[Slot] = []
-        with ledger.held():
-            for slot in ledger.slots():
-                with slot.lock:
-                    if (value := slot.value) is GONE:
-                        continue
-                    try:
-                        value = folding.duplicate(value)
-                    except Exception as error:
-                        raise TypeError(
-                            f"a value of {ledger.label} cannot be copied ({describe(error)}); "
-                            "refs() gives the values themselves"
-                        ) from error
-                copies.append(Slot(ledger.owner_of(slot), value, len(copies)))
-        return copies
-
     def __reduce__(self) -> tuple[Any, ...]:
-        return self._identity.reduce(_make, *self._recipe)
+        return self._shards.reduce(ThreadDataRegistry)
 
     def __copy__(self) -> Self:
         return self
@@ -179,8 +162,4 @@ class ThreadDataRegistry(Generic[T]):
         return self
 
     def __repr__(self) -> str:
-        return f"<towline.{self._ledger.label}>"
-
-
-def _make(factory: Callable[[], T], name: str | None, fold: Any) -> ThreadDataRegistry[T]:
-    return ThreadDataRegistry(factory, name=name, fold=fold)
+        return f"<towline.{self._shards.label}>"

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Awaitable, Generator, Iterable
 from contextvars import ContextVar, Token
 from functools import partial
@@ -107,9 +108,9 @@ class Hold:
 
 
 def isolated(work: Awaitable[None], loop: Any) -> Awaitable[None]:
-    """`work` under `isolate()`, at a fraction of the cost where no guard is around it."""
+    """`work` under `isolate()`, at a third of the cost where no guard is around it."""
     if loop_hooks.is_hooked(loop) and held.get() is None and not thread.stepper:
-        return _isolated_alone(work.__await__())
+        return _isolated_alone(work.__await__(), sys.modules["asyncio"].current_task(loop))
     return loop_hooks.stepped(_isolated(work))
 
 
@@ -122,10 +123,11 @@ async def _isolated(work: Awaitable[None]) -> None:
 
 
 @coroutine
-def _isolated_alone(work: Generator[Any, Any, None]) -> Generator[Any, Any, None]:
-    stepper = stepper_of(running_task())
+def _isolated_alone(work: Generator[Any, Any, None], task: object) -> Generator[Any, Any, None]:
+    stepper = stepper_of(task)
     stepper.open({})
-    stepper.base = {carrier: carrier.capture() for carrier in every_carrier()}
+    stepper.base[EVERYTHING] = None
+    stepper.hold_new_carriers(in_step=False)
     token = held.set(stepper.base.copy())
     try:
         yield from loop_hooks.closing_step(stepper, work)

@@ -58,28 +58,26 @@ thread = _Thread()
 class Stepper:
     """Opens and closes the steps of one task."""
 
-    outer: Stepper | None = None  # an eager task's step is inside its parent's
-    known: tuple[Carrier, ...] = ()  # the active carriers when `EVERYTHING` was last expanded
-    # By carrier: what a guard's exit restored in this step, and the thread's different value.
-    released: dict[Settable, tuple[Any, Any]] | None = None
-    unwatch: Callable[[], object] | None = None  # while `suspension` watches for the step's end
     is_lost = False  # a step ended unnoticed, so other tasks may have seen this one's state
-    # For an owner:
-    _context_id = 0
-    _initial: tuple[Any, ...] = ()  # the variables before its first guard
+    _context_id = 0  # an owner's context
     _sharers: weakref.WeakKeyDictionary[Any, Stepper] | None = None
-    # For a sharer: the context, and the values of the variables that are not in it now.
-    shared: Context | None = None
-    _away: tuple[Any, ...] = ()
+    # For an owner, the variables before its first guard. For a sharer, those not now in place.
+    _variables: tuple[Any, ...]
 
     def __init__(self, task: Callable[[], Any]) -> None:
         self.task = task  # a weak reference
         self.base: Values = {}
+        self.outer: Stepper | None = None  # an eager task's step is inside its parent's
+        self.known: tuple[Carrier, ...] | None = None  # what `EVERYTHING` last stood for
+        # By carrier: what a guard's exit restored in this step, and the thread's different value.
+        self.released: dict[Settable, tuple[Any, Any]] | None = None
+        self.unwatch: Callable[[], object] | None = None  # while `suspension` watches the step
+        self.shared: Context | None = None  # a sharer's context
 
     def open(self, values: Values | None = None) -> None:
         """Begin a step, in the task's context, with `values` or else with those that it holds."""
         self.outer, thread.stepper = thread.stepper, self
-        if self._away:
+        if self.shared is not None:
             self._swap_variables()
         base = self.base
         for carrier, value in ((held.get() or {}) if values is None else values).items():
@@ -88,12 +86,12 @@ class Stepper:
             except Exception:  # raising would drop the step, and so hang the task
                 log().exception("%r could not be put in place for a task", carrier.name)
         if EVERYTHING in base:
-            self._hold_new_carriers(in_step=False)
+            self.hold_new_carriers(in_step=False)
 
     def close(self, save: bool = True) -> None:
         """End the step. With `save`, this must run in the task's context."""
-        if self._away and current_context() is not self.shared:
-            return self.shared.run(self.close, save)  # type: ignore[union-attr]
+        if self.shared is not None and current_context() is not self.shared:
+            return self.shared.run(self.close, save)
         while (inner := thread.stepper) is not self:
             if inner is None:
                 return
@@ -103,8 +101,10 @@ class Stepper:
             self.unwatch = None
         thread.stepper, self.outer = self.outer, None
         if EVERYTHING in self.base:
-            self._hold_new_carriers(in_step=True)
-            self.known = ()
+            self.hold_new_carriers(in_step=True)
+            self.known = None
+            if len(self.base) == 1:  # no carrier is active: this saves most of what follows
+                self.base.clear()
         base, self.base, values = self.base, {}, held.get() or {}
         for carrier, value in base.items():
             try:
@@ -117,7 +117,7 @@ class Stepper:
             carrier, (restored, value) = self.released.popitem()
             if carrier.capture() is restored:
                 carrier.set(value)
-        if self._away:
+        if self.shared is not None:
             self._swap_variables()
 
     def save(self) -> None:
@@ -127,9 +127,10 @@ class Stepper:
 
     def set_held(self, values: Values) -> None:
         # Loops call a stepper only while `held` is not `None`, and a sharer always needs one.
-        held.set(values if values or self._away or self._sharers else None)
+        held.set(values if values or self._sharers or self.shared is not None else None)
 
-    def _hold_new_carriers(self, in_step: bool) -> None:
+    def hold_new_carriers(self, in_step: bool) -> None:
+        """For a task that holds `EVERYTHING`."""
         if (active := active_carriers()) is not self.known:
             self.known = active
             for carrier in active:
@@ -139,7 +140,7 @@ class Stepper:
                     self.base[carrier] = carrier.blank if blank else carrier.capture()
 
     def _swap_variables(self) -> None:
-        away, self._away = self._away, _read_variables()
+        away, self._variables = self._variables, _read_variables()
         for var, value in zip(_SWAPPED, away, strict=True):
             var.set(value)
 
@@ -154,14 +155,13 @@ def _read_variables() -> tuple[Any, ...]:
     return held.get(), device.get(), debug_info.get(), keys.get()
 
 
-def _live_owner(context: Context) -> Stepper | None:
-    """The owner of `context`, unless that is a mere copy, or its tasks have ended."""
-    owner = context.get(_owner)
-    if owner is None or owner._context_id != id(context):
-        return None
+def _owns(owner: Stepper, context: Context) -> bool:
+    """False if `context` is a mere copy of the owner's, or if its tasks have ended."""
+    if owner._context_id != id(context):
+        return False
     task = owner.task()
     is_done = task is None or (task.done() if hasattr(task, "done") else not task.coro.cr_frame)
-    return None if is_done and not owner._sharers else owner
+    return not is_done or bool(owner._sharers)
 
 
 def stepper_of(task: Any, inherits: bool = False) -> Stepper:
@@ -169,15 +169,16 @@ def stepper_of(task: Any, inherits: bool = False) -> Stepper:
     owner = _owner.get()
     if owner and owner.task() is task:
         return owner
-    stepper, context = Stepper(weakref.ref(task)), current_context()
-    if not (owner := owner and _live_owner(context)):
-        stepper._context_id, stepper._initial = id(context), _read_variables()
-        _owner.set(stepper)
+    stepper = Stepper(weakref.ref(task))
+    context = gc.get_referents(_owner.set(stepper))[0]  # as in `current_context`
+    if not (owner and _owns(owner, context)):
+        stepper._context_id, stepper._variables = id(context), _read_variables()
         return stepper
+    _owner.set(owner)
     if held.get() is None:
         held.set({})
-    values, *others = _read_variables() if inherits else owner._initial
-    stepper.shared, stepper._away = context, (values or {}, *others)
+    values, *others = _read_variables() if inherits else owner._variables
+    stepper.shared, stepper._variables = context, (values or {}, *others)
     if owner._sharers is None:
         owner._sharers = weakref.WeakKeyDictionary()
     return owner._sharers.setdefault(task, stepper)
@@ -185,15 +186,34 @@ def stepper_of(task: Any, inherits: bool = False) -> Stepper:
 
 def inherited_in(context: Context) -> Values:
     """What a new task that is given `context` holds."""
-    owner = _live_owner(context)
-    return (owner._initial[0] if owner else context.get(held)) or {}
+    owner = context.get(_owner)
+    return (owner._variables[0] if owner and _owns(owner, context) else context.get(held)) or {}
 
 
 def run_step(callback: Any, args: tuple[object, ...]) -> None:
     """Call a method of an asyncio task as one of its steps."""
-    stepper = _owner.get()
-    if stepper is None or stepper.task() is not callback.__self__:  # else, this saves a call
+    stepper, values = _owner.get(), held.get()
+    if stepper is None or stepper.task() is not callback.__self__:
         stepper = stepper_of(callback.__self__)
+    elif values and len(values) == 1 and EVERYTHING not in values and thread.stepper is None:
+        # `open` and `close` inline, for an owner that holds one carrier. It saves half their cost.
+        (carrier,) = values
+        try:
+            stepper.base[carrier] = before = carrier.swap(value := values[carrier])
+        except Exception:
+            pass  # `open` logs it
+        else:
+            thread.stepper = stepper
+            try:
+                return callback(*args)  # type: ignore[no-any-return]
+            finally:
+                if held.get() is not values or thread.stepper is not stepper:
+                    stepper.close()
+                else:
+                    thread.stepper = None
+                    del stepper.base[carrier]
+                    if (now := carrier.swap(before)) is not value:
+                        held.set({carrier: now})
     stepper.open()
     try:
         callback(*args)

@@ -224,6 +224,7 @@ def test_a_task_with_no_guard_gets_none_through_a_shared_context(run_asyncio, si
     assert run_asyncio(main) == [0, 0, 0, 0, None]
 
 
+@pytest.mark.parametrize("run_asyncio", ["asyncio", "uvloop"], indirect=True)
 def test_a_child_that_is_given_its_parents_own_context_inherits_the_guard(run_asyncio, sim):
     shared = contextvars.copy_context()
 
