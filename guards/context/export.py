@@ -24,7 +24,7 @@ Dumps = Callable[[object, int], bytes]
 
 Unreachable = list[ContextVar[Any]]  # variables that stay behind until they are given a token
 
-_NO_ADDRESS = "no module or class has it as an attribute"
+_NOT_FOUND = "no module or class has it as an attribute"
 _BUILT_IN = ("torch.grad_mode", "torch.autocast_and_default_device", "cuda.device")
 _kept: set[object] = set()
 _warned: set[str] = set()
@@ -126,7 +126,7 @@ class Exporter:
             entries += decision.entries
             if decision.stays and not decision.expected:
                 warn_stays(decision.name, decision.stays)
-                if decision.stays is _NO_ADDRESS:
+                if decision.stays is _NOT_FOUND:
                     unreachable += [var for var in context if var.name == decision.name]
             if not is_immutable(value):
                 reusable = False
@@ -157,7 +157,7 @@ class Exporter:
             key = tokens.existing(source) or source
             if len(self._decisions) > 1024:  # some programs make a variable per request
                 self._decisions = {}
-            if decision.stays is _NO_ADDRESS or decision.expected:
+            if decision.stays is _NOT_FOUND or decision.expected:
                 pass  # these are quick to decide again
             elif is_immutable(value):
                 self._decisions[key] = value, decision
@@ -177,10 +177,10 @@ class Exporter:
         setters = libraries.setters(var, context)
         if setters is not None:
             return self._pack(var.name, setters)
-        address = references.address_of(var)
-        if address is None and not references.has_token(var):
-            return Decision(var.name, stays=_NO_ADDRESS)
-        module = address[0] if address else "__main__"
+        location = references.locate(var)
+        if location is None and not references.has_token(var):
+            return Decision(var.name, stays=_NOT_FOUND)
+        module = location[0] if location else "__main__"
         return self._pack(var.name, [(module, restore.set_variable, (var, context[var]))])
 
     def _judge_carrier(self, carrier: Carrier, value: object) -> Decision:

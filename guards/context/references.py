@@ -1,6 +1,6 @@
 """Names for context variables and thread-locals that mean the same object in another process.
 
-An object in an importable module is named by its address: the module, and a path of attributes.
+An object in an importable module is named by its location: the module, and a path of attributes.
 Any other, such as one in `__main__`, is named by a token.
 
 A search of all modules takes tens of milliseconds in a large application, and some programs make a
@@ -23,14 +23,14 @@ from towline.guards.context import tokens
 from towline.guards.context.crawler import Crawler, Path, attributes, follow
 from towline.guards.context.crawler import is_wrapper as is_wrapper
 
-Address = tuple[str, Path]
+Location = tuple[str, Path]
 Reduction = tuple[Any, tuple[Any, ...]]
 
 _KINDS = ContextVar, threading.local
 _MOST_REMEMBERED = 1024
 _FREE_SECONDS, _SHARE = 0.5, 0.01  # for full searches: at first, and then of the time that passes
 
-_addresses: dict[int, Address] = {}  # by `id`, which may have been reused: check before use
+_locations: dict[int, Location] = {}  # by `id`, which may have been reused: check before use
 _sizes: dict[str, int] = {}  # how many globals each module had when it was last searched
 # By a variable's name or a thread-local's class: how many modules there were when none had it.
 _missed: dict[str, int] = {}
@@ -38,12 +38,12 @@ _not_in_script: set[tuple[int, str, int]] = set()
 _next_full_search = 0.0
 
 
-def address_of(target: ContextVar[Any] | threading.local) -> Address | None:
+def locate(target: ContextVar[Any] | threading.local) -> Location | None:
     """Where an importable module keeps `target`."""
     global _next_full_search
     if tokens.existing(target):
         return None
-    known = _addresses.get(id(target))
+    known = _locations.get(id(target))
     if known and follow(*known) is target:
         return known
     label = target.name if isinstance(target, ContextVar) else repr(type(target))
@@ -52,20 +52,20 @@ def address_of(target: ContextVar[Any] | threading.local) -> Address | None:
     began = monotonic()
     is_new = bool(known) or label not in _missed
     is_full = is_new and began >= _next_full_search
-    holders = {module for module, _ in _addresses.copy().values()} if is_new else set()
+    holders = {module for module, _ in _locations.copy().values()} if is_new else set()
     found = _search(target, set(sys.modules) if is_full else holders)
     if is_full:
         earliest = max(_next_full_search, began - _FREE_SECONDS / _SHARE)
         _next_full_search = earliest + (monotonic() - began) / _SHARE
     if not found:
-        _addresses.pop(id(target), None)
+        _locations.pop(id(target), None)
         if len(_missed) > _MOST_REMEMBERED:
             _missed.clear()
         _missed[label] = len(sys.modules)
     return found
 
 
-def _search(target: object, again: set[str]) -> Address | None:
+def _search(target: object, again: set[str]) -> Location | None:
     """Search the modules that are new, have gained or lost a global, or are in `again`."""
     crawler = Crawler(_KINDS)
     # A module moves to the end of `sys.modules` when its import ends, so the module that defines
@@ -75,17 +75,17 @@ def _search(target: object, again: set[str]) -> Address | None:
         if (_sizes.get(name) == size and name not in again) or name in ("__main__", "__mp_main__"):
             continue
         for path, value in crawler.search(name):
-            known = _addresses.get(id(value))
+            known = _locations.get(id(value))
             if not known or follow(*known) is not value:
-                _addresses[id(value)] = name, path
+                _locations[id(value)] = name, path
         _sizes[name] = size
-        if (known := _addresses.get(id(target))) and follow(*known) is target:
+        if (known := _locations.get(id(target))) and follow(*known) is target:
             return known
     return None
 
 
 def has_token(var: ContextVar[Any]) -> bool:
-    """Whether tasks can reach `var` without an address: it was pickled, or `__main__` has it."""
+    """Whether tasks can reach `var` without a location: it was pickled, or `__main__` has it."""
     if tokens.existing(var):
         return True
     key = id(var), var.name, len(attributes(sys.modules.get("__main__")))
@@ -101,8 +101,8 @@ def has_token(var: ContextVar[Any]) -> bool:
 
 def reduce(target: ContextVar[Any] | threading.local) -> Reduction:
     """How to pickle `target` so that every task of a worker finds the same object."""
-    if address := address_of(target):
-        return resolve, address
+    if location := locate(target):
+        return resolve, location
     token = tokens.token_of(target)
     if not isinstance(target, ContextVar):
         return tokens.copy_for, (token, type(target), True)
