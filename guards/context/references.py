@@ -1,6 +1,6 @@
 """Names for context variables and thread-locals that mean the same object in another process.
 
-An object in an importable module is named by its location: the module, and a path of attributes.
+An object in an importable module is named by its location: the module and a path of attributes.
 Any other, such as one in `__main__`, is named by a token.
 
 A search of all modules takes tens of milliseconds in a large application, and some programs make a

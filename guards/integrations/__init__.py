@@ -1,74 +1,37 @@
-"""What towline knows of other libraries' state: one file for each library.
+"""What towline knows of other libraries' state: one file for each library, with an `activate()`.
 
-This file is only the table. A library's file is imported after the application has imported that
-library, so the application pays for no library that it does not use.
+A library's file is imported after the application has imported that library, so the application
+pays for no library that it does not use.
 """
+
+from functools import partial
 
 from towline.guards.context import libraries
 
 
 def register() -> None:
-    libraries.dormant.update(
-        {
-            "cupy": _cupy,
-            "decimal": _decimal,
-            "distributed": _dask,
-            "sniffio": _sniffio,
-            "torch": _torch,
-        }
-    )
-    libraries.dormant_until_export.update(
-        {
-            "numpy": _numpy,
-            "opentelemetry.context": _opentelemetry,
-            "structlog.contextvars": _structlog,
-        }
-    )
+    for module in ("cupy", "decimal", "distributed", "sniffio", "torch"):
+        libraries.dormant[module] = partial(_activate, module)
+    for module in ("numpy", "opentelemetry.context", "structlog.contextvars"):
+        libraries.dormant_until_export[module] = partial(_activate, module)
 
 
-def _cupy() -> None:
-    from towline.guards.integrations import cupy
-
-    cupy.activate()
-
-
-def _dask() -> None:
-    from towline.guards.integrations import dask
-
-    dask.activate()
-
-
-def _decimal() -> None:
-    from towline.guards.integrations import decimal
-
-    decimal.activate()
-
-
-def _numpy() -> None:
-    from towline.guards.integrations import numpy
-
-    numpy.activate()
-
-
-def _opentelemetry() -> None:
-    from towline.guards.integrations import opentelemetry
-
-    opentelemetry.activate()
-
-
-def _sniffio() -> None:
-    from towline.guards.integrations import sniffio
-
-    sniffio.activate()
-
-
-def _structlog() -> None:
-    from towline.guards.integrations import structlog
-
-    structlog.activate()
-
-
-def _torch() -> None:
-    from towline.guards.integrations import torch
-
-    torch.activate()
+def _activate(module: str) -> None:
+    match module:
+        case "cupy":
+            from towline.guards.integrations.cupy import activate
+        case "decimal":
+            from towline.guards.integrations.decimal import activate
+        case "distributed":
+            from towline.guards.integrations.dask import activate
+        case "numpy":
+            from towline.guards.integrations.numpy import activate
+        case "opentelemetry.context":
+            from towline.guards.integrations.opentelemetry import activate
+        case "sniffio":
+            from towline.guards.integrations.sniffio import activate
+        case "structlog.contextvars":
+            from towline.guards.integrations.structlog import activate
+        case "torch":
+            from towline.guards.integrations.torch import activate
+    activate()
