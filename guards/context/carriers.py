@@ -163,8 +163,10 @@ def register_state(name: str, get: Callable[[], T], set: Callable[[T], object]) 
 
     Example:
         >>> import threading
+        >>> from functools import partial
         >>> local = threading.local()
-        >>> towline.register_state("shop", lambda: local.shop, lambda v: setattr(local, "shop", v))
+        >>> getter, setter = partial(getattr, local, "shop"), partial(setattr, local, "shop")
+        >>> towline.register_state("shop", getter, setter)
         >>> local.shop = "acme"
         >>> towline.launch(lambda: local.shop).result()
         'acme'

@@ -28,7 +28,7 @@ def is_wrapper(value: object) -> bool:
 def attributes(value: object) -> Any:
     """The mapping of an object's own attributes."""
     if issubclass(type(value), type):
-        return _class_attributes(value)
+        return _class_attributes(value) or {}  # `None` for a C type that has not been used yet
     try:
         found = object.__getattribute__(value, "__dict__")
     except (AttributeError, TypeError):
@@ -108,7 +108,7 @@ class Crawler(dict[type, int]):
                     yield (*path, key), value
                     continue
                 if role == _CLASS:
-                    enters = enters_classes and _class_attributes(value).get("__module__") in own
+                    enters = enters_classes and attributes(value).get("__module__") in own
                 else:
                     enters = enters_objects or role == _WRAPPER
                 if enters and id(value) not in seen:

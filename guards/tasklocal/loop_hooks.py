@@ -151,7 +151,7 @@ def stepped(coro: Coroutine[Any, Any, T]) -> Generator[Any, Any, T]:
     """Await `coro`, which is going to enter a guard. Seeing it suspend from here saves a watch."""
     loop, task = asyncio_loop(), running_task()
     is_seen = loop is None or open_stepper(task)
-    work = coro if is_seen else closing_step(open_step(task, loop, watch=False), coro)
+    work: Any = coro if is_seen else closing_step(open_step(task, loop, watch=False), coro)
     return (yield from work)  # type: ignore[no-any-return]
 
 

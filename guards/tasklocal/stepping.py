@@ -102,10 +102,9 @@ class Stepper:
         thread.stepper, self.outer = self.outer, None
         if EVERYTHING in self.base:
             self.hold_new_carriers(in_step=True)
-            self.known = None
             if len(self.base) == 1:  # no carrier is active: this saves most of what follows
                 self.base.clear()
-        base, self.base, values = self.base, {}, held.get() or {}
+        base, self.base, self.known, values = self.base, {}, None, held.get() or {}
         for carrier, value in base.items():
             try:
                 now = carrier.swap(value)

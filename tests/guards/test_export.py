@@ -236,6 +236,15 @@ def test_modules_are_not_searched_again_for_each_new_argument(monkeypatch, make)
     assert len(searched) < 20
 
 
+def test_a_search_passes_over_extension_types_that_have_not_been_used(script):
+    script("""
+        import _socket, threading
+        from towline.guards.context import references
+
+        assert references.locate(threading.local()) is None
+    """)
+
+
 def test_a_thread_local_that_a_module_gains_is_found_there():
     references.reduce(threading.local())  # a miss must not hide one that a module gains later
     globals()["LATE"] = late = threading.local()
