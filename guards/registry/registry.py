@@ -55,6 +55,7 @@ class ThreadDataRegistry(Generic[T]):
             raise TypeError(f"fold must be True, False or a function of two values, not {fold!r}")
         origin = locations.origin_of(sys._getframe(1))
         self._shards = SyncedShards(self, (factory, name, fold), origin)
+        self._local = self._shards.local  # saves `add` a tenth of its time
 
     @property
     def name(self) -> str | None:
@@ -74,13 +75,14 @@ class ThreadDataRegistry(Generic[T]):
 
     def add(self, x: Any) -> None:
         """Fold `x` into this thread's value. Readers see all of it or none."""
-        shards = self._shards.for_this_task() if back_channel.any_per_task else self._shards
         try:
-            shard = shards.local.shard
+            shard = (
+                self._shards.for_this_task().local if back_channel.any_per_task else self._local
+            ).shard
         except AttributeError:
             shard = None
         if shard is None:  # outside the handler, which would clutter the factory's traceback
-            shard = shards.join(shards.factory())
+            shard = self._shards.for_this_task().join(self._shards.factory())
         # Two fast paths, which touch nothing shared. The first saves the lock, since a number is
         # replaced in one store. The second saves two calls.
         if shard.is_lock_free and (type(x) is int or type(x) is float):
@@ -90,7 +92,7 @@ class ThreadDataRegistry(Generic[T]):
             if shard.can_add:
                 shard.value += x
             else:
-                shards.add(shard, x)
+                self._shards.for_this_task().add(shard, x)
 
     def set(self, x: T) -> None:
         """Replace this thread's value with `x`. What it has yet to inherit is kept."""
