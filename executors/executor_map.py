@@ -9,10 +9,9 @@ from contextlib import closing
 from functools import partial
 from itertools import islice
 from time import monotonic
-from types import CoroutineType
 from typing import Any
 
-from towline.executors.core.invoke import run_coroutine
+from towline.executors.core.invoke import NO_KEYWORDS, run_to_end
 from towline.executors.core.options import optional_count
 
 Row = tuple[Any, ...]  # one call's arguments
@@ -71,11 +70,7 @@ def in_chunks(
 
 
 def _run_chunk(fn: Callable[..., Any], *rows: Row) -> deque[Any]:
-    results: deque[Any] = deque()
-    for row in rows:
-        result = fn(*row)
-        results.append(run_coroutine(result) if type(result) is CoroutineType else result)
-    return results
+    return deque([run_to_end(fn, row, NO_KEYWORDS) for row in rows])
 
 
 def _flatten(chunks: Results) -> Results:

@@ -2,79 +2,86 @@
 
 from __future__ import annotations
 
-import threading
-from concurrent.futures import Future
+from concurrent.futures import Future, InvalidStateError
 from functools import partial
-from typing import TypeVar
+from typing import Any, TypeVar
 
+from towline.executors.core import background
+from towline.executors.core.admission import PoolState
 from towline.executors.core.call import Call
-from towline.executors.core.current import here
-from towline.executors.core.task import Failure, in_user_thread
-from towline.executors.core.waiting import announce_block
-from towline.executors.loops.running import stalls
+from towline.executors.core.current import current
+from towline.executors.core.outcome import Failure
+from towline.executors.core.task import block_on
+from towline.guards.errors import log
 
 T = TypeVar("T")
 
 
-class _Settling(threading.local):
-    depth = 0
-
-
-_settling = _Settling()
-
-
-def is_settling() -> bool:
-    """Whether this thread is in a future's done callback."""
-    return _settling.depth > 0
+def submit_future(pool: PoolState, call: Call) -> Future[Any]:
+    future: CallFuture[Any] = CallFuture(pool, call)
+    try:
+        pool.callbacks.add(future)
+        call.subscribe(partial(background.call_unless_service, future._copy_outcome))
+        pool.submit(call)
+    except BaseException:
+        pool.callback_ran(future)
+        raise
+    return future
 
 
 class CallFuture(Future[T]):
-    def __init__(self, call: Call[T]) -> None:
-        super().__init__()
-        self._call: Call[T] | None = call
-        call._subscribe(partial(in_user_thread, self._settle))
+    """As with the standard pools, the callbacks of a thread's future run on that thread."""
 
-    def _settle(self) -> None:
-        call = self._call
-        assert call is not None
-        _settling.depth += 1
+    def __init__(self, pool: PoolState, call: Call) -> None:
+        super().__init__()
+        self._pool = pool
+        self._call: Call | None = call
+
+    def _copy_outcome(self) -> None:
+        if call := self._call:
+            self._set_from(call)
+        self._call = None
+        self._pool.callback_ran(self)
+
+    def _set_from(self, call: Call) -> None:
+        outer, current.in_callback = current.in_callback, True
         try:
-            outcome = call._open()
+            outcome = call.open()
             if type(outcome) is not Failure:
                 self.set_result(outcome)
             elif outcome.cancelled:
-                super().cancel()
-                self.set_running_or_notify_cancel()  # or `wait` and `as_completed` would not wake
+                try:
+                    super().cancel()
+                finally:
+                    self.set_running_or_notify_cancel()  # or `wait` would not wake
             else:
-                self.set_exception(outcome.look())
+                self.set_exception(outcome.take())
+        except InvalidStateError:  # a repair has called this a second time
+            pass
+        except BaseException as error:  # `Future` itself catches only an `Exception`
+            if isinstance(error, KeyboardInterrupt) and not current.role:
+                raise
+            log().exception("a done callback of task %r failed", call.name())
         finally:
-            _settling.depth -= 1
-            self._call = None
-            call._pool._settled(self)
+            current.in_callback = outer
 
     def cancel(self) -> bool:
         call = self._call
-        if call is not None and call._withdraw():
-            return super().cancel()  # now, since `_settle` may be left to another thread
+        if call is not None and call.withdraw():
+            return super().cancel()  # now, since `_copy_outcome` may be left to another thread
         return self.cancelled()
 
     def running(self) -> bool:
         call = self._call
-        return call is not None and not self.done() and call._pool._is_running(call)
+        return call is not None and not self.done() and call in self._pool.backend.running()
 
     def _wait(self, timeout: float | None) -> None:
         """Until the future is set, or `TimeoutError`."""
         call = self._call
-        if call is not None and not call.done() and (timeout is None or timeout > 0):
-            if not here.worker:
-                announce_block(call)
-                self._sleep(timeout)
-                return
-            call._block(timeout)  # in the way that cannot deadlock the pool
-        super().exception(timeout)
-
-    @stalls
-    def _sleep(self, timeout: float | None) -> None:
+        if call is not None and not call.is_done() and (timeout is None or timeout > 0):
+            block_on(call, timeout, observed=False)
+        if call is not None and call.is_done():
+            timeout = None  # the future is about to be set
         super().exception(timeout)
 
     def result(self, timeout: float | None = None) -> T:

@@ -1,14 +1,14 @@
-"""`ThreadPool`.
+"""`ThreadPool`, and the backend that runs calls on threads.
 
-A thread needs one of `max_workers` slots to run a call. The slots are tokens in a deque, the idle
-threads are a stack (the newest is reused, so the oldest can time out), and there is no lock:
+A thread needs one of the pool's slots to run a call. The slots are tokens in a deque, and each
+thread takes and returns its own. A launch only wakes a thread or starts one, with no lock.
 
-- A launcher adds its call, then looks for a slot. A thread that finds no call returns its slot,
+- A launch adds its call, then looks for a free slot. A thread that finds no call returns its slot,
   then looks at the queue again. So one of the two always sees the other.
-- Only one thread is woken at a time. It clears `_waking`, takes a call, and wakes the next if
-  more are queued. A burst of short calls therefore does not set many threads fighting for the GIL.
-- A thread whose call waits for another task returns its slot. Afterwards it queues in `_returning`,
-  which goes before new calls.
+- Only the newest idle thread is woken, so the oldest can time out. It takes a call, and wakes the
+  next if more are queued. A burst of short calls does not set many threads fighting for the GIL.
+- A thread whose call waits for another task returns its slot. Afterwards it is `resuming`, and gets
+  a slot before any new call does. `nesting` decides which calls may start in the meantime.
 """
 
 from __future__ import annotations
@@ -18,18 +18,25 @@ import threading
 from collections import deque
 from collections.abc import Callable, Iterable
 from contextvars import Context
+from functools import partial
 from queue import Empty, SimpleQueue
 from time import monotonic
 from typing import Any
 
-from towline.executors.core import waiting
+from towline.executors.core.admission import CLOSED, PoolState
+from towline.executors.core.backend import Backend
 from towline.executors.core.call import Call
-from towline.executors.cpus import usable_cpus
-from towline.executors.core.current import here
-from towline.executors.core.invoke import close_loop, invoke
-from towline.executors.pool import CLOSED, Pool
-from towline.executors.core.task import Task
-from towline.guards.errors import WorkerCrashed, describe
+from towline.executors.core.cpus import usable_cpus
+from towline.executors.core.current import WORKER, current
+from towline.executors.core.invoke import NO_KEYWORDS, close_loop, invoke
+from towline.executors.core.options import optional_count
+from towline.executors.core.queue import CallQueue
+from towline.executors.core.state import TaskState
+from towline.executors.loops.running import running_loop
+from towline.executors.nesting import Nesting
+from towline.executors.pool import Pool, WorkerSettings
+from towline.guards.errors import WorkerCrashed, describe, log
+from towline.guards.locks import new_lock
 
 try:
     from concurrent.futures import ThreadPoolExecutor
@@ -43,9 +50,30 @@ except RuntimeError:  # in an exit handler it cannot register its own, which we 
 _INLINE_DEPTH = 8  # beyond it a spare thread takes over, and brings a fresh stack
 _RESUME_PATIENCE = 1.0  # seconds
 
+_StartReports = SimpleQueue[BaseException | None]
 
+
+# `ThreadPoolExecutor` is a base only because `loop.set_default_executor` checks for it.
 class ThreadPool(Pool, ThreadPoolExecutor):  # type: ignore[override]
-    """Runs tasks on threads of this process, which start as they are needed."""
+    """Runs tasks on threads of this process, which start as they are needed.
+
+    Args:
+        max_workers: The most tasks that run at once, not counting those that wait for other tasks.
+            The default is the usable CPUs plus 4, and at least 32.
+        max_queued: With this many more tasks unfinished, a launch raises `Overloaded`.
+        idle_timeout: Seconds after which an idle thread exits, or `None` for never.
+        max_tasks_per_worker: Tasks after which a thread is replaced.
+        initializer: Called as `initializer(*initargs)` in each thread, before its first task.
+        initargs: Its arguments.
+
+    Raises:
+        TypeError, ValueError: If an argument is of the wrong type or out of range.
+
+    Example:
+        >>> with towline.ThreadPool(2) as pool:
+        ...     towline.launch.options(on=pool)(pow, 2, 5).result()
+        32
+    """
 
     def __init__(
         self,
@@ -57,233 +85,276 @@ class ThreadPool(Pool, ThreadPoolExecutor):  # type: ignore[override]
         initializer: Callable[..., object] | None = None,
         initargs: Iterable[Any] = (),
     ) -> None:
-        # `ThreadPoolExecutor` is a base only because `loop.set_default_executor` checks for it.
-        Pool.__init__(
-            self,
-            max_workers,
-            max(32, usable_cpus() + 4),
-            max_queued,
-            idle_timeout,
-            max_tasks_per_worker,
-            initializer,
-            initargs,
+        settings = WorkerSettings(idle_timeout, max_tasks_per_worker, initializer, initargs)
+        state = PoolState(
+            type(self).__name__,
+            lambda pool: ThreadBackend(pool, pool.queue, pool.size, settings, Worker),
+            optional_count("max_workers", max_workers) or max(32, usable_cpus() + 4),
+            sized_by_user=max_workers is not None,
+            max_queued=max_queued,
         )
+        Pool.__init__(self, state)
 
-    def _reset(self) -> None:
-        super()._reset()
-        self._slots: deque[None] = deque([None] * self._size)
-        self._idle: deque[Worker] = deque()
-        self._returning: deque[threading.Lock] = deque()
-        self._workers: set[Worker] = set()
-        self._waking = False
 
-    def _enqueue(self, call: Call[Any]) -> None:
-        self._queue.add(call)
-        if not self._waking and self._slots:
-            self._kick()
-
-    def _kick(self) -> None:
-        while self._returning or (not self._waking and self._queue):
-            try:
-                self._slots.pop()
-            except IndexError:
-                return
-            try:
-                self._returning.popleft().release()
-                continue
-            except IndexError:
-                pass
-            try:
-                worker = self._idle.pop()
-            except IndexError:
-                self._spawn()
-            else:
-                self._waking = True
-                worker.bell.put(None)
-            return
-
-    def _vacate(self) -> None:
-        self._slots.append(None)
-        self._kick()
-
-    def _new_worker(self) -> Worker:
-        return Worker(self)
-
-    def _spawn(self, report: SimpleQueue[BaseException | None] | None = None) -> None:
-        """Start a thread on a slot that the caller has taken."""
-        worker = self._new_worker()
-        worker.report = report
-        self._workers.add(worker)
-        try:
-            worker.thread.start()
-        except RuntimeError as error:  # out of threads, or the interpreter is exiting
-            self._workers.discard(worker)
-            self._slots.append(None)
-            self._could_not_start(error, report)
-
-    def _could_not_start(
-        self, cause: BaseException, report: SimpleQueue[BaseException | None] | None
+class ThreadBackend(Backend):
+    def __init__(
+        self,
+        pool: PoolState,
+        queue: CallQueue,
+        size: int,
+        settings: WorkerSettings,
+        make_worker: Callable[[ThreadBackend], Worker],
     ) -> None:
+        self.pool, self.queue, self.settings = pool, queue, settings
+        self._size, self._make_worker = size, make_worker
+        self._nesting = Nesting(queue, size, self.wake)
+        self._slots: deque[None] = deque([None] * size)
+        self._idle: list[Worker] = []
+        self._resuming: list[Worker] = []
+        self._workers: set[Worker] = set()
+        self._active: set[Worker] = set()  # those that are not waiting or exiting
+        self._joining = new_lock()  # a new thread counts `_active` under it
+
+    def submit(self, call: Call) -> None:
+        self.queue.add(call)
+        if call.depth:
+            self._nesting.add(call, call.depth)
+        if self._slots:
+            self.wake()
+
+    def promote(self, call: Call) -> None:
+        self._nesting.add(call, call.depth)
+
+    def wake(self) -> None:
+        if self._slots and not self._wake_sleeper():  # noqa: SIM102
+            if len(self._active) < self._size and self._nesting.has_work():
+                self._start_thread(None)
+
+    def _wake_sleeper(self) -> bool:
+        try:
+            alarm = (self._resuming[0] if self._resuming else self._idle[-1]).alarm
+        except IndexError:
+            return bool(self._resuming or self._idle) and self._wake_sleeper()
+        if alarm.empty() and (self.queue or self._resuming or self._nesting.subtasks):
+            alarm.put(None)
+        return True
+
+    def _start_thread(self, reports: _StartReports | None) -> None:
+        # A daemon, so that a hung task cannot keep the interpreter from exiting. The empty context
+        # is for builds whose threads inherit their starter's.
+        main = partial(Context().run, self._run_thread, reports)
+        try:
+            threading.Thread(target=main, name=f"towline-{self.pool.name}", daemon=True).start()
+        except RuntimeError as error:  # out of threads, or the interpreter is exiting
+            self._could_not_start(error, reports)
+
+    def _run_thread(self, reports: _StartReports | None) -> None:
+        current.role, worker = WORKER, self._make_worker(self)
+        with self._joining:
+            # Several launches may each have started a thread for the same free slot.
+            if wanted := len(self._active) < self._size and worker._take_slot():
+                self._active.add(worker)
+                self._workers.add(worker)
+        if not wanted:
+            if reports:
+                reports.put(None)
+            return
+        try:
+            self.wake()  # an initializer may be slow, so the threads run theirs side by side
+            worker.prepare()
+        except BaseException as error:
+            worker._leave_slot()
+            self._could_not_start(error, reports)
+        else:
+            current.worker, worker.is_ready = worker, True
+            if reports:
+                reports.put(None)
+            try:
+                worker._serve()
+            finally:
+                current.worker = None
+                worker._leave_slot()
+                self.wake()
+        finally:
+            worker.close()
+            self._workers.discard(worker)
+
+    def _could_not_start(self, cause: BaseException, reports: _StartReports | None) -> None:
         def failure() -> WorkerCrashed:
-            error = WorkerCrashed(f"pool {self._label!r} cannot start a worker: {describe(cause)}")
+            error = WorkerCrashed(
+                f"pool {self.pool.name!r} cannot start a worker: {describe(cause)}"
+            )
             error.__cause__ = cause
             return error
 
-        if report:
-            report.put(failure())
-        # A worker that is at work will get to the queue. One that waits for it never would.
-        if not any(worker.working for worker in self._workers.copy()):
-            while call := self._queue.take():
-                call._fail(failure())
+        if reports:
+            reports.put(failure())
+        # A thread that is at work will get to the queue. One that waits for it never would.
+        if not any(worker.is_ready for worker in self._active.copy()):
+            while call := self.queue.take():
+                call.fail(failure())
 
-    def _start(self) -> None:
-        wanted = self._size if self._sized and self._init else 1
-        report: SimpleQueue[BaseException | None] = SimpleQueue()
-        started = 0
-        for _ in range(wanted - len(self._workers)):
-            try:
-                self._slots.pop()
-            except IndexError:
-                break
-            self._spawn(report)
-            started += 1
-        for error in filter(None, [report.get() for _ in range(started)]):
+    def running(self) -> list[Call]:
+        return [call for worker in self._workers.copy() for call in worker.calls.copy()]
+
+    def worker_count(self) -> int:
+        return len(self._workers)
+
+    def start(self) -> None:
+        wanted = self._size if self.pool.sized_by_user and self.settings.initializer else 1
+        reports: _StartReports = SimpleQueue()
+        starts = range(wanted - len(self._workers))
+        for _ in starts:
+            self._start_thread(reports)
+        for error in filter(None, [reports.get() for _ in starts]):
             raise error
 
-    def _stop_workers(self) -> None:
+    def stop(self) -> None:
         for worker in self._workers.copy():
-            worker.bell.put(None)
+            worker.alarm.put(None)
 
-    def _join(self, timeout: float | None) -> None:
+    def join(self, timeout: float | None) -> None:
         deadline = None if timeout is None else monotonic() + timeout
         for worker in self._workers.copy():
-            if worker.thread.is_alive() and worker is not here.worker:
+            if worker is not current.worker:
                 worker.thread.join(None if deadline is None else max(deadline - monotonic(), 0))
-
-    def _worker_count(self) -> int:
-        return len(self._workers)
 
 
 class Worker:
-    """One thread of a pool. Other threads only ring its bell."""
+    """One thread of a pool. Other threads only read its fields and ring its alarm."""
 
-    def __init__(self, pool: ThreadPool) -> None:
-        self.pool = pool
-        self.bell: SimpleQueue[None] = SimpleQueue()
-        self.report: SimpleQueue[BaseException | None] | None = None
-        self.working = False
-        self._waits = 0
-        self._depth = 0
-        # A daemon, so that a hung task cannot keep the interpreter from exiting. The empty context
-        # is for builds whose threads inherit their starter's.
-        self.thread = threading.Thread(
-            target=Context().run, args=(self._main,), name=f"towline-{pool._label}", daemon=True
-        )
+    def __init__(self, backend: ThreadBackend) -> None:
+        self.backend = backend
+        self.thread = threading.current_thread()
+        self.alarm: SimpleQueue[None] = SimpleQueue()
+        self.calls: list[Call] = []  # its call, and the subtasks that it runs inline
+        self.is_ready = False
+        self._has_slot = False
+        self._waits = 0  # an `async def` may wait for several things at once
+        self._waiting_depth: int | None = None
 
-    def _main(self) -> None:
-        pool = self.pool
-        try:
-            try:
-                self.prepare()
-            except BaseException as error:
-                pool._could_not_start(error, self.report)
-                pool._slots.append(None)
-                # A call that came just now found no slot, so it is this thread's to answer.
-                pool._could_not_start(error, None)
-                return
-            here.worker = self
-            self.working = True
-            if self.report:
-                self.report.put(None)
-            self._serve()
-        finally:
-            self.working = False
-            here.worker = None
-            close_loop()
-            pool._workers.discard(self)
+    # What a kind of worker may replace.
 
     def prepare(self) -> None:
-        if self.pool._init:
-            invoke(Context(), (), self.pool._init, self.pool._init_args, {})
+        settings = self.backend.settings
+        if settings.initializer:
+            invoke(Context(), (), settings.initializer, settings.initargs, NO_KEYWORDS)
 
-    def execute(self, call: Call[Any]) -> None:
-        call._started = monotonic()
-        try:
-            call._end(call._run())
-        finally:
-            del call  # as in `Call._run`
+    def execute(self, call: Call) -> None:
+        call.end(call.run())
+        del call  # as in `Call.run`
+
+    def close(self) -> None:
+        close_loop()
+
+    # Taking calls.
 
     def _serve(self) -> None:
-        pool = self.pool
-        queue, returning = pool._queue, pool._returning
-        calls_left = pool._max_tasks or sys.maxsize
+        backend, nesting = self.backend, self.backend._nesting
+        queue, slots, resuming = backend.queue, backend._slots, backend._resuming
+        calls_left = backend.settings.max_tasks or sys.maxsize
         while calls_left:
-            call = None if returning else queue.take()
+            if resuming or not self._has_slot:
+                call = None
+            elif nesting.subtasks or nesting.full:
+                call = nesting.take()
+            elif call := queue.take():
+                call.depth = 0
             if call is None:
-                if not self._rest():
+                if not self._sleep():
                     return
                 continue
-            if not pool._waking and pool._slots:
-                pool._kick()
-            self.execute(call)
+            if slots and queue:
+                backend.wake()
+            self._run(call)
             calls_left -= 1
-        self.working = False
-        pool._vacate()
 
-    def _rest(self) -> bool:
-        """Give up the slot and sleep. True when woken with a slot, false to retire."""
-        pool = self.pool
-        pool._idle.append(self)
-        pool._vacate()
-        timeout = pool._idle_timeout
-        while pool._phase != CLOSED:
-            try:
-                self.bell.get(timeout=timeout)
-            except Empty:
-                try:
-                    pool._idle.remove(self)
-                    return False
-                except ValueError:  # someone has just picked this thread, and is about to ring
-                    timeout = None
-            else:
-                pool._waking = False
-                return pool._phase != CLOSED
+    def _run(self, call: Call) -> None:
+        self.calls.append(call)
+        try:
+            self.execute(call)
+        except BaseException:  # not the task's own error, and no reason to lose the thread
+            log().exception("an action after the end of task %r failed", call.name())
+        self.calls.pop()
+        del call  # as in `Call.run`
+
+    def _take_slot(self) -> bool:
+        try:
+            self.backend._slots.pop()
+        except IndexError:
+            return False
+        self._has_slot = True
+        return True
+
+    def _return_slot(self) -> None:
+        if self._has_slot:
+            self._has_slot = False
+            self.backend._slots.append(None)
+
+    def _leave_slot(self) -> None:
+        """Make room for another thread."""
+        self.backend._active.discard(self)
+        self._return_slot()
+
+    def _sleep(self) -> bool:
+        """True when there is work and a slot for it, false to exit."""
+        backend = self.backend
+        backend._idle.append(self)
+        self._return_slot()
+        try:
+            while backend.pool.phase != CLOSED:
+                if backend._resuming:
+                    backend.wake()
+                elif backend._nesting.has_work() and self._take_slot():
+                    return True
+                self.alarm.get(timeout=backend.settings.idle_timeout)
+        except Empty:
+            pass
+        finally:
+            backend._idle.remove(self)
         return False
 
-    def lend(self) -> None:
+    # Waiting for other tasks.
+
+    def begin_wait(self, task: TaskState | None) -> None:
+        if task is not None and self.calls:
+            task.promote(self.calls[-1].depth + 1)
         self._waits += 1
         if self._waits == 1:
-            self.working = False
-            self.pool._vacate()
+            if task is not None and self.calls:
+                self._waiting_depth = self.calls[0].depth
+                self.backend._nesting.count_waiting(self._waiting_depth, 1)
+            self._leave_slot()
+        self.backend.wake()
 
-    def resume(self, patient: bool) -> None:
+    def end_wait(self, patient: bool) -> None:
         self._waits -= 1
         if self._waits:
             return
-        gate = threading.Lock()
-        gate.acquire()
-        self.pool._returning.append(gate)
-        self.pool._kick()
-        # The slots' holders may be blocked on a lock that this task holds. So in the end it goes on
-        # without one, and the gate that it leaves behind swallows the next slot to come free.
-        if patient:
-            gate.acquire(timeout=_RESUME_PATIENCE)
-        self.working = True
-
-    def run_inline(self, task: Task[Any]) -> None:
-        """Run the calls that `task` is waiting for, which saves a thread for each."""
-        if self._depth >= _INLINE_DEPTH or task._parent is not here.job:
-            return
-        if waiting.asyncio_loop() or waiting.in_trio():  # an `async def` could not run here
-            return
-        self._depth += 1
+        backend = self.backend
+        backend._resuming.append(self)
+        # The slots' holders may be blocked on a lock that this task holds. So in the end it goes
+        # on without one.
+        deadline = monotonic() + _RESUME_PATIENCE
         try:
-            for call in task._unstarted():
-                if not isinstance(call, Call) or call._pool is not self.pool:
-                    return
-                if call._claim():
-                    self.execute(call)
-                    if self.pool._queue.dropped_one():
-                        self.pool._kick()
-        finally:
-            self._depth -= 1
+            while not self._take_slot() and patient:
+                self.alarm.get(timeout=max(deadline - monotonic(), 0))
+        except Empty:
+            pass
+        backend._active.add(self)
+        backend._resuming.remove(self)
+        if self._waiting_depth is not None:
+            backend._nesting.count_waiting(self._waiting_depth, -1)
+            self._waiting_depth = None
+        backend.wake()
+
+    def run_inline(self, task: TaskState) -> None:
+        """This saves a thread for each call. An `async def` could not run under another, though."""
+        if len(self.calls) > _INLINE_DEPTH or task.parent is not current.job or running_loop():
+            return
+        for call in task.queued_calls():
+            if not isinstance(call, Call) or call.pool.backend is not self.backend:
+                return
+            if call.claim():
+                self._run(call)
+                self.backend._nesting.ran_inline(call.depth)

@@ -54,6 +54,8 @@ if TYPE_CHECKING:
     from towline.parallel.streams import stream
     from towline.runtimes import Runtime, run
 
+__version__ = "0.1.0"
+
 __all__ = [
     "CUDAGuard",
     "CUDAStreamGuard",
@@ -107,7 +109,7 @@ __all__ = [
     "stream",
 ]
 
-_HOMES = {
+_MODULES = {
     ".executors.dask.pool": "DaskPool",
     ".executors.cuda.pool": "DevicePool",
     ".executors.core.current": "cancelled checkpoint",
@@ -158,8 +160,8 @@ if not TYPE_CHECKING:  # so that type checkers still catch a misspelt name
     def __getattr__(name: str) -> Any:
         _offer_to_joblib()
         if name.endswith("Pool"):  # it drains every pool at exit
-            importlib.import_module(".runtimes", __name__)
-        for module, names in _HOMES.items():
+            importlib.import_module(".shutdown", __name__)
+        for module, names in _MODULES.items():
             if name in names.split():
                 value = globals()[name] = getattr(importlib.import_module(module, __name__), name)
                 return value

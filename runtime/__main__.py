@@ -11,7 +11,7 @@ import sys
 from collections.abc import Iterable
 from importlib import metadata, util
 
-from towline.executors.cpus import cgroup_quota, usable_cpus
+from towline.executors.core.cpus import cgroup_quota, usable_cpus
 from towline.guards.context import carriers, libraries
 from towline.guards.cuda import devices
 from towline.guards.errors import describe

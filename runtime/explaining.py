@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from towline import runtimes
+from towline import pools
 from towline.executors.pool import Pool
 from towline.guards.context.carriers import Carrier, never_exported
 from towline.guards.context.snapshot import snapshot
@@ -17,16 +17,29 @@ _PROCESS_WIDE = (
 
 
 def explain(on: str | Pool = "process") -> str:
-    """What would travel with a task launched here and now, what would stay, and why."""
-    pool = runtimes.pool_for(on)
+    """What would travel with a task launched here and now, what would stay, and why.
+
+    Args:
+        on: A pool or its name.
+
+    Raises:
+        ValueError: If no pool has that name.
+
+    Example:
+        >>> import contextvars, threading
+        >>> _ = contextvars.ContextVar("guard").set(threading.Lock())
+        >>> "guard: " in towline.explain("process").partition("Stays:")[2]
+        True
+    """
+    backend = pools.pool_for(on).backend
     state = context, captured = snapshot()
-    if pool._in_process:
+    if backend.in_process:
         sources: list[Any] = [*(set(context) - never_exported), *(c for c, _ in captured)]
         travels = [s.name + (" (carrier)" if isinstance(s, Carrier) else "") for s in sources]
         return _section("Travels", travels) + "Nothing stays: a thread shares this process."
     from towline.executors.remote.request import exporter
 
-    sent = pool._outgoing(state)
+    sent = backend.exported(state)
     verdicts = [verdict for _, verdict in exporter.judge(sent)]
     travels = [
         f"{v.name}: {sum(len(entry[2]) for entry in v.entries)} bytes, "
@@ -37,7 +50,7 @@ def explain(on: str | Pool = "process") -> str:
     stays = [f"{v.name}: {v.stays}" for v in verdicts if v.stays]
     left_out = set(context) - set(sent[0]) - never_exported
     stays += [f"{var.name}: it is not in the pool's `carry`" for var in left_out]
-    (stays if pool._is_remote else travels).append("sys.path and the working directory")
+    (stays if backend.on_cluster else travels).append("sys.path and the working directory")
     return _section("Travels", travels) + _section("Stays", stays) + _PROCESS_WIDE
 
 

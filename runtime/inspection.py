@@ -7,9 +7,10 @@ from time import monotonic
 from types import MappingProxyType
 from typing import Any, NamedTuple
 
-from towline.executors.core.call import Call
-from towline.executors.pool import Pool
-from towline.executors.core.task import DONE, RUNNING, describe_site
+from towline.executors.core.admission import PoolState
+from towline.executors.core.call import Call, Part
+from towline.executors.core.outcome import describe_site
+from towline.executors.core.state import DONE, RUNNING
 from towline.guards.tasklocal import debug
 
 _MOST_NAMED = 20
@@ -26,24 +27,26 @@ class TaskInfo(NamedTuple):
     debug_info: Mapping[str, Any]
 
 
-def survey(pools: Iterable[Pool]) -> list[TaskInfo]:
+def unfinished_tasks(pools: Iterable[PoolState]) -> list[TaskInfo]:
     """Oldest first. A loop or a stream is one task."""
-    found = [(pool, task) for pool in dict.fromkeys(pools) for task in pool._unfinished()]
+    found = {pool: pool.unfinished() for pool in pools}
     # The parts of a group have the very object that is its site.
-    wholes = {id(task._site) for _, task in found if not isinstance(task, Call)}
+    groups = {id(task.site) for pool in found for task in pool.groups.copy()}
     now, infos = monotonic(), []
-    for pool, task in sorted(found, key=lambda pair: pair[1]._born):
-        context, phase = task._snapshot[0], task._state
-        if phase == DONE or (isinstance(task, Call) and id(task._site) in wholes):
-            continue
-        queued = isinstance(task, Call) and not pool._is_running(task)
-        state = "stopping" if phase > RUNNING else "queued" if queued else "running"
-        site, info = describe_site(task._site), MappingProxyType(debug.info_in(context))
-        infos.append(TaskInfo(task._name(), pool._label, state, now - task._born, site, info))
-    return infos
+    for pool, tasks in found.items():
+        running = set(pool.backend.running())
+        for task in tasks:
+            context, phase = task.snapshot[0], task.phase
+            if phase == DONE or (isinstance(task, Part) and id(task.site) in groups):
+                continue
+            queued = isinstance(task, Call) and task not in running
+            state = "stopping" if phase > RUNNING else "queued" if queued else "running"
+            site, info = describe_site(task.site), MappingProxyType(debug.info_in(context))
+            infos.append(TaskInfo(task.name(), pool.name, state, now - task.created, site, info))
+    return sorted(infos, key=lambda info: -info.age)
 
 
-def roll_call(infos: list[TaskInfo]) -> str:
+def describe_tasks(infos: list[TaskInfo]) -> str:
     """A line for each task. Those that had begun come first, since they held up the rest."""
     import reprlib
 

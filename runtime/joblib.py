@@ -6,9 +6,8 @@ Importing this module registers it.
 from __future__ import annotations
 
 import sys
-from collections.abc import Iterator
 from concurrent.futures import Future
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 from joblib import register_parallel_backend
@@ -19,11 +18,10 @@ from joblib.parallel import (
     SequentialBackend,
 )
 
-from towline import runtimes
-from towline.executors.cpus import usable_cpus
-from towline.executors.core.current import here
-from towline.executors.core.task import Site
+from towline.executors.core.outcome import Site
+from towline.executors.core.waiting import slot_released
 from towline.parallel.batches import Batches
+from towline.pools import pool_for
 
 __all__: list[str] = []
 
@@ -41,8 +39,7 @@ class TowlineBackend(AutoBatchingMixin, ParallelBackendBase):  # type: ignore[mi
             raise ValueError("n_jobs cannot be 0; use -1 for every worker of the process pool")
         if n_jobs is None or n_jobs > 0:
             return n_jobs or 1
-        pool = runtimes.pool_for("process")
-        return max((pool._size if pool._sized else usable_cpus()) + 1 + n_jobs, 1)
+        return max(pool_for("process").parallelism() + 1 + n_jobs, 1)
 
     def configure(self, n_jobs: int = 1, parallel: Any = None, **_: object) -> int:
         # So each gets its own, or one's error would cancel another's work.
@@ -66,15 +63,13 @@ class TowlineSession(TowlineBackend):
 
     def start_call(self) -> None:
         # The state is taken here, since joblib submits most batches from callbacks on our threads.
-        self._batches = Batches(
-            runtimes.pool_for("process"), self._limit, "joblib", _callers_site()
-        )
+        self._batches = Batches(pool_for("process"), self._limit, "joblib", _callers_site())
 
     def submit(self, func: Any, callback: Any = None) -> Future[Any]:
         future: Future[Any] = Future()
         if callback is not None:
             future.add_done_callback(callback)
-        if "numpy" in sys.modules and not runtimes.pool_for("process")._in_process:
+        if "numpy" in sys.modules and not self._batches.pool.backend.in_process:
             func.items = [
                 (fn, [*map(_shared, args)], {key: _shared(value) for key, value in kwargs.items()})
                 for fn, args, kwargs in func.items
@@ -85,17 +80,9 @@ class TowlineSession(TowlineBackend):
     def retrieve_result_callback(self, out: Future[Any]) -> Any:
         return out.result()
 
-    @contextmanager
-    def retrieval_context(self) -> Iterator[None]:
-        """A task gives up its place while it waits. A generator may outlive it, and so cannot."""
-        worker = None if self.parallel.return_generator else here.worker
-        if worker:
-            worker.lend()
-        try:
-            yield
-        finally:
-            if worker:
-                worker.resume(True)
+    def retrieval_context(self) -> AbstractContextManager[None]:
+        """A task gives up its slot while it waits. A generator may outlive it, and so cannot."""
+        return nullcontext() if self.parallel.return_generator else slot_released(self._batches)
 
     def abort_everything(self, ensure_ready: bool = True) -> None:
         self._batches.cancel()

@@ -6,11 +6,11 @@ import sys
 from collections.abc import Callable, Coroutine
 from typing import Any, ParamSpec, TypeVar, overload
 
-from towline import runtimes
+from towline import pools, shutdown
 from towline.executors.core.call import Call
 from towline.executors.core.options import DEFAULT, OnCancel, Options, check_callable
-from towline.executors.pool import Pool
 from towline.executors.core.task import Task
+from towline.executors.pool import Pool
 from towline.guards.context.snapshot import snapshot
 
 P = ParamSpec("P")
@@ -18,12 +18,33 @@ T = TypeVar("T")
 
 
 class Launcher:
-    """`launch(fn, *args, **kwargs)` starts `fn` under the caller's state and returns its `Task`."""
+    """`launch(fn, *args, **kwargs)`: start `fn` on a worker, under the caller's state.
 
-    __slots__ = ("_on", "_options")
+    It runs on a thread. `launch.options(...)` chooses another pool, a timeout and more.
+
+    Args:
+        fn: A function. If it gives a coroutine, that is run on the worker's own event loop.
+        *args, **kwargs: Its arguments.
+
+    Returns:
+        A `Task`, to await or to block on. The work has started whether or not it is awaited.
+
+    Raises:
+        Overloaded: If the pool is at `max_queued`.
+        RuntimeClosed: If the pool has been shut down.
+
+    Example:
+        >>> towline.launch(sorted, [3, 1, 2], reverse=True).result()
+        [3, 2, 1]
+        >>> towline.launch.options(on="process", timeout=30)(pow, 2, 5).result()
+        32
+    """
+
+    __slots__ = ("_name", "_options", "_pool")
 
     def __init__(self, on: str | Pool, options: Options) -> None:
-        self._on: Any = on if isinstance(on, str) else runtimes.pool_for(on)
+        self._name = on if isinstance(on, str) else ""
+        self._pool = None if isinstance(on, str) else pools.pool_for(on)
         self._options = options
 
     @overload
@@ -37,14 +58,15 @@ class Launcher:
     def __call__(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Task[Any]:
         if not callable(fn):
             check_callable(fn)
-        pool = runtimes.quick.get(self._on) or runtimes.pool_for(self._on)
-        frame = sys._getframe(1)
-        site = frame.f_code, frame.f_lasti
-        call: Call[Any] = Call(pool, fn, args, kwargs, snapshot(), self._options, site)
-        pool._submit(call)
-        if runtimes.exiting:
-            runtimes.finish_late(call)
-        return call
+        pool = self._pool or pools.quick.get(self._name) or pools.pool_for(self._name)
+        frame = sys._getframe(1)  # `site_of_caller`, without the call
+        call = Call(
+            pool, fn, args, kwargs, snapshot(), self._options, (frame.f_code, frame.f_lasti)
+        )
+        pool.submit(call)
+        if pools.exiting:
+            shutdown.finish_late(call)
+        return Task(call)
 
     def options(
         self,
@@ -57,7 +79,21 @@ class Launcher:
         on_cancel: OnCancel = "abandon",
         retries: int = 0,
     ) -> Launcher:
-        """A `launch` with these options. It can be kept and used any number of times."""
+        """A `launch` with these options. It can be kept and used any number of times.
+
+        Args:
+            on: A pool, or its name in the runtime: "thread", "process", "cuda" or one of your own.
+            device: The CUDA device that the task runs under.
+            timeout: Seconds from the launch, after which the task raises `TimeoutError`.
+            priority: Queued tasks with a higher one start first.
+            name: For errors, profiles and `Runtime.tasks`. The default is the function's.
+            on_cancel: After a cancellation or a timeout, "abandon" wakes the waiters at once, and
+                "wait" only when the function has stopped.
+            retries: How many times the task is run again if its worker dies.
+
+        Raises:
+            TypeError, ValueError: If an option is of the wrong type or out of range.
+        """
         options = Options(
             device=device,
             timeout=timeout,

@@ -6,18 +6,18 @@ Process workers import this module for the span hooks, so both libraries load on
 from __future__ import annotations
 
 import importlib
-import threading
 from bisect import bisect_left
 from collections.abc import Iterator
 from itertools import accumulate
 from time import monotonic
 from typing import TYPE_CHECKING, Any
 
+from towline.guards.locks import new_lock
 from towline.guards.profiler.records import CallbackHandle, Record, add_callback
 
 if TYPE_CHECKING:
+    from towline.executors.core.admission import PoolState
     from towline.executors.core.call import Call
-    from towline.executors.pool import Pool
     from towline.runtimes import Runtime
 
 __all__ = ["PrometheusCollector", "trace_tasks"]
@@ -30,6 +30,7 @@ _GAUGES = {
     "queued": "Tasks that wait for a worker.",
     "running": "Tasks that hold a worker.",
 }
+_lock = new_lock()
 
 
 def _require(module: str, feature: str) -> None:
@@ -55,40 +56,55 @@ class _Histogram:
 
 
 class _Timings:
-    """A pool's observer. It uses the pool's lock, which a forked child gets afresh."""
+    """A pool's observer."""
 
     def __init__(self) -> None:
         self.wait, self.run = _Histogram(), _Histogram()
 
-    def __call__(self, call: Call[Any]) -> None:
-        if started := call._started:
+    def __call__(self, call: Call) -> None:
+        if started := call.started:
             now = monotonic()
-            with call._pool._lock:
-                self.wait.add(started - call._born)
+            with _lock:
+                self.wait.add(started - call.created)
                 self.run.add(now - started)
 
 
-def _timings_of(pool: Pool) -> _Timings:
-    with pool._lock:
-        for observer in pool._observers:
+def _timings_of(pool: PoolState) -> _Timings:
+    with _lock:
+        for observer in pool.observers:
             if isinstance(observer, _Timings):
                 return observer
         timings = _Timings()
-        pool._observers += (timings,)
+        pool.observers += (timings,)
         return timings
 
 
 class PrometheusCollector:
-    """A runtime's counts and timings, for a `prometheus_client` registry. Timing starts now."""
+    """A runtime's counts and timings, for a `prometheus_client` registry. Timing starts now.
+
+    Args:
+        runtime: Whose pools are shown, those that it makes later too.
+
+    Raises:
+        ImportError: Without the `metrics` extra.
+
+    Example:
+        >>> from prometheus_client import CollectorRegistry
+        >>> from towline.metrics import PrometheusCollector
+        >>> registry = CollectorRegistry()
+        >>> registry.register(PrometheusCollector(towline.Runtime({"io": towline.ThreadPool(8)})))
+        >>> registry.get_sample_value("towline_max_workers", {"pool": "io"})
+        8
+    """
 
     def __init__(self, runtime: Runtime) -> None:
-        from towline.runtimes import Runtime
+        from towline.runtimes import Runtime, table_of
 
         if not isinstance(runtime, Runtime):
             raise TypeError(f"PrometheusCollector needs a towline.Runtime, not {runtime!r}")
         _require("prometheus_client", "PrometheusCollector")
-        self._runtime = runtime
-        runtime._for_each_pool(_timings_of)
+        self._table = table_of(runtime)
+        self._table.for_each(_timings_of)
 
     def collect(self) -> Iterator[Any]:
         from prometheus_client import core
@@ -108,27 +124,40 @@ class PrometheusCollector:
             return core.GaugeMetricFamily(f"towline_{key}", text, labels=["pool"])
 
         gauges = {key: gauge(key) for key in _GAUGES}
-        for name, pool in self._runtime._pools.copy().items():
-            for key, value in pool._stats().items():
+        for name, pool in self._table.by_name.copy().items():
+            for key, value in pool.stats().items():
                 if key in _OUTCOMES:
                     tasks.add_metric([name, key], value)
                 else:
                     gauges.setdefault(key, gauge(key)).add_metric([name], value)
             timings = _timings_of(pool)
-            with pool._lock:
+            with _lock:
                 waited, ran = timings.wait.read(), timings.run.read()
             waits.add_metric([name], *waited)
             runs.add_metric([name], *ran)
         yield from (*gauges.values(), tasks, waits, runs)
 
 
-_switch = threading.Lock()
+_switch = new_lock()
 _tracing: CallbackHandle | None = None
 _spans: dict[Record, tuple[Any, Any]] = {}
 
 
 def trace_tasks(enabled: bool = True) -> None:
-    """Give every task an OpenTelemetry span, as a child of the span that launched it."""
+    """Give every task an OpenTelemetry span, as a child of the span that launched it.
+
+    Args:
+        enabled: `False` turns it off again.
+
+    Raises:
+        ImportError: Without the `metrics` extra.
+
+    Example:
+        >>> import opentelemetry.trace
+        >>> from towline.metrics import trace_tasks
+        >>> trace_tasks()
+        >>> trace_tasks(False)
+    """
     global _tracing
     if not isinstance(enabled, bool):
         raise TypeError(f"trace_tasks takes True or False, not {enabled!r}")

@@ -31,6 +31,7 @@ from support.sync import until
 
 import towline
 from towline import TaskCancelled, WorkerCrashed
+from towline.executors.pool import pool_state
 from towline.executors.process.system import memory_file
 
 ROUND = 250  # tasks that one event loop launches before it is closed
@@ -134,7 +135,10 @@ class Soak(logging.Handler):
         return launched
 
     def kill_one(self, rng):
-        workers, pick = self.pools["process"]._supervisor.workers.copy(), rng.random()
+        workers, pick = (
+            list(pool_state(self.pools["process"]).backend.supervisor.children),
+            rng.random(),
+        )
         if workers:
             workers[int(pick * len(workers))].process.send_signal(signal.SIGKILL)
             with self.books:

@@ -1,30 +1,142 @@
-"""Threads for the slow or foreign work that towline's own serving threads must not do."""
+"""Background threads, for the work that a service thread must not do itself.
+
+Any action may block for ever, as it may run users' code, so the number of threads has no limit. The
+first few start at once. Beyond them, threads are added only while no action is being taken. There
+is no lock, and `submit` may be repeated or interrupted at any point.
+"""
 
 from __future__ import annotations
 
-import sys
+import os
+import threading
 from collections.abc import Callable
 from contextvars import Context
+from queue import Empty, SimpleQueue
+from time import monotonic, sleep
 
-from towline.executors.core.call import Call
-from towline.executors.core.current import here
-from towline.executors.core.options import DEFAULT
-from towline.executors.threads import ThreadPool
+from towline.executors.core.current import SERVICE, WORKER, current
+from towline.executors.loops.interface import Action
+from towline.guards.errors import log
 
-
-class Helpers(ThreadPool):
-    def __init__(self, label: str, threads: int) -> None:
-        super().__init__(threads, idle_timeout=2.0)
-        self._label = label
-
-    def do(self, action: Callable[[], object]) -> None:
-        site = sys._getframe().f_code, 0
-        self._submit(Call(self, _as_no_task, (action,), {}, (Context(), ()), DEFAULT, site))
+_EAGER = 8  # threads that start without delay
+_STUCK = 0.005  # seconds in which some action should have been taken
+_IDLE_TIMEOUT = 2.0
 
 
-def _as_no_task(action: Callable[[], object]) -> None:
-    here.job = None  # what a callback launches is not a subtask, and must be admitted
-    action()
+class Threads:
+    def __init__(self, name: str) -> None:
+        self._name = f"towline-{name}"
+        self._reset()
+        os.register_at_fork(after_in_child=self._reset)
+
+    def _reset(self) -> None:
+        self._actions: SimpleQueue[list[Action]] = SimpleQueue()
+        self._unfinished: set[int] = set()
+        self._threads: set[int] = set()
+        self._idle: set[int] = set()
+        self._taken = 0
+        self._watch_permit = [None]  # at most one thread watches
+
+    def submit(self, action: Action) -> None:
+        # Boxed, so that the thread which runs the action also drops it, and what it holds.
+        box = [action]
+        del action
+        try:
+            self._unfinished.add(id(box))
+            self._actions.put(box)
+        except BaseException:
+            self._unfinished.discard(id(box))
+            raise
+        self._grow()
+
+    def _grow(self) -> None:
+        if self._actions.qsize() <= len(self._idle):
+            return
+        if len(self._threads) < _EAGER:
+            self._start(self._serve)
+        elif self._watch_permit:
+            self._start(self._watch)
+
+    def _start(self, target: Action) -> None:
+        try:
+            threading.Thread(None, Context().run, self._name, (target,), daemon=True).start()
+        except RuntimeError:  # out of threads, or the interpreter is exiting
+            while not self._idle and self._run_next(0):  # here is better than never
+                pass
+
+    def _watch(self) -> None:
+        while not self._actions.empty():
+            try:
+                self._watch_permit.pop()
+            except IndexError:
+                return
+            taken = self._taken
+            sleep(_STUCK)
+            if taken == self._taken:
+                for _ in range(min(self._actions.qsize(), len(self._threads) + 1)):
+                    self._start(self._serve)
+            self._watch_permit.append(None)
+
+    def _serve(self) -> None:
+        current.role = WORKER
+        self._threads.add(threading.get_ident())
+        while self._run_next(_IDLE_TIMEOUT):
+            pass
+        self._threads.discard(threading.get_ident())
+        self._grow()  # an action that came just now counted on this thread
+
+    def _run_next(self, timeout: float) -> bool:
+        try:
+            self._idle.add(threading.get_ident())
+            box = self._actions.get(timeout=timeout)
+        except Empty:
+            return False
+        finally:
+            self._idle.discard(threading.get_ident())
+        self._taken += 1
+        if timeout:
+            self._grow()  # as above
+        try:
+            Context().run(box.pop())
+        except BaseException:
+            log().exception("background work failed")
+        self._unfinished.discard(id(box))
+        return True
+
+    def join(self, deadline: float) -> None:
+        """At exit: wait until all that was submitted has run."""
+        while self._unfinished and monotonic() < deadline:
+            sleep(0.001)
 
 
-errands = Helpers("errands", 32)  # callbacks, large copies, and the next step of a loop
+_own = Threads("background")
+callbacks = Threads("callbacks")  # apart, so that slow done callbacks delay nothing else
+submit = _own.submit
+
+
+def call_unless_service(action: Action) -> None:
+    """Call `action`, which may run users' code: here, or in the background if that is forbidden."""
+    if current.role == SERVICE:
+        submit(action)
+    else:
+        action()
+
+
+def once(action: Callable[[], object]) -> Action:
+    """A function that calls `action` the first time, and then does nothing."""
+    box = [action]
+
+    def call() -> None:
+        try:
+            first = box.pop()
+        except IndexError:
+            return
+        first()
+
+    return call
+
+
+def join(timeout: float) -> None:
+    deadline = monotonic() + timeout
+    _own.join(deadline)
+    callbacks.join(deadline)

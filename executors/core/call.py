@@ -2,166 +2,185 @@
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Callable, Iterable
-from typing import TYPE_CHECKING, Any, TypeVar
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
+from time import monotonic
+from typing import Any, Protocol
 
-from towline.executors.core.current import GIVE_WAY, STOP, here
-from towline.executors.core.invoke import deliverable, invoke, recorded
-from towline.executors.core.invoke import name_of as name_of
+from towline.executors.core import interrupts
+from towline.executors.core.current import SPLIT, STOP, current
+from towline.executors.core.invoke import NO_KEYWORDS, invoke, name_of, recorded
 from towline.executors.core.options import Options
-from towline.executors.core.task import QUEUED, RUNNING, Failure, Site, Task
+from towline.executors.core.outcome import Failure, Site, deliverable
+from towline.executors.core.state import NO_SNAPSHOT, QUEUED, RUNNING, Counts, TaskState
+from towline.executors.loops.interface import Action, EventLoop
 from towline.guards.context.snapshot import Snapshot
 from towline.guards.errors import TaskCancelled
 from towline.guards.profiler import records
 
-if TYPE_CHECKING:
-    from towline.executors.pool import Pool
-
-T = TypeVar("T")
-_UNFLAGGED = (0,)  # saves a list for each call; only a loop's chunk needs a flag of its own
-_NO_STATE: Any = (None, ())
+_UNFLAGGED = (0,)  # saves a list for each call; only a part of a group needs a flag of its own
 
 
-@functools.cache
-def _helpers() -> type:
-    from towline.executors.core.background import (
-        Helpers,  # not earlier, since that module imports this
-    )
+class CallPool(Protocol):
+    """What a call needs of its pool."""
 
-    return Helpers
+    counts: Counts
+    backend: Any
+
+    def retire(self, call: Call) -> None: ...
+
+    def hold_shutdown(self) -> Action | None: ...
 
 
-class Call(Task[T]):
+class Call(TaskState):
+    """It is also the `Job` that the function's own code sees, on a thread."""
+
     __slots__ = (
-        "_args",
-        "_flag",
-        "_fn",
-        "_kwargs",
-        "_late",
-        "_launch",
         "_on_stop",
-        "_pool",
-        "_reports",
-        "_started",
-        "_ticket",
+        "args",
+        "flag",
+        "fn",
+        "kwargs",
+        "launched_at",
+        "pool",
+        "request",
+        "started",
     )
+    # The script's globals as they were when this call's group was launched.
+    script_globals: dict[str, Any] | None = None
+    reports: Sequence[Any] = ()  # for items sent early: functions that give (result, error)
+    report = None  # a thread cannot crash
 
     def __init__(
         self,
-        pool: Pool,
+        pool: CallPool,
         fn: Callable[..., Any],
         args: tuple[Any, ...],
         kwargs: dict[str, Any],
-        state: Snapshot,
+        snapshot: Snapshot,
         options: Options,
         site: Site,
     ) -> None:
-        Task.__init__(self, options, site)
-        self._pool = pool
-        self._fn = fn
-        self._args = args
-        self._kwargs = kwargs
-        self._snapshot = state
-        self._flag: Any = _UNFLAGGED
-        self._started = 0.0
-        self._late: Failure | None = None
-        self._on_stop: list[Callable[[], object]] | None = None
-        self._reports: list[Any] | None = None  # a list, if the launcher wants early results
-        self._ticket: Any = None  # the pool's own record of this call
-        if records.ceiling:
-            self._launch = records.current_place()
+        TaskState.__init__(self, snapshot, options, site, pool.counts)
+        self.pool = pool
+        self.fn = fn
+        self.args = args
+        self.kwargs = kwargs
+        self.flag: Any = _UNFLAGGED
+        self.started = 0.0  # when its function was called
+        self.request: Any = None  # the backend's own record of this call
+        self.launched_at = records.current_place() if records.ceiling else None
+        self._on_stop: dict[Action, None] | None = None
 
-    def _launched(self) -> tuple[int, int, str, float] | None:
-        """Where and when, if a record callback existed at the time."""
-        return getattr(self, "_launch", None)
+    def name(self) -> str:
+        return self.options.name or name_of(self.fn)
 
-    def _name(self) -> str:
-        return self._options.name or name_of(self._fn)
-
-    def _run(self) -> object:
-        """Make the call on this thread, once it is claimed. Returns the outcome."""
-        outer, here.job = here.job, self
+    def run(self) -> object:
+        """Make a claimed call on this thread. Returns what to `end` it with."""
+        outer, current.job = current.job, self
+        self.started = monotonic()
         try:
-            if self._options.from_start:
-                self._start_clock()
-            context, captured = self._snapshot
-            if records.ceiling and not self._is_chore():
-                parts = self._name(), self._launched(), self._fn, self._args, self._kwargs
-                return invoke(context, captured, recorded, parts, {})
-            return invoke(context, captured, self._fn, self._args, self._kwargs)
+            if self.options.from_start:
+                self.start_clock()
+            context, captured = self.snapshot
+            if records.ceiling and self.options.recorded:
+                parts = self.name(), self.launched_at, self.fn, self.args, self.kwargs
+                return invoke(context, captured, recorded, parts, NO_KEYWORDS)
+            return invoke(context, captured, self.fn, self.args, self.kwargs)
         except BaseException as error:
-            return self._failure(deliverable(error))
+            return self.failure(deliverable(error))
         finally:
-            here.job = outer
+            current.job = outer
             del self  # a traceback keeps this frame, and the cycle would delay the error's log
 
-    def _is_chore(self) -> bool:
-        """Whether this is towline's own work, which is no record."""
-        return isinstance(self._pool, _helpers())
+    def withdraw(self) -> bool:
+        """Cancel the call only if it has not begun. True if it is now cancelled."""
+        error = TaskCancelled(f"task {self.name()!r} was cancelled before it started")
+        cancel = partial(self.stop, Failure(error, cancelled=True), only_if_queued=True)
+        try:
+            if not cancel() and self.phase == RUNNING:
+                self.pool.backend.recall(self)
+                cancel()
+        except BaseException:
+            interrupts.recover(cancel)
+            raise
+        return self.is_done() and self.cancel()
 
-    def _fail(self, error: BaseException) -> None:
-        """End a call that could not be made."""
-        self._end(self._failure(error))
+    def split(self) -> None:
+        """Ask a loop's chunk to return after its current item."""
+        if not self.flag[0]:
+            self.flag[0] = SPLIT
+            if self.phase > RUNNING:  # a `stop` ran in between
+                self.flag[0] = STOP
+            self.pool.backend.signal(self)
 
-    def _unsendable(self, error: BaseException) -> None:
-        """End a queued call that could not be packed. Ctrl-C goes on to the launcher."""
-        if self._claim():
-            self._fail(error)
-        if not isinstance(error, Exception):
-            raise error
+    def interrupt(self) -> None:
+        if self.flag is _UNFLAGGED:
+            self.flag = (STOP,)
+        elif self.flag[0] != STOP:
+            self.flag[0] = STOP
+        self.pool.backend.signal(self)
+        if actions := self._on_stop:
+            for action in actions.copy():
+                action()
+                actions.pop(action, None)
 
-    def _withdraw(self) -> bool:
-        """Cancel the call only if it has not begun."""
-        self._pool._recall(self)
-        return self._cancel_if_queued() or self.cancelled()
-
-    def _cancel_if_queued(self) -> bool:
-        error = TaskCancelled(f"task {self._name()!r} was cancelled before it started")
-        return self._stop(Failure(error, cancelled=True), only_queued=True)
-
-    def _interrupt(self) -> None:
-        if self._flag is _UNFLAGGED:
-            self._flag = (STOP,)
-        else:
-            self._flag[0] = STOP
-        self._pool._interrupt(self)
-        for action in tuple(self._on_stop or ()):
-            action()
-
-    def _give_way(self) -> None:
-        """Ask a loop's chunk to end after its current item."""
-        if not self._flag[0]:
-            self._flag[0] = GIVE_WAY
-            if self._state > RUNNING:  # a `_stop` ran in between
-                self._flag[0] = STOP
-            self._pool._signal(self)
-
-    def _when_stopped(self, action: Callable[[], object]) -> Callable[[], object]:
+    def when_stopped(self, action: Action) -> Action:
         if self._on_stop is None:
-            self._on_stop = []
-        actions = self._on_stop
-        actions.append(action)
-        if self._flag[0] == STOP:
+            self._on_stop = {}
+        action = partial(action)  # a key of its own, should the same task be awaited twice
+        self._on_stop[action] = None
+        if self.flag[0] == STOP:
             action()
-        return lambda: actions.remove(action)
+        return partial(self._on_stop.pop, action, None)
 
-    def _report(self, value: object) -> None:
-        assert self._reports is not None
-        self._reports.append(value)
+    def retire(self) -> object:
+        self.pool.retire(self)
+        references = self.args, self.kwargs, self.snapshot, self.request
+        self.args, self.kwargs, self.snapshot, self.request = (), NO_KEYWORDS, NO_SNAPSHOT, None
+        return references
 
-    def _too_late(self, failure: Failure) -> None:
-        self._late = failure
+    def queued_calls(self) -> Iterable[TaskState]:
+        return (self,) if self.phase == QUEUED and self.options.timeout is None else ()
 
-    def _ended(self, started: bool) -> None:
-        self._pool._retire(self, started)
-        self._args, self._ticket = (), None
-        self._snapshot = _NO_STATE
-        if self._kwargs:
-            self._kwargs = {}
+    def expect_waiter(self, loop: EventLoop | None) -> None:
+        self.pool.backend.expect_waiter(loop)
 
-    def _unstarted(self) -> Iterable[Task[Any]]:
-        return (self,) if self._state == QUEUED and self._options.timeout is None else ()
+    def check_blocking(self) -> None:
+        self.pool.backend.check_blocking()
 
-    def _about_to_wait(self, loop: Any) -> None:
-        self._pool._expect_waiter(loop)
+    def promote(self, depth: int) -> None:
+        if not self.needed or depth > self.depth:
+            super().promote(depth)
+            if self.phase == QUEUED:
+                self.pool.backend.promote(self)
+
+    def hold_shutdown(self) -> Action | None:
+        return self.pool.hold_shutdown()
+
+
+class Part(Call):
+    """A call that is a part of a group, such as a loop's chunk."""
+
+    __slots__ = ("late_failure", "reports", "script_globals")
+
+    def __init__(
+        self,
+        group: TaskState,
+        pool: CallPool,
+        fn: Callable[..., Any],
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        snapshot: Snapshot,
+        options: Options,
+    ) -> None:
+        Call.__init__(self, pool, fn, args, kwargs, snapshot, options, group.site)
+        self.flag = [0]
+        self.parent, self.depth, self.needed = group.parent, group.depth, group.needed
+        self.loop = group.loop
+        self.late_failure = None
+        self.reports: list[Any] = []
+        self.script_globals = None
+
+    def failed_late(self, failure: Failure) -> None:
+        self.late_failure = failure

@@ -2,15 +2,22 @@
 
 from __future__ import annotations
 
+import os
 import threading
 from collections.abc import Callable
 from typing import Any, Protocol
 
+from towline.executors.loops.interface import Action, EventLoop
 from towline.guards.errors import TaskCancelled
 
 # Values of a job's flag. A loop's chunk tests it between items, so it is a bare `flag[0]`.
-GIVE_WAY = 1  # hand back the items not yet begun
+SPLIT = 1  # return early, and leave the items not yet begun to other chunks
 STOP = 2
+
+# A thread's role decides which of the users' code it may run.
+APPLICATION = 0  # the user's own thread: any
+WORKER = 1  # tasks, and the bookkeeping of loops; but no done callbacks
+SERVICE = 2  # none, since other tasks depend on this thread
 
 
 class Flag(Protocol):
@@ -18,47 +25,87 @@ class Flag(Protocol):
 
 
 class Job(Protocol):
-    """A task as its own code sees it."""
+    """A running task, as its own code sees it."""
+
+    depth: int  # of nesting: its subtasks are one deeper
+    loop: EventLoop | None  # the one that launched it, if that is in this process
 
     @property
-    def _flag(self) -> Flag: ...
+    def flag(self) -> Flag: ...
 
-    def _when_stopped(self, action: Callable[[], object]) -> Callable[[], object]:
+    def is_done(self) -> bool: ...
+
+    def when_stopped(self, action: Action) -> Action:
         """Have `action` called if the job is told to stop. Returns how to take that back."""
 
-    def _report(self, value: object) -> None:
-        """Hand in part of the result early, so that it survives a crash of the worker."""
+    @property
+    def report(self) -> Callable[[object, BaseException | None], None] | None:
+        """Sends one item's result or error early, so that it survives a crash of the worker."""
 
 
-class Lender(Protocol):
-    """A worker, which gives up its place in the pool while its task waits for another."""
+class Worker(Protocol):
+    """The worker that runs the job, which may give up its slot while the job waits."""
 
-    def lend(self) -> None: ...
+    def begin_wait(self, task: Any) -> None:
+        """The job is about to wait: for this `TaskState`, or for something else if `None`."""
 
-    def resume(self, patient: bool) -> None: ...
+    def end_wait(self, patient: bool) -> None:
+        """With `patient` false, go on at once even if no slot is free."""
 
-    def run_inline(self, task: Any) -> None: ...
+    def run_inline(self, task: Any) -> None:
+        """Run the calls that `task` waits for on this thread, if that is possible."""
 
 
-class _Here(threading.local):
+class _Current(threading.local):
     job: Job | None = None
-    worker: Lender | None = None
-    serving = False  # one of towline's own threads, which must never run users' code
-    blocked = 0  # the depth of blocking waits
-    loop: Any = None  # the event loop that runs this thread's `async def` tasks
-    mailbox: Any = None
+    worker: Worker | None = None
+    role = APPLICATION
+    in_callback = False  # a done callback is running, so a shutdown must not wait for those
+    own_loop: Any = None  # the asyncio loop that runs this thread's `async def` tasks
 
 
-here = _Here()
+current = _Current()
+os.register_at_fork(after_in_child=lambda: vars(current).clear())
+
+
+def as_service(action: Callable[[], Any]) -> Any:
+    """Call `action` in the role of a service thread."""
+    role = current.role
+    try:
+        current.role = SERVICE
+        return action()
+    finally:
+        current.role = role
 
 
 def cancelled() -> bool:
-    """Whether the task that this code runs in has been cancelled or has timed out."""
-    job = here.job
-    return job is not None and job._flag[0] == STOP
+    """Whether the task that this code runs in has been cancelled or has timed out.
+
+    A thread cannot be killed, so long work should ask now and then. Outside a task it is `False`.
+
+    Example:
+        >>> def search(numbers):
+        ...     for number in numbers:
+        ...         if towline.cancelled() or number % 7 == 0:
+        ...             return number
+        >>> towline.launch(search, range(1, 100)).result()
+        7
+    """
+    job = current.job
+    return job is not None and job.flag[0] == STOP
 
 
 def checkpoint() -> None:
-    """Raise `TaskCancelled` if the task that this code runs in has been cancelled."""
+    """End the task that this code runs in, if it has been cancelled or has timed out.
+
+    Raises:
+        TaskCancelled: If `cancelled()` is true.
+
+    Example:
+        >>> def total(numbers):
+        ...     return sum(towline.checkpoint() or number for number in numbers)
+        >>> towline.launch(total, range(5)).result()
+        10
+    """
     if cancelled():
         raise TaskCancelled("this task was cancelled, or its time ran out")

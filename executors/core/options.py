@@ -12,7 +12,17 @@ OnCancel = Literal["abandon", "wait"]
 class Options:
     """How one task is run. Checked once, and shared by any number of tasks."""
 
-    __slots__ = ("device", "from_start", "kill", "name", "priority", "retries", "timeout", "wait")
+    __slots__ = (
+        "device",
+        "from_start",
+        "kill",
+        "name",
+        "priority",
+        "recorded",
+        "retries",
+        "timeout",
+        "wait",
+    )
 
     def __init__(
         self,
@@ -39,13 +49,13 @@ class Options:
         self.retries = count("retries", retries, least=0)
         self.device = device
         self.kill = True  # a loop that stops for an error lets its other items finish
+        self.recorded = True  # record callbacks hear of it
 
-    def copy(self) -> Options:
-        """For a part of a group, which may change `kill`."""
-        twin = Options()
+    def replace(self, **changes: object) -> Options:
+        copy = object.__new__(Options)
         for name in self.__slots__:
-            setattr(twin, name, getattr(self, name))
-        return twin
+            setattr(copy, name, changes.get(name, getattr(self, name)))
+        return copy
 
 
 def seconds(name: str, value: float | None) -> float | None:

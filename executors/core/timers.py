@@ -1,7 +1,7 @@
-"""One thread that runs short actions at deadlines.
+"""Actions at deadlines. One thread keeps the time, and background threads run the actions.
 
-The thread owns the heap. Others only append to the inbox and ring the bell, both of which are safe
-in signal handlers. It sleeps until the next deadline, so an idle runtime uses no CPU.
+That thread owns the heap. Others only append to the inbox and wake it, both of which are safe in
+signal handlers. It sleeps until the next deadline, so an idle runtime uses no CPU.
 """
 
 from __future__ import annotations
@@ -11,89 +11,72 @@ import math
 import os
 import threading
 from collections import deque
-from collections.abc import Callable
 from queue import Empty, SimpleQueue
 from time import monotonic
 
-from towline.executors.core.current import here
-from towline.guards.errors import log
+from towline.executors.core import background
+from towline.executors.loops.interface import Action
 
 
 class Timer:
-    __slots__ = ("action", "when")
+    __slots__ = ("_action", "_when")
 
-    def __init__(self, when: float, action: Callable[[], object]) -> None:
-        self.when = when
-        self.action: Callable[[], object] | None = action
+    def __init__(self, delay: float, action: Action) -> None:
+        """Call `action` in `delay` seconds."""
+        self._when = monotonic() + delay
+        self._action: Action | None = action
+        _clock.add(self)
 
     def __lt__(self, other: Timer) -> bool:
-        return self.when < other.when
+        return self._when < other._when
 
     def cancel(self) -> None:
-        self.action = None
+        self._action = None
+
+    def _fire(self) -> None:
+        action, self._action = self._action, None
+        if action:
+            action()
 
 
 class _Clock:
     def __init__(self) -> None:
         self._inbox: deque[Timer] = deque()
-        self._bell: SimpleQueue[None] = SimpleQueue()
+        self._wake: SimpleQueue[None] = SimpleQueue()
         self._wakes_at = math.inf
-        self._unstarted = threading.Lock()
+        self._permit = [None]  # taken for good by the first thread that starts
 
     def add(self, timer: Timer) -> None:
         self._inbox.append(timer)
-        if timer.when < self._wakes_at or len(self._inbox) % 1024 == 0:
-            self._bell.put(None)
-        if self._unstarted.acquire(blocking=False):
-            try:
-                threading.Thread(target=self._run, name="towline-timers", daemon=True).start()
-            except BaseException:
-                self._unstarted.release()
-                raise
+        if timer._when < self._wakes_at or len(self._inbox) % 1024 == 0:
+            self._wake.put(None)
+        if self._permit:
+            threading.Thread(target=self._run, name="towline-timers", daemon=True).start()
 
     def _run(self) -> None:
-        here.serving = True
+        try:
+            self._permit.pop()
+        except IndexError:
+            return
         heap: list[Timer] = []
         sweep_at = 1024
         while True:
-            self._wakes_at = math.inf  # from here on, anyone who adds a timer rings
+            self._wakes_at = math.inf  # from here on, whoever adds a timer wakes this thread
             while self._inbox:
                 heapq.heappush(heap, self._inbox.popleft())
             if len(heap) > sweep_at:
-                heap = sorted(timer for timer in heap if timer.action)
+                heap = sorted(timer for timer in heap if timer._action)
                 sweep_at = 1024 + 2 * len(heap)
-            while heap and heap[0].when <= monotonic():
-                _fire(heapq.heappop(heap))
-            self._wakes_at = heap[0].when if heap else math.inf
+            while heap and heap[0]._when <= monotonic():
+                if (timer := heapq.heappop(heap))._action:
+                    background.submit(timer._fire)
+            self._wakes_at = heap[0]._when if heap else math.inf
             try:
                 pause = min(max(self._wakes_at - monotonic(), 0), 86400) if heap else None
-                self._bell.get(timeout=pause)
+                self._wake.get(timeout=pause)
             except Empty:
                 pass
 
 
-def _fire(timer: Timer) -> None:
-    action, timer.action = timer.action, None
-    try:
-        if action:
-            action()
-    except Exception:
-        log().exception("a timer failed")
-
-
 _clock = _Clock()
-
-
-def after(delay: float, action: Callable[[], object]) -> Timer:
-    """Call `action` in `delay` seconds. It must be quick, and must not be users' code."""
-    timer = Timer(monotonic() + delay, action)
-    _clock.add(timer)
-    return timer
-
-
-def _restart() -> None:
-    global _clock
-    _clock = _Clock()
-
-
-os.register_at_fork(after_in_child=_restart)
+os.register_at_fork(after_in_child=_clock.__init__)  # type: ignore[misc]

@@ -1,8 +1,8 @@
 """`DevicePool`: threads that each drive one CUDA stream.
 
-Each device has a lane, which is a thread pool of its own. Admission and counts are the pool's.
-A worker queues a task's kernels on its stream and then sleeps until the stream has run them, so
-the arguments stay alive, and the slot taken, for as long as the GPU uses them.
+Each device has a queue and threads of its own. Admission and counts are the pool's. A worker queues
+a task's kernels on its stream and then sleeps until the stream has run them, so the arguments stay
+alive, and the slot taken, for as long as the GPU uses them.
 """
 
 from __future__ import annotations
@@ -10,37 +10,45 @@ from __future__ import annotations
 from collections import deque
 from collections.abc import Iterable
 from functools import partial
-from time import monotonic
 from typing import Any
 
+from towline.executors.core.admission import PoolState
+from towline.executors.core.backend import Backend
 from towline.executors.core.call import Call
 from towline.executors.core.options import count
-from towline.executors.pool import Pool
-from towline.executors.core.task import Failure
+from towline.executors.core.outcome import Failure
+from towline.executors.core.queue import CallQueue
 from towline.executors.cuda import placement
-from towline.executors.threads import ThreadPool, Worker
+from towline.executors.pool import Pool, WorkerSettings
+from towline.executors.threads import ThreadBackend, Worker
 from towline.guards.context.carriers import Carrier
 from towline.guards.context.snapshot import Snapshot, active_carriers
 from towline.guards.cuda import devices
 from towline.guards.cuda.devices import Devices
+from towline.guards.cuda.snapshots import value_in, with_values
 from towline.guards.errors import DeviceError
 
 
-class Booking:
-    """A call's device, and what its stream must wait for."""
-
-    __slots__ = ("after", "event", "handed_on", "index", "recorded")
-
-    def __init__(self, after: Iterable[Any] = (), handed_on: bool = False) -> None:
-        self.index = -1
-        self.after = list(after)  # events
-        self.recorded: int | None = None  # the device whose queued work `after` already covers
-        self.handed_on = handed_on  # the launcher takes `event`, and nobody waits on the host
-        self.event: Any = None
-
-
 class DevicePool(Pool):
-    """Runs tasks on CUDA devices. A task is done when the GPU has finished its work."""
+    """Runs tasks on CUDA devices. A task is done when the GPU has finished its work.
+
+    A task gets the device of its `device` option, else that of its arrays, else that of the
+    enclosing guard, else the least busy one.
+
+    Args:
+        devices: Indices, names such as "cuda:1", or CuPy's or torch's devices. The default is all.
+        streams: The tasks that run at once on each device, each on a stream of its own.
+        max_queued: With this many more tasks unfinished, a launch raises `Overloaded`.
+
+    Raises:
+        DeviceError: If CUDA or one of the devices is missing.
+
+    Example:
+        >>> from towline.testing import simulated_devices
+        >>> with simulated_devices(2), towline.DevicePool([1]) as pool:
+        ...     towline.launch.options(on=pool)(towline.current_device).result()
+        1
+    """
 
     def __init__(
         self,
@@ -49,85 +57,113 @@ class DevicePool(Pool):
         streams: int = 2,
         max_queued: int | None = None,
     ) -> None:
-        self._driver, self._indices = _resolve(devices)
-        self._streams = count("streams", streams)
-        super().__init__(len(self._indices) * self._streams, 0, max_queued)
+        driver, indices = _resolve(devices)
+        streams = count("streams", streams)
+        backend = partial(DeviceBackend, driver=driver, indices=indices, streams=streams)
+        size = len(indices) * streams
+        super().__init__(PoolState(type(self).__name__, backend, size, max_queued=max_queued))
 
-    def _reset(self) -> None:
-        super()._reset()
-        self._lanes = {index: _Lane(self._driver, index, self._streams) for index in self._indices}
-        self._loads = dict.fromkeys(self._indices, 0)
 
-    def _place(self, call: Call[Any]) -> None:
-        pass  # `_submit` has seen to it
+class DeviceRequest:
+    """A call's device, and what its stream must wait for."""
 
-    def _submit(self, call: Call[Any], admitted: bool = False) -> None:
-        driver, state = self._driver, call._snapshot
+    __slots__ = ("after", "event", "index", "recorded", "synchronize")
+
+    def __init__(self, after: Iterable[Any] = (), synchronize: bool = True) -> None:
+        self.index: int | None = None
+        self.after = list(after)  # events
+        self.recorded: int | None = None  # the device whose queued work `after` already covers
+        self.synchronize = synchronize  # else the launcher takes `event`, and waits for it itself
+        self.event: Any = None
+
+
+class DeviceBackend(Backend):
+    places_calls = True
+
+    def __init__(self, pool: PoolState, driver: Devices, indices: list[int], streams: int) -> None:
+        self.driver, self._pool = driver, pool
+        pool.observers += (self._retire,)
+        self._calls: dict[int, set[Call]] = {index: set() for index in indices}  # unfinished
+        self._threads = {
+            index: ThreadBackend(
+                pool,
+                CallQueue(),
+                streams,
+                WorkerSettings(),
+                # Streams outlive their workers, because CuPy's pool keeps memory for each stream.
+                partial(_StreamWorker, driver=driver, index=index, spare_streams=deque()),
+            )
+            for index in indices
+        }
+
+    def place(self, call: Call) -> None:
+        driver, state = self.driver, call.snapshot
         if driver is not devices.current:
             raise DeviceError("this DevicePool's devices are no longer the ones in force")
-        arguments = (*call._args, *call._kwargs.values())
-        index = placement.required(call._options.device, arguments, state)
-        if index is not None and index not in self._lanes:
-            mine = ", ".join(f"cuda:{i}" for i in self._indices)
-            raise DeviceError(f"the task needs cuda:{index}, but pool {self._label!r} has {mine}")
-        booking = call._ticket = call._ticket or Booking()
-        here = driver.get_device()
-        # Here and now, so that it does not wait for later work too. Another device is left to the
-        # worker, since selecting it may block for as long as it takes to make its context.
-        if here is not None and here == placement.value_in(state, driver.device):
+        index = placement.required(call.options.device, (*call.args, *call.kwargs.values()), state)
+        if index is not None and index not in self._threads:
+            mine = ", ".join(f"cuda:{i}" for i in self._threads)
+            raise DeviceError(
+                f"the task needs cuda:{index}, but pool {self._pool.name!r} has {mine}"
+            )
+        request = call.request = call.request or DeviceRequest()
+        request.index, selected = index, driver.get_device()
+        # Now, so that it does not wait for later work too. Another device is left to the worker,
+        # since selecting it may block for as long as it takes to make its context.
+        if selected is not None and selected == value_in(state, driver.device):
             try:
-                booking.after.extend(map(driver.record, _streams_on(driver, state, here)))
-                booking.recorded = here
+                request.after.extend(map(driver.record, _streams_on(driver, state, selected)))
+                request.recorded = selected
             except Exception:  # the device has failed, which the worker will report
                 pass
-        with self._lock:
-            if index is None:
-                index = placement.least_busy(self._loads, driver.broken)
-            booking.index = index
-            self._loads[index] += 1
-        try:
-            super()._submit(call, admitted)
-        except BaseException:
-            self._unbook(booking)
-            raise
 
-    def _sets_apart(self, items: Any) -> bool:
+    def submit(self, call: Call) -> None:
+        if request := call.request:  # or a shutdown has cancelled it already
+            if request.index is None:
+                loads = {index: len(calls) for index, calls in self._calls.items()}
+                request.index = placement.least_busy(loads, self.driver.broken)
+            self._calls[request.index].add(call)
+            self._threads[request.index].submit(call)
+
+    def _retire(self, call: Call) -> None:
+        if (request := call.request) and call in self._calls.get(request.index, ()):
+            self._calls[request.index].discard(call)
+            if not call.started:
+                self._threads[request.index].queue.note_stale(self.wake)
+
+    def promote(self, call: Call) -> None:
+        if request := call.request:
+            self._threads[request.index].promote(call)
+
+    def must_split(self, items: Any) -> bool:
         found = map(devices.device_of, placement.leaves(items))
         return isinstance(items, list | tuple) and len(set(found) - {None}) > 1
 
-    def _unbook(self, booking: Booking) -> None:
-        with self._lock:
-            self._loads[booking.index] -= 1
+    def wake(self) -> None:
+        for threads in self._threads.values():
+            threads.wake()
 
-    def _enqueue(self, call: Call[Any]) -> None:
-        if booking := call._ticket:  # or its time has already run out
-            self._lanes[booking.index]._enqueue(call)
+    def running(self) -> list[Call]:
+        return [call for threads in self._threads.values() for call in threads.running()]
 
-    def _retire(self, call: Call[Any], started: bool) -> None:
-        self._unbook(call._ticket)
-        lane = self._lanes[call._ticket.index]
-        if not started and lane._queue.dropped_one():
-            lane._kick()
-        super()._retire(call, started)
+    def worker_count(self) -> int:
+        return sum(threads.worker_count() for threads in self._threads.values())
 
-    def _start(self) -> None:
-        for lane in self._lanes.values():
-            lane._start()
+    def start(self) -> None:
+        for threads in self._threads.values():
+            threads.start()
 
-    def _stop_workers(self) -> None:
-        for lane in self._lanes.values():
-            lane._close()
+    def stop(self) -> None:
+        for threads in self._threads.values():
+            threads.stop()
 
-    def _join(self, timeout: float | None) -> None:
-        for lane in self._lanes.values():
-            lane._join(timeout)
+    def join(self, timeout: float | None) -> None:
+        for threads in self._threads.values():
+            threads.join(timeout)
 
-    def _worker_count(self) -> int:
-        return sum(lane._worker_count() for lane in self._lanes.values())
-
-    def _stats(self) -> dict[str, int]:
-        failed = sum(index in self._driver.broken for index in self._indices)
-        return {**super()._stats(), "devices": len(self._indices), "failed_devices": failed}
+    def stats(self) -> dict[str, int]:
+        failed = sum(index in self.driver.broken for index in self._threads)
+        return {"devices": len(self._threads), "failed_devices": failed}
 
 
 def _resolve(given: Any) -> tuple[Devices, list[int]]:
@@ -144,93 +180,80 @@ def _resolve(given: Any) -> tuple[Devices, list[int]]:
 
 def _streams_on(driver: Devices, state: Snapshot, index: int) -> list[Any]:
     """The caller's current streams on a device: CuPy's, and torch's if that is another."""
-    own = dict(placement.value_in(state, driver.streams, ())).get(index)
+    own = dict(value_in(state, driver.streams, ())).get(index)
     streams = [own or driver.default_stream(index)]
     if carrier := devices.torch_streams_of(driver):
-        theirs = carrier.stream_on(placement.value_in(state, carrier, ()), index)
+        theirs = carrier.stream_on(value_in(state, carrier, ()), index)
         found = theirs and driver.as_stream(theirs)
         if found and found[1] != streams[0]:
             streams.append(found[1])
     return streams
 
 
-class _Lane(ThreadPool):
-    def __init__(self, driver: Devices, index: int, size: int) -> None:
-        super().__init__(size)
-        self._label = f"cuda:{index}"
-        self.driver, self.index = driver, index
-        # Streams outlive their workers, because CuPy's pool keeps memory for each stream.
-        self.spare: deque[Any] = deque()
-
-    def _new_worker(self) -> Worker:
-        return _StreamWorker(self)
-
-
 class _StreamWorker(Worker):
-    def __init__(self, lane: _Lane) -> None:
-        super().__init__(lane)
-        self.lane, self.driver, self.index = lane, lane.driver, lane.index
+    def __init__(
+        self, backend: ThreadBackend, driver: Devices, index: int, spare_streams: deque[Any]
+    ) -> None:
+        super().__init__(backend)
+        self.driver, self.index, self.spare_streams = driver, index, spare_streams
         self.stream: Any = None
 
-    def _main(self) -> None:
-        try:
-            super()._main()
-        finally:
-            if self.stream:
-                self.lane.spare.append(self.stream)
+    def close(self) -> None:
+        super().close()
+        if self.stream:
+            self.spare_streams.append(self.stream)
 
     def prepare(self) -> None:
         if self.index not in self.driver.broken:
             self.driver.set_device(self.index)
             try:
-                self.stream = self.lane.spare.pop()
+                self.stream = self.spare_streams.pop()
             except IndexError:
                 self.stream = self.driver.new_stream()
 
-    def execute(self, call: Call[Any]) -> None:
-        call._started = monotonic()
+    def execute(self, call: Call) -> None:
         outcome: object = None
         if self.index not in self.driver.broken:
             try:
                 outcome = self._queue_work(call)
             except Exception as error:
-                outcome = call._failure(error)
+                outcome = call.failure(error)
             try:
-                booking = call._ticket
-                booking.event = self.driver.record(self.stream)
-                if not booking.handed_on or type(outcome) is Failure:
-                    booking.event.synchronize()
+                request = call.request
+                request.event = self.driver.record(self.stream)
+                if request.synchronize or type(outcome) is Failure:
+                    request.event.synchronize()
             except Exception as error:  # only a fault of the device fails these
                 self.driver.broken.setdefault(self.index, error)
         if self.index in self.driver.broken:
             if type(outcome) is Failure:
-                outcome.look()
-            outcome = call._failure(devices.fault(self.driver, self.index))
-        call._end(outcome)
-        del call, outcome  # as in `Call._run`
+                outcome.take()
+            outcome = call.failure(devices.fault(self.driver, self.index))
+        call.end(outcome)
+        del call, outcome  # as in `Call.run`
 
-    def _queue_work(self, call: Call[Any]) -> object:
+    def _queue_work(self, call: Call) -> object:
         driver, index, stream = self.driver, self.index, self.stream
-        booking, caller = call._ticket, call._snapshot
-        theirs = placement.value_in(caller, driver.device)
-        for device in {index, theirs} - {booking.recorded, None}:
+        request, caller = call.request, call.snapshot
+        theirs = value_in(caller, driver.device)
+        for device in {index, theirs} - {request.recorded, None}:
             if device not in driver.broken:
                 with driver.on(device):
-                    booking.after += map(driver.record, _streams_on(driver, caller, device))
-        for event in booking.after:
+                    request.after += map(driver.record, _streams_on(driver, caller, device))
+        for event in request.after:
             stream.wait_event(event)
-        streams = placement.value_in(caller, driver.streams, ())
+        streams = value_in(caller, driver.streams, ())
         values: dict[Carrier, Any] = {
             driver.device: index,
             driver.streams: devices.with_stream(streams, index, stream),
         }
         if torch_streams := devices.torch_streams_of(driver):
-            handles = placement.value_in(caller, torch_streams, ())
+            handles = value_in(caller, torch_streams, ())
             values[torch_streams] = torch_streams.including(handles, index, stream)
-        call._snapshot = placement.replaced(caller, index, values)
+        call.snapshot = with_values(caller, index, values)
         consumers = _streams_on(driver, caller, index)
         with driver.allocating(partial(_order_reuse, driver, index, stream, consumers)):
-            outcome = call._run()
+            outcome = call.run()
         if torch_streams:
             torch_streams.lend(placement.leaves([outcome]), handles)
         elif active_carriers() and devices.torch_streams_of(driver):

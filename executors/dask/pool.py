@@ -1,9 +1,9 @@
 """`DaskPool`: a `dask.distributed` cluster as one more pool.
 
-    launcher: pack, queue --> client's loop: submit, await --> helper: errands, unpack, finish
+    launcher: pack, queue --> client's loop: submit, await --> background: events, unpack, end
 
 Calls wait here until the cluster has a thread for them, because Dask cannot say atomically whether
-a task has started. Only the client's loop touches Dask and `_flying`.
+a task has started. Only the client's loop touches Dask and changes `_submitted`.
 """
 
 from __future__ import annotations
@@ -21,62 +21,49 @@ from functools import partial
 from time import monotonic
 from typing import Any
 
-from towline.executors.core.background import errands
+from towline.executors.core import background
+from towline.executors.core.admission import PoolState, all_pools
+from towline.executors.core.backend import Backend
 from towline.executors.core.call import Call
-from towline.executors.core.current import STOP, here
-from towline.executors.pool import Pool, everywhere
-from towline.executors.core.task import RUNNING
-from towline.executors.core.timers import after
+from towline.executors.core.current import STOP
+from towline.executors.core.outcome import deliverable
+from towline.executors.core.state import DONE
+from towline.executors.core.timers import Timer
 from towline.executors.dask import worker
-from towline.executors.dask.submission import SMALL, Remote, Shared, Ticket
-from towline.executors.remote import pickling, request
-from towline.guards.context import back_channel
+from towline.executors.dask.request import DaskFunction, DaskRequest, Remote, unique_key
+from towline.executors.pool import Pool
+from towline.executors.remote import pickling, reply
+from towline.guards.context.back_channel import Sender
 from towline.guards.context.snapshot import Snapshot, fresh_copy
 from towline.guards.errors import WorkerCrashed, describe, log
+from towline.guards.tasklocal import variables
+from towline.guards.tasklocal.running import asyncio_loop
 
-_LOOK = 0.25  # seconds between looks at the cluster, while there is work
+_POLL = 0.25  # seconds between looks at the cluster, while there is work
 _SHORT = 0.02  # seconds of a task for which the round trip matters
 _AHEAD = 16
 _EXIT_PATIENCE = 30.0
 
 
-def window(threads: int, backlog: int, seconds: float) -> int:
-    """How many calls Dask may have. A crowd of short ones is sent ahead, to hide the round trip."""
-    return threads * _AHEAD if seconds < _SHORT and backlog > 4 * threads else threads
-
-
-def _kind(call: Call[Any]) -> object:
-    return call._name(), call._site
-
-
-def _drain_at_exit() -> None:
-    """Before Python stops the executors that Dask needs, which is earlier than `atexit`."""
-    if not isinstance(getattr(sys, "last_value", None), KeyboardInterrupt):
-        deadline = monotonic() + _EXIT_PATIENCE
-        for pool in list(everywhere):
-            if isinstance(pool, DaskPool) and pool._loop and pool._loop.is_running():
-                pool._changed.block_until(pool._is_empty, deadline)
-
-
-@functools.cache
-def _register_for_exit() -> None:
-    # After Dask has been imported, since the last to register runs first.
-    threading._register_atexit(_drain_at_exit)  # type: ignore[attr-defined]
-
-
-class _Worker(back_channel.Sender):
-    def tell(self, fn: Callable[..., object], /, *args: Any) -> None:
-        pass  # a Dask worker keeps nothing of a task's that it would have to be told to drop
-
-
 class DaskPool(Pool):
-    """Runs tasks on the cluster of `client`, which stays yours to close.
+    """Runs tasks on a Dask cluster, whose workers must have towline installed.
 
-    If `carry` is given, it lists the only context variables that go there.
+    Args:
+        client: A running `dask.distributed.Client`, sync or async. It stays yours to close.
+        carry: The only context variables that go to the cluster. By default all do.
+        max_queued: With this many more tasks unfinished, a launch raises `Overloaded`.
+
+    Raises:
+        TypeError: If `client` is not a client, or `carry` does not list context variables.
+        ValueError: If the client is not running.
+
+    Example:
+        >>> from dask.distributed import Client
+        >>> with Client(processes=False, dashboard_address=None) as client:
+        ...     with towline.DaskPool(client) as pool:
+        ...         towline.launch.options(on=pool)(pow, 2, 5).result()
+        32
     """
-
-    _in_process = False
-    _is_remote = True
 
     def __init__(
         self,
@@ -91,87 +78,130 @@ class DaskPool(Pool):
             raise ValueError(f"the client is {client.status}; connect it first, or await it")
         if not isinstance(carry, Iterable | None):
             raise TypeError(f"carry must list ContextVars, as in carry=[var], not {carry!r}")
-        self._carry = None if carry is None else [getattr(v, "context_var", v) for v in carry]
-        if not all(isinstance(var, ContextVar) for var in self._carry or ()):
-            raise TypeError(f"carry must list ContextVars, not {self._carry!r}")
-        self._client, self._loop = client, client.loop.asyncio_loop
-        self._id = Ticket().key
-        self._workers = 0
-        super().__init__(1, 1, max_queued)
-        self._resize(client.scheduler_info())
+        listed = None if carry is None else [getattr(v, "context_var", v) for v in carry]
+        if not all(isinstance(var, ContextVar) for var in listed or ()):
+            raise TypeError(f"carry must list ContextVars, not {listed!r}")
+        once = [
+            client.scheduler_info()
+        ]  # a forked child finds it gone, and leaves the client alone
+        super().__init__(
+            PoolState(
+                type(self).__name__,
+                lambda pool: DaskBackend(pool, client, listed, once.pop() if once else None),
+                1,
+                max_queued=max_queued,
+            )
+        )
         _register_for_exit()
 
-    def _reset(self) -> None:
-        super()._reset()
-        self._flying: dict[Call[Any], Ticket] = {}
+
+def window(threads: int, backlog: int, seconds: float) -> int:
+    """How many calls Dask may have. Many short ones are sent ahead, to hide the round trip."""
+    return threads * _AHEAD if seconds < _SHORT and backlog > 4 * threads else threads
+
+
+def _kind(call: Call) -> object:
+    return call.name(), call.site
+
+
+def _drain_at_exit() -> None:
+    """Before Python stops the executors that Dask needs, which is earlier than `atexit`."""
+    if not isinstance(getattr(sys, "last_value", None), KeyboardInterrupt):
+        deadline = monotonic() + _EXIT_PATIENCE
+        for pool in list(all_pools):
+            if isinstance(pool.backend, DaskBackend) and pool.backend.is_connected():
+                pool.changed.block_until(pool.is_empty, deadline)
+
+
+@functools.cache
+def _register_for_exit() -> None:
+    # After Dask has been imported, since the last to register runs first.
+    threading._register_atexit(_drain_at_exit)  # type: ignore[attr-defined]
+
+
+class DaskBackend(Backend):
+    in_process = False
+    on_cluster = True
+
+    def __init__(
+        self,
+        pool: PoolState,
+        client: Any,
+        carry: list[ContextVar[Any]] | None,
+        info: dict[str, Any] | None,
+    ) -> None:
+        self._pool, self._client, self._carry = pool, client, carry
+        self._loop: Any = info and client.loop.asyncio_loop
+        self._name = unique_key()
+        self._workers = 0
+        self._submitted: dict[Call, DaskRequest] = {}
         self._flags: dict[str, int] = {}  # still to be sent
         self._spent: list[Any] = []  # futures to drop along with the next submission
-        self._senders: dict[str, _Worker] = {}
-        self._background: set[asyncio.Task[None]] = set()
+        self._senders: dict[str, Sender] = {}
+        self._spawned: set[asyncio.Task[None]] = set()
         self._seconds: dict[object, float] = {}  # that each function has lately taken
-        self._watching = False
-
-    def _after_fork(self) -> None:
-        super()._after_fork()
-        self._loop = None  # its thread and its connections are the parent's
+        self._next_poll = 0.0
+        if info:
+            self._resize(info)
 
     def _resize(self, info: dict[str, Any]) -> None:
-        self._size, self._workers = max(info["total_threads"], 1), info["n_workers"]
-
-    def _worker_count(self) -> int:
-        return self._workers
-
-    def _outgoing(self, state: Snapshot) -> Snapshot:
-        if self._carry is None:
-            return state
-        from towline.guards.tasklocal import variables
-
-        context = Context()
-        for var in (*self._carry, variables.keys, variables.device):
-            if var in state[0]:
-                context.run(var.set, state[0][var])
-        return context, state[1]
-
-    def _share(self, fn: Callable[..., Any]) -> Callable[..., Any]:
-        shared = Shared(fn)
-        weakref.finalize(shared, self._forget, shared.key).atexit = False
-        return shared
-
-    def _forget(self, key: str) -> None:
-        self._on_loop(lambda: self._spawn(self._everywhere(worker.forget, key)))
-
-    def _keeper(self) -> Ticket:
-        """The ticket of a call whose result stays on the cluster."""
-        return Ticket(keep=True)
-
-    def _upload(self, value: object) -> object:
-        """A stand-in for an argument of many calls, so that it is sent only once."""
-        if isinstance(value, Remote) or pickling.is_plain(value):
-            return value
-        wire = pickling.dumps(value)
-        return Remote(wire=wire) if len(wire) > SMALL else value
+        self._pool.size, self._workers = max(info["total_threads"], 1), info["n_workers"]
 
     # On any thread.
 
-    def _enqueue(self, call: Call[Any]) -> None:
-        try:
-            ticket = call._ticket = call._ticket or Ticket()
-            ticket.pack(call, self._outgoing(call._snapshot))
-        except BaseException as error:
-            call._unsendable(error)
-            return
-        self._queue.add(call)
-        self._kick()
+    def is_connected(self) -> bool:
+        return bool(self._loop and self._loop.is_running())
 
-    def _kick(self) -> None:
+    def worker_count(self) -> int:
+        return self._workers
+
+    def running(self) -> dict[Call, DaskRequest]:
+        return self._submitted.copy()
+
+    def exported(self, snapshot: Snapshot) -> Snapshot:
+        if self._carry is None:
+            return snapshot
+        context = Context()
+        for var in (*self._carry, variables.keys, variables.device):
+            if var in snapshot[0]:
+                context.run(var.set, snapshot[0][var])
+        return context, snapshot[1]
+
+    def share(self, fn: Callable[..., Any]) -> Callable[..., Any]:
+        shared = DaskFunction(fn)
+        weakref.finalize(shared, self._forget, shared.name).atexit = False
+        return shared
+
+    def _forget(self, name: str) -> None:
+        self._on_loop(lambda: self._spawn(self._on_every_worker(worker.forget, name)))
+
+    def submit(self, call: Call) -> None:
+        try:
+            request = call.request = call.request or DaskRequest()
+            request.pack_for_cluster(call, self.exported(call.snapshot))
+        except Exception as error:
+            call.fail(deliverable(error))
+            return
+        self._pool.queue.add(call)
+        self.wake()
+
+    def wake(self) -> None:
         if not self._on_loop(self._dispatch):
-            self._fail_all()
-        elif not self._watching:
-            self._watching = True
-            after(_LOOK, self._watch)
+            for call in self._pool.counts.unfinished.copy():
+                background.submit(partial(call.fail, self._lost()))
+        elif monotonic() >= self._next_poll:
+            Timer(_POLL, self._poll)
+            self._next_poll = monotonic() + 4 * _POLL  # by then, that one is taken for lost
+
+    def _poll(self) -> None:
+        """Not on the client's loop, which may be what has gone."""
+        self._next_poll = 0.0
+        if self._pool.counts.unfinished:
+            self._on_loop(lambda: self._spawn(self._count_threads()))
+            self.wake()
 
     def _on_loop(self, action: Callable[[], object]) -> bool:
-        if self._loop is None or self._client.status != "running":
+        if not self._loop or self._client.status != "running":
             return False
         try:
             self._loop.call_soon_threadsafe(action, context=Context())
@@ -179,170 +209,151 @@ class DaskPool(Pool):
             return False
         return True
 
-    def _watch(self) -> None:
-        """On the timers' thread, since the client's loop may be what has gone."""
-        self._watching = False
-        if self._calls:
-            self._on_loop(lambda: self._spawn(self._count_threads()))
-            self._kick()
-
     def _lost(self, cause: BaseException | None = None) -> WorkerCrashed:
-        states = {
+        detail = {
             "connecting": "the scheduler cannot be reached",
-            "running": "its loop has stopped",
-        }
-        detail = states.get(self._client.status, "the client has been closed")
-        if cause and self._client.status == "running":
-            detail = describe(cause)
+            "running": describe(cause) if cause else "its loop has stopped",
+        }.get(self._client.status, "the client has been closed")
         detail = detail if self._loop else "a forked process cannot use its parent's client"
-        error = WorkerCrashed(f"pool {self._label!r} has lost this task on the cluster: {detail}")
+        text = f"pool {self._pool.name!r} has lost this task on the cluster: {detail}"
+        error = WorkerCrashed(text)
         error.__cause__ = cause
         return error
 
-    def _fail_all(self) -> None:
-        for call in self._calls.copy():
-            call._claim()
-            errands.do(partial(call._fail, self._lost()))
+    def signal(self, call: Call) -> None:
+        self._on_loop(partial(self._note_flag, call))
 
-    def _signal(self, call: Call[Any]) -> None:
-        self._on_loop(partial(self._raise_flag, call))
-
-    _interrupt = _signal
-
-    def _expect_waiter(self, loop: Any) -> None:
-        if here.blocked:
-            self._check_blocking()
-
-    def _check_blocking(self) -> None:
-        if self._loop and asyncio._get_running_loop() is self._loop:
+    def check_blocking(self) -> None:
+        if self._loop and asyncio_loop() is self._loop:
             raise RuntimeError("an async Dask client needs this loop to run: await the task")
 
-    def _stop_workers(self) -> None:
-        self._forget(self._id)
-        while self._senders:
-            self._senders.popitem()[1].exited()
+    def stop(self) -> None:
+        self._forget(self._name)
+        for address in self._senders.copy():
+            if sender := self._senders.pop(address, None):
+                background.call_unless_service(sender.exited)
 
     # On the client's loop.
 
     def _spawn(self, work: Coroutine[Any, Any, Any]) -> asyncio.Task[None]:
         task = asyncio.get_running_loop().create_task(work)
-        self._background.add(task)
-        task.add_done_callback(self._background.discard)
+        self._spawned.add(task)
+        task.add_done_callback(self._spawned.discard)
         return task
 
-    async def _everywhere(self, fn: Callable[..., Any], *args: object) -> dict[str, Any]:
+    async def _on_every_worker(self, fn: Callable[..., Any], *args: object) -> dict[str, Any]:
         try:
             return dict(await self._client.run(fn, *args, on_error="ignore"))
-        except Exception as error:  # the scheduler has gone, and `_watch` will fail the calls
+        except Exception as error:  # the scheduler has gone, and `_poll` will fail the calls
             log().debug("the cluster could not be reached: %s", describe(error))
             return {}
 
     async def _count_threads(self) -> None:
-        before = self._size
+        before = self._pool.size
         try:
             self._resize(await self._client.scheduler.identity(n_workers=0))
         except Exception:  # as above
             return
-        for group in self._groups.copy() if self._size > before else ():
-            if group._state == RUNNING:
-                errands.do(group._nudge)
+        for group in self._pool.groups.copy() if self._pool.size > before else ():
+            background.submit(group.pool_grew)
         self._dispatch()
 
     def _dispatch(self) -> None:
         # An adaptive cluster grows only for the tasks that it sees.
         adaptive = getattr(self._client.cluster, "_adaptive", None) is not None
-        while adaptive or len(self._flying) < window(self._size, len(self._queue), 0):
-            backlog, call = len(self._queue), self._queue.take()
+        queue, size, submitted = self._pool.queue, self._pool.size, self._submitted
+        while adaptive or len(submitted) < window(size, len(queue), 0):
+            backlog, call = len(queue), queue.pop()
             if call is None:
                 return
-            seconds = _SHORT if call._options.from_start else self._seconds.get(_kind(call), _SHORT)
-            if not adaptive and len(self._flying) >= window(self._size, backlog, seconds):
-                if call._unclaim():
-                    self._queue.put_back([call])
+            seconds = _SHORT if call.options.from_start else self._seconds.get(_kind(call), _SHORT)
+            if not adaptive and len(submitted) >= window(size, backlog, seconds):
+                queue.put_back([call])
                 return
-            if ticket := call._ticket:
-                self._flying[call] = ticket
-                ticket.waiter = self._spawn(self._fly(call, ticket))
-                ticket.waiter.add_done_callback(partial(self._landed, call))
+            if (request := call.request) and call.claim():
+                submitted[call] = request
+                request.waiter = self._spawn(self._run(call, request))
+                request.waiter.add_done_callback(partial(self._returned, call))
+            else:  # dropping it here could run a finalizer
+                background.submit([call].clear)
 
-    async def _fly(self, call: Call[Any], ticket: Ticket) -> None:
-        client, shared = self._client, ticket.shared
-        call._started = monotonic()
-        if call._options.from_start:
-            call._start_clock()
-        for remote in ticket.needs:
+    async def _run(self, call: Call, request: DaskRequest) -> None:
+        client = self._client
+        call.started = monotonic()
+        if call.options.from_start:
+            call.start_clock()
+        for remote in request.needs:
             if remote.future is None:
                 remote.future = client.submit(worker.hold, remote.wire, pure=False)
                 remote.wire = b""
-        function = shared and (shared.key, shared.wire if len(shared.wire) <= SMALL else None)
-        order = ticket.key, self._id, worker.PROCESS, ticket.keep, function, *ticket.call
-        needs, where = [remote.future for remote in ticket.needs], None
+        message = pickle.dumps(tuple(request.message(self._name)))
+        needs = [remote.future for remote in request.needs]
+        options: dict[str, Any] = {"pure": False, "priority": call.options.priority}
         self._spent.clear()
         while True:
-            options: dict[str, Any] = {"pure": False, "priority": call._options.priority}
-            if where:
-                options.update(workers=[where], allow_other_workers=True)
-            future = client.submit(worker.perform, pickle.dumps(order), *needs, **options)
-            wanted = (
-                client.submit(operator.getitem, future, 0, **options) if ticket.keep else future
-            )
-            outcome = await wanted
-            report = worker.Report(*(outcome if ticket.keep else outcome[0]))
+            wanted = future = client.submit(worker.perform, message, *needs, **options)
+            if request.keep:
+                wanted = client.submit(operator.getitem, future, 0, **options)
+            answer = await wanted
+            report = worker.Report(*(answer if request.keep else answer[0]))
             if report.kind != worker.MISSING:
                 break
-            assert shared is not None
-            await self._deliver(shared, where := report.worker)
+            assert isinstance(request.function, DaskFunction)
+            await self._deliver(request.function, report.worker)
+            options.update(workers=[report.worker], allow_other_workers=True)
         # Dropping a future sends a message, after which Dask holds back the next for 10 ms.
         if not self._spent:
-            asyncio.get_running_loop().call_later(_LOOK, self._spent.clear)
+            asyncio.get_running_loop().call_later(_POLL, self._spent.clear)
         self._spent.append(wanted)
         if len(self._seconds) > 256:
             self._seconds.clear()
         self._seconds[_kind(call)] = max(report.seconds, 0.8 * self._seconds.get(_kind(call), 0))
-        errands.do(partial(self._finish, call, report, Remote(future) if ticket.keep else None))
+        background.submit(
+            partial(self._finish, call, report, Remote(future) if request.keep else None)
+        )
 
-    async def _deliver(self, shared: Shared, address: str) -> None:
+    async def _deliver(self, shared: DaskFunction, address: str) -> None:
         if address not in shared.deliveries:
             sending = self._client.run(
-                worker.share, shared.key, shared.wire, workers=[address], on_error="ignore"
+                worker.share, shared.name, shared.data, workers=[address], on_error="ignore"
             )
             shared.deliveries[address] = task = self._spawn(sending)
             task.add_done_callback(lambda _: shared.deliveries.pop(address))
         await asyncio.shield(shared.deliveries[address])
 
-    def _landed(self, call: Call[Any], waiter: asyncio.Task[None]) -> None:
-        self._flying.pop(call).waiter = None
-        if waiter.cancelled():  # by `_send_flags`, or along with the client
-            stopped = call._flag[0] == STOP
-            errands.do(partial(call._end, None) if stopped else partial(call._fail, self._lost()))
-        elif error := waiter.exception():
-            errands.do(partial(call._fail, self._lost(error)))
+    def _returned(self, call: Call, waiter: asyncio.Task[None]) -> None:
+        self._submitted.pop(call).waiter = None
+        if waiter.cancelled() and call.flag[0] == STOP:  # by `_send_flags`
+            background.submit(partial(call.end, None))
+        elif waiter.cancelled() or waiter.exception():
+            cause = None if waiter.cancelled() else waiter.exception()
+            background.submit(partial(call.fail, self._lost(cause)))
         self._dispatch()
 
-    def _raise_flag(self, call: Call[Any]) -> None:
-        if ticket := self._flying.get(call):
-            if not self._flags:  # one message for all that are raised together
+    def _note_flag(self, call: Call) -> None:
+        if request := self._submitted.get(call):
+            if not self._flags:  # one message for all that change together
                 self._spawn(self._send_flags())
-            self._flags[ticket.key] = call._flag[0]
+            self._flags[request.key] = call.flag[0]
 
     async def _send_flags(self) -> None:
         flags, self._flags = self._flags, {}
-        answers = await self._everywhere(worker.signal, flags)
+        answers = await self._on_every_worker(worker.signal, flags)
         begun = {key for keys in answers.values() for key in keys}
-        for ticket in self._flying.values():
-            if flags.get(ticket.key) == STOP and ticket.key not in begun:
-                ticket.waiter.cancel()  # which drops the future, and so Dask's task
+        for request in self._submitted.values():
+            if flags.get(request.key) == STOP and request.key not in begun:
+                request.waiter.cancel()  # which drops the future, and so Dask's task
 
-    # On a helper's thread.
+    # On a background thread.
 
-    def _finish(self, call: Call[Any], report: worker.Report, remote: Remote | None) -> None:
-        if call._snapshot[0] is None:  # it has been given up for lost
+    def _finish(self, call: Call, report: worker.Report, remote: Remote | None) -> None:
+        context = fresh_copy(call.snapshot)[0]
+        if call.phase == DONE:  # it has been given up for lost
             return
-        sender = self._senders.setdefault(report.worker, _Worker(f"Dask worker {report.worker}"))
-        context = fresh_copy(call._snapshot)[0]
-        context.run(sender.run, report.errands, pickling.unpack)
-        if report.wire is None:
-            call._end(remote)
+        sender = self._senders.setdefault(report.worker, Sender(f"Dask worker {report.worker}"))
+        context.run(sender.run, report.events, pickling.unpack)
+        if report.kind == reply.PICKLED and report.wire is None:
+            call.end(remote)
             return
-        result, error = request.open_part(report.kind, report.wire)
-        call._end(result if error is None else call._failure(error))
+        result, error = reply.unpack(report.kind, report.wire)
+        call.end(result if error is None else call.failure(error))

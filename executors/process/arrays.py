@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from towline.executors.process import libc, system
+from towline.executors.remote import pickling
 from towline.guards.errors import TowlineError
 
 if TYPE_CHECKING:
@@ -26,10 +27,29 @@ class Block(libc.Mapping):
         super().__init__(fd, size)
         self.key, self.fd = key, fd
         blocks[key] = self
+        pickling.reduce_shared_view = _reduce
 
 
 def shared_array(shape: int | Sequence[int], dtype: DTypeLike = float) -> NDArray[Any]:
-    """A NumPy array of zeros that process workers write in place, as they do its views."""
+    """A NumPy array of zeros that process workers write in place, as they do its views.
+
+    Passing it to a task copies nothing. Its memory is freed when the last view of it goes.
+
+    Args:
+        shape: As for `numpy.zeros`.
+        dtype: Any that holds no Python objects.
+
+    Raises:
+        TowlineError: If there is not enough memory.
+
+    Example:
+        >>> squares = towline.shared_array(4, int)
+        >>> def fill(i):
+        ...     squares[i] = i * i
+        >>> towline.parallel_for(fill, range(4), on="process").result()
+        >>> squares.tolist()
+        [0, 1, 4, 9]
+    """
     import numpy as np
 
     kind = np.dtype(dtype)
@@ -53,7 +73,7 @@ def _check_fits(size: int) -> None:
         raise OSError("that is more than this machine's memory")
 
 
-def reduce(array: Any) -> tuple[Block, tuple[Any, ...]] | None:
+def _reduce(array: Any) -> tuple[Block, tuple[Any, ...]] | None:
     """If `array` lies in a shared array: that block, and how to pickle it as a view."""
     address = array.__array_interface__["data"][0]
     for ref in blocks.valuerefs():

@@ -1,14 +1,30 @@
-"""A process pool's limits: calls sent ahead, tries, and the threads of a worker's libraries."""
+"""A process pool's limits: calls sent ahead, tries, waits, and its workers' library threads."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping
+from typing import NamedTuple
 
-AHEAD = 0.002  # seconds of work that a worker may have waiting
-MOST_AHEAD = 256
+# In seconds.
+AHEAD = 0.002  # of work that a worker may have waiting
 STALL = 0.01  # a call that has run this long loses the calls waiting behind it
+LINGER = 0.005  # for which finished calls are gathered, to be dropped by a background thread
+BACK_OFF = 1.0  # without new starts, when some workers are fine and one cannot start
+EXIT_GRACE = 3.0  # for a leaving worker's exit handlers
+TRIM_AFTER = 20.0  # without a large value, before a worker's shared memory is given back
+
+MOST_AHEAD = 256
 TRIES = 3  # starts that may fail in a row, and workers that may die before they start one call
-BACKLOG = 512  # errands and replies that may wait for the parent before their worker has to
+BACKLOG = 512  # events and replies that may wait for the application before their worker has to
+
+
+class Limits(NamedTuple):
+    """One pool's own."""
+
+    name: str
+    size: int
+    idle_timeout: float | None
+    kill_after: float | None
 
 
 def depth(cost: float) -> int:

@@ -1,4 +1,4 @@
-"""`ProcessPool`: its settings, and its answers to what `Pool` asks. The supervisor works."""
+"""`ProcessPool`, and the backend that packs its calls and passes them to the supervisor."""
 
 from __future__ import annotations
 
@@ -11,29 +11,50 @@ from functools import partial
 from time import monotonic
 from typing import Any
 
+from towline.executors.core.admission import PoolState
+from towline.executors.core.backend import Backend
 from towline.executors.core.call import Call
-from towline.executors.cpus import usable_cpus
+from towline.executors.core.cpus import usable_cpus
 from towline.executors.core.options import optional_count, seconds
-from towline.executors.pool import Pool
-from towline.executors.core.task import QUEUED
-from towline.executors.process import policy
-from towline.executors.process.channel import SETUP, Message
-from towline.executors.process.child import Life
-from towline.executors.process.supervisor import Supervisor
+from towline.executors.core.outcome import deliverable
+from towline.executors.loops.interface import EventLoop
+from towline.executors.pool import Pool, WorkerSettings
+from towline.executors.process import policy, protocol
+from towline.executors.process.commands import Phase, ProcessRequest, WorkerState
+from towline.executors.process.supervisor import Supervisor, error_for
 from towline.executors.remote import main_module, pickling
 from towline.executors.remote.forwarding import capture
-from towline.executors.remote.request import Order, SharedFunction, open_part
+from towline.executors.remote.request import SharedFunction
 from towline.guards.context import back_channel
 from towline.guards.errors import TowlineError, WorkerCrashed, describe
+from towline.guards.locks import is_held_here, new_lock
 
 Environment = Mapping[str, str]
 
 
 class ProcessPool(Pool):
-    """Runs tasks in fresh interpreters, any one of which can die or be killed on its own."""
+    """Runs tasks in fresh interpreters, any one of which can die or be killed on its own.
 
-    _in_process = False
-    _takes_reports = True
+    Args:
+        max_workers: The most processes. The default is the usable CPUs.
+        max_queued: With this many more tasks unfinished, a launch raises `Overloaded`.
+        idle_timeout: Seconds after which an idle worker exits, or `None` for never.
+        max_tasks_per_worker: Tasks after which a worker is replaced.
+        initializer: Called as `initializer(*initargs)` in each worker, before its first task.
+        initargs: Its arguments.
+        kill_after: Seconds that a cancelled task gets before its worker is killed, or `None`.
+        max_memory: Bytes in use at which a worker is replaced, after its current task.
+        env: Further environment variables, or a function that gives them for a worker's index.
+
+    Raises:
+        TypeError, ValueError: If an argument is of the wrong type or out of range.
+
+    Example:
+        >>> import os
+        >>> with towline.ProcessPool(1, env={"COLOUR": "red"}) as pool:
+        ...     towline.launch.options(on=pool)(os.getenv, "COLOUR").result()
+        'red'
+    """
 
     def __init__(
         self,
@@ -48,166 +69,183 @@ class ProcessPool(Pool):
         max_memory: int | None = None,
         env: Environment | Callable[[int], Environment] | None = None,
     ) -> None:
-        self._kill_after = seconds("kill_after", kill_after)
-        self._max_memory = optional_count("max_memory", max_memory)
-        super().__init__(
-            max_workers,
-            usable_cpus(),
-            max_queued,
-            idle_timeout,
-            max_tasks_per_worker,
-            initializer,
-            initargs,
+        size = optional_count("max_workers", max_workers) or usable_cpus()
+        backend = partial(
+            ProcessBackend,
+            settings=WorkerSettings(idle_timeout, max_tasks_per_worker, initializer, initargs),
+            kill_after=seconds("kill_after", kill_after),
+            max_memory=optional_count("max_memory", max_memory),
+            envs=[_checked(env(index) if callable(env) else env) for index in range(size)],
         )
-        # Now, because the supervisor's thread must not run users' code.
-        self._env = [_checked(env(i) if callable(env) else env) for i in range(self._size)]
+        name, sized = type(self).__name__, max_workers is not None
+        super().__init__(PoolState(name, backend, size, sized_by_user=sized, max_queued=max_queued))
 
-    def _reset(self) -> None:
-        super()._reset()
-        self._supervisor: Supervisor | None = None
-        self._setup: Message = ()
 
-    def _after_fork(self) -> None:
-        if self._supervisor:
-            self._supervisor.close_descriptors()  # or the workers would outlive the parent
-        super()._after_fork()
+class ProcessBackend(Backend):
+    in_process = False
+    takes_reports = True
+
+    def __init__(
+        self,
+        pool: PoolState,
+        settings: WorkerSettings,
+        kill_after: float | None,
+        max_memory: int | None,
+        envs: list[dict[str, str]],
+    ) -> None:
+        self._pool, self._settings, self._envs = pool, settings, envs
+        self._kill_after, self._max_memory = kill_after, max_memory
+        self._starting = new_lock()
+        self.supervisor: Supervisor | None = None
 
     def _environment(self, index: int) -> Environment:
-        given = {**os.environ, **self._env[index]}
-        return given | policy.thread_limits(given, usable_cpus(), self._size)
+        given = {**os.environ, **self._envs[index]}
+        return given | policy.thread_limits(given, usable_cpus(), self._pool.size)
 
     def _supervise(self) -> Supervisor:
-        """Start the supervisor on first use."""
+        """Start the supervisor, on first use."""
+        pool, settings = self._pool, self._settings
         try:
-            initializer = self._init and pickling.dumps((self._init, self._init_args))
+            initializer = settings.initializer, settings.initargs
+            wire = pickling.dumps(initializer) if settings.initializer else None
         except Exception as error:
-            raise TowlineError(
-                f"the initializer or its arguments cannot be pickled ({describe(error)})"
-            ) from error
-        settings = {
+            text = f"the initializer or its arguments cannot be pickled ({describe(error)})"
+            raise TowlineError(text) from error
+        setup = {
             "argv": sys.argv,
             "package": main_module.namespace().get("__package__"),
-            "max_tasks": self._max_tasks,
+            "max_tasks": settings.max_tasks,
             "max_memory": self._max_memory,
-            "terms": capture.draw_up(copy_context()),
+            "config": capture.pack(copy_context()),
         }
-        with self._lock:
-            if self._supervisor is None:
-                self._setup = SETUP, settings, initializer
-                try:
-                    supervisor = Supervisor(self)
-                    supervisor.crew.warm = 1  # it boots while the first call is being packed
-                    supervisor.thread.start()
-                except (OSError, RuntimeError) as error:
-                    text = f"pool {self._label!r} cannot start: {describe(error)}"
-                    raise WorkerCrashed(text) from error
-                self._supervisor = supervisor
-            return self._supervisor
+        limits = policy.Limits(pool.name, pool.size, settings.idle_timeout, self._kill_after)
+        with self._starting:
+            try:
+                if self.supervisor is None:
+                    self.supervisor = Supervisor(
+                        pool, limits, self._environment, (protocol.SETUP, setup, wire)
+                    )
+                    self.supervisor.start()
+            except (OSError, RuntimeError) as error:
+                self.supervisor = None
+                raise WorkerCrashed(
+                    f"pool {pool.name!r} cannot start: {describe(error)}"
+                ) from error
+            return self.supervisor
 
-    def _enqueue(self, call: Call[Any]) -> None:
+    def submit(self, call: Call) -> None:
+        queue, request = self._pool.queue, ProcessRequest()
         try:
-            supervisor = self._supervisor or self._supervise()
+            supervisor = self.supervisor or self._supervise()
             if back_channel.before_launch:  # what workers are told must be ahead of this call
                 back_channel.run_before_launch()
-                supervisor.act(supervisor.run_requests, dispatch=False)
-            call._ticket = Order(call, bool(self._queue))
-        except BaseException as error:
-            call._unsendable(error)
+                supervisor.act(supervisor.run_posted, dispatch=False)
+            request.pack(call, call.snapshot, _working_directory(bool(queue)), False)
+        except Exception as error:
+            call.fail(deliverable(error))
             return
-        self._queue.add(call)
-        dispatcher = supervisor.dispatcher
-        if call._options.priority > 0:
-            supervisor.act(dispatcher.recall_ahead, wait=False)
-        elif dispatcher.idle:
+        call.request, scheduler = request, supervisor.scheduler
+        queue.add(call)
+        if call.options.priority > 0:
+            supervisor.act(scheduler.outranked, wait=False)
+        elif scheduler.idle:
             supervisor.act(None, wait=False)
-        elif len(supervisor.workers) < self._size:
-            supervisor.ring()
+        elif len(scheduler.workers) < self._pool.size:
+            supervisor.post(None)
 
-    def _kick(self) -> None:
-        if self._supervisor:
-            self._supervisor.ring()
+    def wake(self) -> None:
+        if self.supervisor:
+            self.supervisor.post(None)
 
-    def _share(self, fn: Callable[..., Any]) -> Callable[..., Any]:
+    def repair(self) -> None:
+        if self.supervisor:
+            self.supervisor.start()
+        self.wake()
+
+    def share(self, fn: Callable[..., Any]) -> Callable[..., Any]:
         shared = SharedFunction(fn)
         weakref.finalize(shared, self._forget, shared.key).atexit = False
         return shared
 
-    def _open_report(self, report: Any) -> Any:
-        result, error = open_part(*report)
-        return result if error is None else error
-
     def _forget(self, key: int) -> None:
-        if supervisor := self._supervisor:
-            supervisor.request(partial(supervisor.dispatcher.forget, key))
+        if supervisor := self.supervisor:
+            supervisor.post(partial(supervisor.scheduler.forget, key))
 
-    def _interrupt(self, call: Call[Any]) -> None:
-        if supervisor := self._supervisor:
+    def signal(self, call: Call) -> None:
+        if supervisor := self.supervisor:
             # Dispatching is left to the supervisor, as many cancellations tend to come together.
-            action = partial(supervisor.dispatcher.interrupt, call, call._options.kill)
-            supervisor.act(action, dispatch=False)
+            supervisor.act(partial(supervisor.scheduler.flag_changed, call), dispatch=False)
 
-    def _signal(self, call: Call[Any]) -> None:
-        if supervisor := self._supervisor:
-            supervisor.act(partial(supervisor.dispatcher.signal, call))
+    def recall(self, call: Call) -> None:
+        if (supervisor := self.supervisor) and not is_held_here(supervisor.lock):
+            supervisor.act(partial(supervisor.scheduler.withdraw, call), dispatch=False)
 
-    def _recall(self, call: Call[Any]) -> None:
-        if (supervisor := self._supervisor) and call._state != QUEUED:
+    def expect_waiter(self, loop: EventLoop | None) -> None:
+        if self.supervisor:
+            self.supervisor.expect_waiter(loop)
 
-            def withdraw() -> None:
-                supervisor.dispatcher.withdraw(call)
-                call._cancel_if_queued()  # under the lock, before it can be sent again
-
-            supervisor.act(withdraw, dispatch=False)
-
-    def _expect_waiter(self, loop: Any) -> None:
-        supervisor = self._supervisor
-        if supervisor is None:
-            return
-        if supervisor.lock._is_owned():
+    def check_blocking(self) -> None:
+        if self.supervisor and is_held_here(self.supervisor.lock):
             raise RuntimeError(
                 "waiting here would deadlock: this signal handler or finalizer interrupted "
                 "the same pool. Launch the task without waiting for it"
             )
-        supervisor.switchboard.expect_waiter(loop)
 
-    def _is_running(self, call: Call[Any]) -> bool:
-        if call._state == QUEUED or self._supervisor is None:
-            return False
-        held = (list(worker.sent.copy().values()) for worker in self._supervisor.workers.copy())
-        return not any(call in calls[1:] for calls in held)
+    def _workers(self) -> list[WorkerState]:
+        return self.supervisor.scheduler.workers.copy() if self.supervisor else []
 
-    def _start(self) -> None:
-        supervisor = self._supervisor or self._supervise()
+    def running(self) -> list[Call]:
+        firsts = (next(iter(w.sent.copy().values()), w.loading) for w in self._workers())
+        return [call for call in firsts if call]
 
-        def warm() -> None:
-            supervisor.crew.start_error, supervisor.crew.warm = None, self._size
-            supervisor.review_at(0)
+    def worker_count(self) -> int:
+        return sum(worker.phase is not Phase.LEAVING for worker in self._workers())
 
-        def settled() -> bool:
+    def start(self) -> None:
+        supervisor = self.supervisor or self._supervise()
+        scheduler = supervisor.scheduler
+
+        def is_warm() -> bool:
             with supervisor.lock:
-                starting = any(not worker.was_ready for worker in supervisor.workers)
-                return bool(supervisor.crew.start_error) or not (supervisor.crew.warm or starting)
+                return scheduler.is_warm()
 
-        supervisor.act(warm)
+        supervisor.act(partial(scheduler.warm_up, self._pool.size))
         __import__("cloudpickle")  # while the workers boot, or a first launch would stall its loop
-        self._changed.block_until(settled)
-        if supervisor.crew.start_error:
-            raise supervisor.crew.start_error()
+        self._pool.changed.block_until(is_warm)
+        if scheduler.start_problem:
+            raise error_for(scheduler.start_problem)
 
-    def _stop_workers(self) -> None:
-        if supervisor := self._supervisor:
-            supervisor.request(partial(supervisor.review_at, 0))
+    def stop(self) -> None:
+        self.wake()  # the supervisor sees that the pool has closed
 
-    def _join(self, timeout: float | None) -> None:
-        if supervisor := self._supervisor:
-            supervisor.thread.join()  # it kills the workers that are slow to leave
-            if back_channel.sender() is None:  # an errand would be waiting for itself
+    def join(self, timeout: float | None) -> None:
+        if supervisor := self.supervisor:
+            supervisor.join()
+            if back_channel.sender() is None:  # an event would be waiting for itself
                 deadline = None if timeout is None else monotonic() + timeout
-                self._changed.block_until(lambda: not supervisor.crew.buried, deadline)
+                self._pool.changed.block_until(lambda: not supervisor.unsettled, deadline)
 
-    def _worker_count(self) -> int:
-        workers = self._supervisor.workers.copy() if self._supervisor else []
-        return sum(worker.life is not Life.LEAVING for worker in workers)
+    def after_fork(self) -> None:
+        supervisor, self.supervisor = self.supervisor, None
+        if supervisor:
+            supervisor.after_fork()
+
+
+_quick_getcwd: list[Callable[[], bytes | None]] = []
+
+
+def _working_directory(in_burst: bool) -> bytes | None:
+    """`None` if it has been deleted."""
+    if in_burst and not _quick_getcwd:
+        # First, since a signal handler that launches must not enter this import a second time.
+        _quick_getcwd.append(partial(_working_directory, False))
+        from towline.executors.process import libc  # not earlier: it would slow the first call
+
+        _quick_getcwd[0] = getattr(libc, "working_directory", _quick_getcwd[0])
+    try:
+        return _quick_getcwd[0]() if in_burst else os.getcwdb()
+    except FileNotFoundError:
+        return None
 
 
 def _checked(env: object) -> dict[str, str]:

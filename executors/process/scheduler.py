@@ -1,72 +1,116 @@
-"""Moving calls from a pool's queue to its workers, and their replies back.
+"""The scheduler: which worker gets which call, when workers start and stop, and crash recovery.
 
-Everything here runs under the supervisor's lock, never blocks, and runs no users' code.
+It does no I/O, takes no lock of its own, and runs no users' code. Each public method is an event.
+The answer is in `commands`, which the supervisor carries out before it brings another event, and
+`review` is due at `next_review`.
+
+Short calls are *sent ahead*, so that many share one write. Those that have not started are recalled
+when they are cancelled, outranked or stuck behind a long call, and when their worker dies.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterable
-from functools import partial
-from time import monotonic
-from typing import TYPE_CHECKING, Any
+import math
+from collections import deque
+from collections.abc import Callable, Iterable
+from typing import Any
 
-from towline.executors.core import background
 from towline.executors.core.call import Call
 from towline.executors.core.current import STOP
-from towline.executors.core.invoke import deliverable
-from towline.executors.core.task import DONE, RUNNING
-from towline.executors.process import channel as words
-from towline.executors.process import policy
-from towline.executors.process.channel import FAILED, PICKLED, PLAIN, RUN, Message
-from towline.executors.process.child import Handle, Life
-from towline.executors.remote.pickling import LARGE, Parcel
-from towline.executors.remote.request import Order, Reply, SharedFunction
-from towline.guards.errors import TowlineError, describe
+from towline.executors.core.queue import CallQueue
+from towline.executors.core.state import DONE, QUEUED, RUNNING
+from towline.executors.process import policy, protocol
+from towline.executors.process.commands import (
+    Command,
+    End,
+    Flag,
+    Kill,
+    Load,
+    Log,
+    Phase,
+    Problem,
+    ProcessRequest,
+    Recall,
+    Send,
+    Start,
+    Trim,
+    WorkerState,
+)
+from towline.executors.process.protocol import Manifest, ToWorker
+from towline.executors.remote.pickling import Payload
+from towline.executors.remote.request import SharedFunction
+from towline.guards.errors import TowlineError, WorkerCrashed, describe
 
-if TYPE_CHECKING:
-    from towline.executors.process.supervisor import Supervisor
-
-_TRIM_AFTER = 20.0  # idle seconds before a worker's segments are given back
-SERVING = Life.SERVING
+STARTING, SERVING, LOADING, STOPPING, LEAVING = Phase
 
 
-class Dispatcher:
-    def __init__(self, supervisor: Supervisor) -> None:
-        self._supervisor = supervisor
-        self._pool = supervisor.pool
-        self._queue = supervisor.pool._queue
-        self._workers = supervisor.workers
-        self._write = supervisor.switchboard.write
-        self._cost = policy.AHEAD
-        self.idle: list[Handle] = []  # the newest is used first, so the oldest can time out
+class Scheduler:
+    def __init__(self, queue: CallQueue, limits: policy.Limits, clock: Callable[[], float]) -> None:
+        self._queue, self._limits, self._clock = queue, limits, clock
+        self.commands: deque[Command] = deque()
+        self.next_review = 0.0
+        self.workers: list[WorkerState] = []
+        self.idle: list[WorkerState] = []  # the newest is used first, so the oldest can time out
+        self.garbage: list[object] = []  # dropping these may run finalizers, so others do that
+        self.closed = False
+        self.wanted = 0  # workers to start although no call is waiting for them
+        self.start_problem: Problem | None = None
+        self._cost = policy.AHEAD  # seconds that a call has lately taken
+        self._failed_starts = 0
+        self._no_starts_before = 0.0
 
-    # Outward.
+    def review_at(self, when: float) -> None:
+        if when < self.next_review:
+            self.next_review = when
+
+    def discard(self, references: object) -> None:
+        if not self.garbage:
+            self.review_at(self._clock() + policy.LINGER)
+        self.garbage.append(references)
+
+    # Sending calls.
 
     def dispatch(self) -> None:
-        queue, idle = self._queue, self.idle
+        """Calls have been queued, or workers have come free."""
+        queue, idle, size = self._queue, self.idle, self._limits.size
         depth = policy.depth(self._cost)
         while idle and (waiting := len(queue)):
-            self._feed(idle.pop(), min(depth, -(-waiting // self._pool._size)))
+            self._feed(idle.pop(), min(depth, -(-waiting // size)))
         if not queue:
             return
-        self._supervisor.crew.want_workers()
+        if len(self.workers) < size:
+            self.review_at(self._no_starts_before)
         if depth > 1:
-            for worker in self._workers:
+            for worker in self.workers:
                 held = len(worker.sent)
-                if 0 < held <= depth // 2 and worker.life is SERVING and not worker.stalled:
-                    self._feed(worker, min(depth - held, len(queue) // self._pool._size))
+                if 0 < held <= depth // 2 and worker.phase is SERVING and not worker.stalled:
+                    self._feed(worker, min(depth - held, len(queue) // size))
 
-    def _feed(self, worker: Handle, most: int) -> None:
-        calls: list[Call[Any]] = []
-        while len(calls) < most and (call := self._queue.take()):
-            order: Order = call._ticket
-            large = type(order.arguments) is Parcel or self._needs_large_function(worker, order)
-            if (calls or worker.sent) and (large or order.mode or call._options.priority):
-                self.requeue([call])  # it must not wait behind another
+    def _take(self) -> Call | None:
+        while (call := self._queue.pop()) and not call.claim():
+            self.discard(call)
+        return call
+
+    def _feed(self, worker: WorkerState, most: int) -> None:
+        calls: list[Call] = []
+        while len(calls) < most and (call := self._take()):
+            request: ProcessRequest = call.request
+            function = request.function
+            if not (
+                type(function) is SharedFunction
+                and type(function.wire) is Payload
+                and function.key not in worker.functions
+            ):
+                function = None
+            large = function or type(request.arguments) is Payload
+            if (calls or worker.sent) and (
+                large or call.options.from_start or call.options.priority
+            ):
+                self._requeue([call])  # it must not wait behind another
                 break
             if large:
-                background.errands.do(partial(self._load, worker, call))
-                worker.life, order.landed = Life.LOADING, True
+                self.commands.append(Load(worker, request, function))
+                worker.phase, worker.loading = LOADING, call
                 return
             calls.append(call)
         if calls:
@@ -74,223 +118,324 @@ class Dispatcher:
         elif not worker.sent:
             self.idle.append(worker)
 
-    @staticmethod
-    def _needs_large_function(worker: Handle, order: Order) -> bool:
-        shared = order.function
-        if type(shared) is not SharedFunction:
-            return False
-        return type(shared.wire) is Parcel and shared.key not in worker.functions
-
-    def _send(self, worker: Handle, calls: list[Call[Any]], arguments: Any = None) -> None:
+    def _send(self, worker: WorkerState, calls: list[Call], loaded: Manifest | None = None) -> None:
         if not worker.sent:
-            worker.progress = monotonic()
-        messages: list[Message] = []
-        try:
-            for ticket, call in zip(worker.issue(calls), calls, strict=True):
-                order: Order = call._ticket
-                function: Any = order.function
-                if type(function) is SharedFunction:
-                    if function.key not in worker.functions:
-                        worker.functions.add(function.key)
-                        messages.append((words.KEEP, function.key, function.wire))
-                    function = function.key
-                if call._flag[0]:
-                    worker.flag(ticket, call._flag[0])
-                wire = arguments or order.arguments
-                messages.append((RUN, ticket, function, order.state, wire, order.mode, order.brief))
-            self._write(worker, messages)
-        except BaseException:  # Ctrl-C in a launching thread: the frame may be torn
-            worker.kill_group()
-            raise
+            worker.progress = self._clock()
+        tickets: list[int] = []
+        messages: list[ToWorker] = []
+        for call in calls:
+            ticket = worker.last_ticket = worker.last_ticket + 1
+            request: Any = call.request
+            function = request.function
+            if type(function) is SharedFunction:
+                if function.key not in worker.functions:
+                    worker.functions.add(function.key)
+                    messages.append((protocol.KEEP, function.key, function.wire))  # type: ignore[arg-type]
+                function = function.key
+            if call.flag[0]:
+                self.commands.append(Flag(worker, ticket, call.flag[0]))
+            arguments, timed = loaded or request.arguments, call.options.from_start
+            tickets.append(ticket)
+            messages.append(
+                (protocol.RUN, ticket, function, request.state, arguments, timed, request.recording)
+            )
+            worker.sent[ticket] = call
+        self.commands.append(Send(worker, tickets, messages))
         if len(worker.sent) > 1:
-            self._supervisor.review_at(worker.progress + policy.STALL)
+            self.review_at(worker.progress + policy.STALL)
 
-    def _load(self, worker: Handle, call: Call[Any]) -> None:
-        """On a helper thread, without the lock: copy a large call into shared memory."""
-        order: Order = call._ticket
-        function = arguments = error = None
-        try:
-            dock = worker.channel.open_dock()
-            if isinstance(order.function, SharedFunction) and self._needs_large_function(
-                worker, order
-            ):
-                function = words.KEEP, order.function.key, dock.load(order.function.parcel)
-            if isinstance(order.arguments, Parcel):
-                arguments = dock.load(order.arguments)
-        except Exception as cause:
-            text = f"the task's arguments cannot be put in shared memory ({describe(cause)})"
-            error = TowlineError(text)
-            error.__cause__ = cause
-        self._supervisor.act(partial(self._loaded, worker, call, function, arguments, error))
-
-    def _loaded(
+    def loaded(
         self,
-        worker: Handle,
-        call: Call[Any],
-        function: Message | None,
-        arguments: Any,
+        worker: WorkerState,
+        function: Manifest | None,
+        arguments: Manifest | None,
         error: Exception | None,
     ) -> None:
-        if call._state == DONE:  # an audit has ended it
+        call, worker.loading = worker.loading, None
+        if call is None:  # the worker has died
             return
-        call._ticket.landed = False
-        if worker.life is Life.LOADING and error and isinstance(error.__cause__, ConnectionError):
-            worker.kill_group()  # it has died unnoticed, or can no longer be reached
-            self._supervisor.crew.let_go(worker)
-        if worker.life is not Life.LOADING:
-            self.requeue([call])
+        if worker.phase is LOADING and isinstance(error, ConnectionError):  # it has died unnoticed
+            self.kill(worker)
+        if worker.phase is not LOADING:
+            self._requeue([call])
             return
-        worker.life = SERVING
-        self._trim_later(worker)
-        if function:
-            worker.functions.add(function[1])
-            self._write(worker, [function])
-        if call._state == RUNNING and error is None:
+        worker.phase = SERVING
+        self.used_shared_memory(worker)
+        if function:  # whatever has been loaded must be received, so that its segment is released
+            key = call.request.function.key
+            worker.functions.add(key)
+            self.commands.append(Send(worker, [], [(protocol.KEEP, key, function)]))
+        if call.phase == RUNNING and error is None:
             self._send(worker, [call], arguments)
             return
-        if arguments:
-            void = RUN, worker.void_ticket(), None, b"", arguments, 0, None
-            self._write(worker, [void])
-        call._end(error and call._failure(error))
-        self.idle.append(worker)
+        if arguments:  # with no ticket, it is not run
+            self.commands.append(
+                Send(worker, [], [(protocol.RUN, 0, None, b"", arguments, False, None)])
+            )
+        text = "the task's arguments cannot be put in shared memory"
+        self._end(
+            worker,
+            call,
+            Problem(TowlineError, f"{text} ({describe(error)})", error) if error else None,
+        )
+        self._rest(worker)
 
-    def _trim_later(self, worker: Handle) -> None:
-        worker.trim_at = monotonic() + _TRIM_AFTER
-        self._supervisor.review_at(worker.trim_at)
-
-    # Back to the queue.
-
-    def requeue(self, calls: Iterable[Call[Any]]) -> None:
-        self._queue.put_back([call for call in calls if call._unclaim()][::-1])
-
-    def recall(self, worker: Handle) -> None:
-        calls = worker.recall()
-        self.requeue(calls)
-        if calls and not worker.sent:
-            self.rest(worker)
-
-    def recall_ahead(self) -> None:
-        """Take back what was sent ahead, for a call that outranks it."""
-        for worker in self._workers:
-            if len(worker.sent) > 1:
-                self.recall(worker)
-
-    def _holder(self, call: Call[Any]) -> Handle | None:
-        return next((worker for worker in self._workers if call in worker.sent.values()), None)
-
-    def withdraw(self, call: Call[Any]) -> None:
-        if worker := self._holder(call):
-            self.recall(worker)
+    def used_shared_memory(self, worker: WorkerState) -> None:
+        worker.trim_at = self._clock() + policy.TRIM_AFTER
+        self.review_at(worker.trim_at)
 
     def forget(self, key: int) -> None:
         """A loop has ended, so workers can drop its function."""
-        for worker in self._workers:
+        for worker in self.workers:
             if key in worker.functions:
                 worker.functions.remove(key)
-                self._write(worker, [(words.FORGET, key)])
+                self.commands.append(Send(worker, [], [(protocol.FORGET, key)]))
 
-    def signal(self, call: Call[Any]) -> None:
-        if (worker := self._holder(call)) and (ticket := worker.ticket_of(call)):
-            worker.flag(ticket, call._flag[0])
+    # Replies.
 
-    def interrupt(self, call: Call[Any], kill: bool) -> None:
-        worker = self._holder(call)
-        if worker is None:
-            return
-        self.recall(worker)
-        # If a later call has started, this one is over and its reply is on the way.
-        if worker.sent and next(reversed(worker.sent.values())) is call:
-            worker.flag(next(reversed(worker.sent)), STOP)
-            if worker.life is SERVING:
-                worker.life = Life.STOPPING
-            if kill and self._pool._kill_after is not None and worker.kill_at is None:
-                worker.kill_at = monotonic() + self._pool._kill_after
-                self._supervisor.review_at(worker.kill_at)
+    def replied(self, worker: WorkerState, ticket: int, seconds: float) -> None:
+        """The supervisor ends the call itself."""
+        worker.sent[ticket].request.ending = True
+        del worker.sent[ticket]
+        self._cost = policy.next_cost(self._cost, seconds)
+        worker.progress, worker.stalled = self._clock(), False
+        if not worker.sent:
+            self._rest(worker)
 
-    # Inward.
+    def check_depth(self, worker: WorkerState) -> None:
+        """After some replies: calls may have become too long to wait behind each other."""
+        if len(worker.sent) > 2 * policy.depth(self._cost):
+            self.commands.append(Recall(worker))
 
-    def rest(self, worker: Handle) -> None:
+    def _rest(self, worker: WorkerState) -> None:
         """The worker owes nothing any more."""
         worker.stalled = False
-        if worker.life is Life.STOPPING:
-            worker.life, worker.kill_at = SERVING, None
-        if worker.life is SERVING:
+        if worker.phase is STOPPING:
+            worker.phase, worker.kill_at = SERVING, None
+        if worker.phase is SERVING:
             self.idle.append(worker)
-            if self._pool._idle_timeout is not None:
-                self._supervisor.review_at(worker.progress + self._pool._idle_timeout)
+            if self._limits.idle_timeout is not None:
+                self.review_at(worker.progress + self._limits.idle_timeout)
 
-    def receive(self, worker: Handle, messages: list[Message]) -> None:
-        """If one message cannot be taken in, the others still are, and then this raises."""
-        replied, fault = False, None
-        for message in messages:
-            kind = message[0]
-            try:
-                if PLAIN <= kind <= FAILED:
-                    _, ticket, wire, began, ended = message
-                    call = worker.take(ticket)
-                    call._started = began
-                    self._cost = policy.next_cost(self._cost, ended - began)
-                    replied = True
-                    if kind == PLAIN and not worker.courier.steps:
-                        call._end(wire)
-                    else:
-                        self._deliver(worker, call, kind, wire)
-                else:
-                    self._hear(worker, message)
-            except BaseException as error:
-                fault = fault or error
-                if kind == words.REPORT:  # later items would take this one's place
-                    break
-        if fault:
-            raise fault
-        if replied:
-            worker.progress, worker.stalled = monotonic(), False
-            if not worker.sent:
-                self.rest(worker)
-            elif len(worker.sent) > 2 * policy.depth(self._cost):
-                self.recall(worker)
+    # Taking calls back.
 
-    def _hear(self, worker: Handle, message: Message) -> None:
-        kind = message[0]
-        if kind == words.HOME:
-            worker.courier.carry(message[2], worker.sent.get(message[1]))
-            if len(worker.courier.steps) > policy.BACKLOG and worker.life is not Life.LEAVING:
-                self._supervisor.switchboard.hold(worker)
-        elif kind == words.STARTED:
-            worker.sent[message[1]]._start_clock()
-        elif kind == words.REPORT:
-            wire = self._unload(worker, message[2], message[3])
-            worker.sent[message[1]]._report((message[2], wire))
-        elif kind == words.RELEASED:
-            worker.channel.open_dock().released(message[1])
-        else:
-            self._supervisor.crew.hear(worker, message)
+    def flag_changed(self, call: Call) -> None:
+        for worker in self.workers:
+            if call not in worker.sent.values():
+                continue
+            if call.flag[0] == STOP:
+                self.commands.append(Recall(worker))
+            else:
+                ticket = next(ticket for ticket, each in worker.sent.items() if each is call)
+                self.commands.append(Flag(worker, ticket, call.flag[0]))
 
-    def _unload(self, worker: Handle, kind: int, wire: Any) -> Any:
-        if kind != PICKLED or type(wire) is bytes:
-            return wire
-        self._trim_later(worker)
-        return worker.channel.open_dock().unload(wire)
+    def withdraw(self, call: Call) -> None:
+        self.commands += [Recall(w, call) for w in self.workers if call in w.sent.values()]
 
-    def _deliver(self, worker: Handle, call: Call[Any], kind: int, wire: Any) -> None:
-        wire = self._unload(worker, kind, wire)
-        order, reply = call._ticket, Reply(call, kind, wire)
-        # An error is unpickled now, to be counted and logged; a long pickle, to spare the loop.
-        long = kind == PICKLED and type(wire) is not bytes and _pickle_size(wire) >= LARGE
-        if kind == FAILED or long:
-            worker.courier.after(partial(background.errands.do, partial(_open, call, reply)))
-        else:
-            worker.courier.after(partial(call._end, wire if kind == PLAIN else reply))
-        order.landed = True
+    def outranked(self) -> None:
+        """A call with a high priority has been queued."""
+        self.commands += [Recall(worker) for worker in self.workers if len(worker.sent) > 1]
 
+    def recalled(self, worker: WorkerState, tickets: list[int], withdrawn: Call | None) -> None:
+        self._requeue([worker.sent.pop(ticket) for ticket in tickets], withdrawn)
+        if not worker.sent:
+            if tickets:
+                self._rest(worker)
+            return
+        # All that are left have started, so all but the last are over.
+        ticket, call = next(reversed(worker.sent.items()))
+        if call.phase > RUNNING:
+            self.commands.append(Flag(worker, ticket, STOP))
+            if worker.phase is SERVING:
+                worker.phase = STOPPING
+            kill_after = self._limits.kill_after
+            if call.options.kill and kill_after is not None and worker.kill_at is None:
+                worker.kill_at = self._clock() + kill_after
+                self.review_at(worker.kill_at)
 
-def _open(call: Call[Any], reply: Reply) -> None:
-    try:
-        outcome = reply.open()
-    except BaseException as error:
-        outcome = call._failure(deliverable(error))
-    call._end(outcome)
+    def _requeue(self, calls: Iterable[Call], withdrawn: Call | None = None) -> None:
+        back = []
+        for call in calls:
+            if not call.unclaim():
+                self._end(None, call, None)
+            elif call is not withdrawn:
+                back.append(call)
+        self._queue.put_back(back)
 
+    def _end(self, worker: WorkerState | None, call: Call, problem: Problem | None) -> None:
+        request = call.request
+        self.commands.append(End(worker, call, problem if call.phase == RUNNING else None))
+        if request:
+            request.ending = True
 
-def _pickle_size(cargo: Any) -> int:
-    return int(cargo.parts[0].nbytes) if cargo.parts else 0
+    # Starting workers.
+
+    def warm_up(self, count: int) -> None:
+        self.start_problem, self.wanted = None, count
+        self.review_at(0)
+
+    def is_warm(self) -> bool:
+        starting = self.wanted or any(not worker.was_ready for worker in self.workers.copy())
+        return bool(self.start_problem) or not starting
+
+    def _start_workers(self, now: float) -> None:
+        starting = sum(worker.phase is STARTING for worker in self.workers)
+        wanted = max(len(self._queue) - starting - len(self.idle), self.wanted)
+        free = set(range(self._limits.size)) - {worker.index for worker in self.workers}
+        if wanted and free and not self.closed and now < self._no_starts_before:
+            self.review_at(self._no_starts_before)
+            return
+        for index in sorted(free)[: 0 if self.closed else wanted]:
+            self.workers.append(worker := WorkerState(index))
+            self.commands.append(Start(worker))
+        self.wanted = 0
+
+    def spawned(self, worker: WorkerState) -> None:
+        if worker.phase is LEAVING:  # the pool has closed in the meantime
+            self.kill(worker)
+
+    def spawn_failed(self, worker: WorkerState, error: Exception) -> None:
+        self.workers.remove(worker)
+        self._cannot_start(describe(error), error)
+
+    def ready(self, worker: WorkerState) -> None:
+        worker.was_ready, worker.progress = True, self._clock()
+        self._failed_starts = 0
+        if worker.phase is STARTING:
+            worker.phase = SERVING
+            self._rest(worker)
+
+    def init_failed(self, worker: WorkerState, error: Any) -> None:
+        self.leaving(worker)
+        self._cannot_start(f"its initializer raised {error[0]}", error)
+        worker.was_ready = True  # so that its death is not taken for a second failure
+
+    def _cannot_start(self, reason: str, cause: object) -> None:
+        text = f"pool {self._limits.name!r} cannot start a worker: {reason}"
+        problem = self.start_problem = Problem(WorkerCrashed, text, cause)
+        self.wanted = self._failed_starts = 0
+        if any(worker.was_ready and worker.phase is not LEAVING for worker in self.workers):
+            self._no_starts_before = self._clock() + policy.BACK_OFF
+            self.commands.append(Log(problem))
+            return
+        while call := self._take():
+            self._end(None, call, problem)
+
+    # Stopping workers.
+
+    def close(self) -> None:
+        self.closed = True
+        self.review_at(0)
+
+    def retiring(self, worker: WorkerState) -> None:
+        """It has reached a limit, and takes no more calls."""
+        self.leaving(worker)
+        self.commands.append(Recall(worker))
+
+    def leaving(self, worker: WorkerState) -> None:
+        if worker.phase is LEAVING:
+            return
+        worker.phase = LEAVING
+        if worker in self.idle:
+            self.idle.remove(worker)
+        worker.kill_at = min(worker.kill_at or math.inf, self._clock() + policy.EXIT_GRACE)
+        self.review_at(0)
+
+    def kill(self, worker: WorkerState) -> None:
+        self.leaving(worker)
+        worker.kill_at = None
+        self.commands.append(Kill(worker))
+
+    def _dismiss(self, worker: WorkerState) -> None:
+        self.commands.append(Send(worker, [], [(protocol.EXIT,)]))
+        self.leaving(worker)
+
+    def review(self) -> None:
+        """Do what has come due."""
+        now, self.next_review = self._clock(), math.inf
+
+        def due(when: float | None, delay: float | None = 0) -> bool:
+            if when is None or delay is None:
+                return False
+            if when + delay > now:
+                self.review_at(when + delay)
+            return when + delay <= now
+
+        for worker in self.workers:
+            idle = worker in self.idle
+            if idle and (self.closed or due(worker.progress, self._limits.idle_timeout)):
+                self._dismiss(worker)
+            elif due(worker.kill_at) or (self.closed and worker.phase is not LEAVING):
+                self.kill(worker)
+            elif len(worker.sent) > 1 and not worker.stalled and due(worker.progress, policy.STALL):
+                worker.stalled = True
+                self.commands.append(Recall(worker))
+            if due(worker.trim_at):
+                worker.trim_at = None
+                if worker in self.idle:
+                    self.commands.append(Trim(worker))
+                elif worker.phase is not LEAVING:
+                    self.used_shared_memory(worker)
+        self._start_workers(now)
+
+    # Crash recovery.
+
+    def died(self, worker: WorkerState, unstarted: list[int], how: str, cause: object) -> None:
+        """All that it wrote has been read, and `unstarted` are the tickets that it left."""
+        self.leaving(worker)
+        self.workers.remove(worker)
+        self.review_at(0)
+        if call := worker.loading:
+            worker.loading = None
+            self._requeue([call])
+
+        def lose(call: Call) -> None:
+            crashes = call.request.crashes if call.request else 0
+            attempts = f" on each of {crashes + 1} attempts" if crashes else ""
+            text = f"task {call.name()!r} was lost{attempts}: {how}"
+            self._end(worker, call, Problem(WorkerCrashed, text, cause))
+
+        waiting = [worker.sent.pop(ticket) for ticket in unstarted]
+        started, worker.sent = list(worker.sent.values()), {}
+        self.wanted += bool(started)
+        if waiting and not started and (request := waiting[0].request):
+            request.false_starts += 1  # perhaps it died of reading this call
+            if request.false_starts >= policy.TRIES:
+                lose(waiting.pop(0))
+        self._requeue(waiting)
+        for call in reversed(started):
+            # A chunk that has reported some of its items is left to its loop, which keeps those.
+            if (
+                call.phase != RUNNING
+                or call.request.crashes >= call.options.retries
+                or call.reports
+            ):
+                lose(call)
+                continue
+            call.request.crashes += 1
+            if call.options.from_start and call.timer:
+                call.timer.cancel()  # each attempt has the whole of `item_timeout`
+            self._requeue([call])
+        if not worker.was_ready and not self.closed:
+            self._failed_starts += 1
+            self.wanted += 1
+            if self._failed_starts >= policy.TRIES:
+                self._cannot_start(how, None)
+
+    def repair(self, unfinished: Iterable[Call], error: BaseException) -> None:
+        """An event was cut short by `error`. Find the calls and the workers that it dropped."""
+        held = {call for w in self.workers for call in (*w.sent.values(), w.loading)}
+        held.update(self._queue.calls())
+        for call in unfinished:
+            request = call.request
+            if call in held or call.phase == DONE or not request or request.ending:
+                continue
+            if call.phase == QUEUED:
+                self._queue.put_back([call])
+            elif isinstance(error, Exception):  # which might come again and again
+                text = f"task {call.name()!r} was lost in this process: {describe(error)}"
+                self._end(None, call, Problem(WorkerCrashed, text, error))
+            else:
+                self._requeue([call])
+        self.idle = [w for w in self.workers if w.phase is SERVING and not w.sent]
+        self.review_at(0)

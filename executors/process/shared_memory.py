@@ -1,8 +1,8 @@
-"""Large parcels: they cross one channel through segments of shared memory.
+"""Large payloads, which cross one channel through segments of shared memory.
 
 The sender owns a segment and copies into it. The receiver reads it in place, and says so when
 nothing refers to it any more. Segments are then used again, because touching fresh memory costs ten
-times the copy. One thread at a time loads, and one unloads.
+times the copy. One thread at a time writes, and one reads.
 """
 
 from __future__ import annotations
@@ -12,18 +12,14 @@ import itertools
 import os
 import socket
 from collections import deque
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from towline.executors.process import arrays, libc, system
-
-if TYPE_CHECKING:
-    from towline.executors.remote.pickling import Parcel
+from towline.executors.process.protocol import Manifest
+from towline.executors.remote.pickling import Mapped, Payload
 
 _KEPT = 4  # segments that a sender remembers; an older one lasts only while the receiver uses it
 _MAX_FDS = 250  # the kernel's limit for one message is 253
-
-# (segment or 0, its size if it is new, segments still remembered, spans, [(block, size)])
-Manifest = tuple[int, int, tuple[int, ...], list[tuple[int, int]], list[tuple[bytes, int]]]
 
 _forks = 0
 
@@ -34,15 +30,6 @@ def _count_fork() -> None:
 
 
 os.register_at_fork(before=_count_fork)
-
-
-class Cargo:
-    """A large parcel that has arrived: its pickle and its buffers, or why they were lost."""
-
-    def __init__(self) -> None:
-        self.parts: list[memoryview] = []
-        self.blocks: list[arrays.Block] = []
-        self.error: OSError | None = None
 
 
 class Reader(io.RawIOBase):
@@ -58,11 +45,11 @@ class Reader(io.RawIOBase):
         return piece.nbytes
 
 
-class Dock:
+class Segments:
     """One end of a channel's traffic in segments. Descriptors pass over a socket of their own."""
 
-    def __init__(self, fd: int) -> None:
-        self._socket = socket.socket(fileno=fd)
+    def __init__(self, passing: Any) -> None:
+        self._socket = passing
         self._socket.setblocking(False)
         self._ids = itertools.count(1)
         self._own: dict[int, libc.Mapping] = {}
@@ -70,12 +57,12 @@ class Dock:
         self._free: set[int] = set()
         self.to_release: deque[int] = deque()  # theirs, which this side has finished with
 
-    def load(self, parcel: Parcel) -> Manifest:
-        """Copy a parcel into a segment. The manifest must then be sent, come what may."""
-        fds = [block.fd for block in parcel.blocks]
+    def write(self, payload: Payload) -> Manifest:
+        """Copy a payload into a segment. The manifest must then be sent, come what may."""
+        fds = [block.fd for block in payload.blocks]
         if len(fds) >= _MAX_FDS:
             raise OSError(f"one task can use at most {_MAX_FDS - 1} shared arrays")
-        parts = [[memoryview(p).cast("B") for p in parcel.pieces], *([b] for b in parcel.buffers)]
+        parts = [[memoryview(p).cast("B") for p in payload.pieces], *([b] for b in payload.buffers)]
         spans, end = [], 0
         for part in parts:
             start = -(-end // 64) * 64
@@ -100,7 +87,7 @@ class Dock:
             if fresh is not None:
                 os.close(fresh)
         self._own = dict([*self._own.items(), (key, segment)][-_KEPT:])
-        blocks = [(block.key, block.size) for block in parcel.blocks]
+        blocks = [(block.key, block.size) for block in payload.blocks]
         return key, 0 if fresh is None else segment.size, tuple(self._own), spans, blocks
 
     def _reusable(self, size: int) -> int:
@@ -111,9 +98,9 @@ class Dock:
                 return key
         return 0
 
-    def unload(self, manifest: Manifest) -> Cargo:
+    def read(self, manifest: Manifest) -> Mapped:
         key, fresh_size, remembered, spans, blocks = manifest
-        cargo = Cargo()
+        mapped = Mapped(Reader)
         expected = len(blocks) + bool(fresh_size)
         fds: list[int] = []
         try:
@@ -126,7 +113,9 @@ class Dock:
             if fresh_size:
                 self._theirs[key] = libc.Mapping(fds[-1], fresh_size)
             for (name, size), fd in zip(blocks, fds, strict=False):
-                cargo.blocks.append(arrays.blocks.get(name) or arrays.Block(name, os.dup(fd), size))
+                mapped.blocks.append(
+                    arrays.blocks.get(name) or arrays.Block(name, os.dup(fd), size)
+                )
             forks = _forks
 
             def release() -> None:
@@ -134,14 +123,14 @@ class Dock:
                     self.to_release.append(key)
 
             view = self._theirs[key].view(release)
-            cargo.parts = [view[start:end] for start, end in spans]
+            mapped.parts = [view[start:end] for start, end in spans]
         except OSError as error:
-            cargo.error = error
+            mapped.error = error
         finally:
             for fd in fds:
                 os.close(fd)
         self._theirs = {k: mapping for k, mapping in self._theirs.items() if k in remembered}
-        return cargo
+        return mapped
 
     def take_released(self) -> list[int]:
         return [self.to_release.popleft() for _ in range(len(self.to_release))]
@@ -150,10 +139,8 @@ class Dock:
         own = self._own
         self._free.update(key for key in keys if key in own)
 
-    def forget(self) -> None:
-        """Give the memory back. Both ends do this together, while nothing is under way."""
+    def forget(self) -> list[object]:
+        """Both ends do this together, while idle. The memory goes with the returned list."""
+        mappings: list[object] = [self._own, self._theirs]
         self._own, self._theirs, self._free = {}, {}, set()
-
-    def close(self) -> None:
-        self.forget()
-        self._socket.close()
+        return mappings

@@ -1,46 +1,124 @@
-"""The user's `__main__` in a worker: one lasting namespace, brought up to date name by name.
+"""The user's script in a worker: one lasting namespace, brought up to date name by name.
 
-A parcel carries a table of the globals that its code refers to, each pickled apart. A worker
-takes a value only when the parent's has changed since it last looked, so whatever an initializer or
-a task assigned there stays.
+A payload carries a table of the globals that its code refers to, each pickled apart. Every task
+puts its own table in force before it runs. A worker takes a value only if it differs from the last
+one that it was sent, so whatever an initializer or a task assigned there stays.
 """
 
 from __future__ import annotations
 
 import importlib
 import marshal
+import pickle
 import sys
-import threading
 import weakref
-from collections.abc import Callable, Iterator
-from contextvars import ContextVar
+from collections.abc import Iterator
 from types import CellType, CodeType, FunctionType, ModuleType
 from typing import Any
 
-from towline.guards.context import carriers
+from towline.guards.context import back_channel
 from towline.guards.errors import TowlineError
+from towline.guards.locks import new_lock
 
 # name: (digest, pickle), or (None, why it cannot be pickled, or "" if that does not matter)
 Table = dict[str, tuple[int | None, Any]]
+UNBOUND = None, None  # the script has no such global
 
-generation = 0  # rises when a global is overwritten, which outdates functions loaded before
-# A cluster's worker has its own `__main__`, and serves several drivers: each gets a stand-in.
-guest: ContextVar[dict[str, Any] | None] = ContextVar("towline.script", default=None)
-carriers.never_exported.add(guest)
-_digests: dict[str, int] = {}
-_pending: Table = {}
-_loading: list[str] = []
-_lock = threading.RLock()
+
+class Script:
+    """This process's `__main__`, or a stand-in for a client's on a worker that several share."""
+
+    def __init__(self, stand_in: dict[str, Any] | None = None) -> None:
+        self.stand_in = stand_in
+        self.classes: weakref.WeakValueDictionary[bytes, type] = weakref.WeakValueDictionary()
+        self._digests: dict[str, int] = {}
+        self._pending: Table = {}
+        self._loading: list[str] = []
+        self._lock = new_lock()
+
+    def update(self, table: Table) -> None:
+        digests = self._digests
+        for name, (digest, data) in table.items():
+            if digests.get(name) != digest or (digest is None and data):
+                break
+        else:
+            return
+        with self._lock:
+            self._pending.update(table)
+            try:
+                for name in table:
+                    self.load(name)
+            finally:
+                self._pending.clear()
+
+    def load(self, name: str) -> None:
+        """Take this global now if `update` has yet to, since another may be made from it."""
+        with self._lock:
+            if name not in self._pending:
+                return
+            digest, data = self._pending.pop(name)
+            space, digests = namespace(), self._digests
+            if data is None and digests.pop(name, None) is not None:
+                space.pop(name, None)
+            if digest is None:
+                if data and name not in space:
+                    raise TowlineError(
+                        f"it uses the global {name!r}, which cannot be pickled ({data}); "
+                        "create that in the pool's initializer, or move it to an importable module"
+                    )
+                return
+            # A name that is here although it was never sent is the worker's own.
+            if digests.get(name, digest if name in space else None) != digest:
+                digests.pop(name, None)
+                self._loading.append(name)
+                try:
+                    space[name] = pickle.loads(data)
+                except Exception:
+                    space.pop(name, None)
+                    raise
+                finally:
+                    self._loading.pop()
+            digests[name] = digest
+
+    def announce(self, cls: type) -> None:
+        """Bind a class before its attributes are loaded, since they may refer back to it."""
+        if self._loading and self._loading[-1] == cls.__name__:
+            namespace()[cls.__name__] = cls
+
+
+_own = Script()
+
+
+def current() -> Script:
+    channel = back_channel.current() if back_channel.any_per_task else None
+    return channel.storage.get(Script, _own) if channel else _own
 
 
 def namespace() -> dict[str, Any]:
-    return guest.get() or vars(sys.modules["__main__"])
+    stand_in = current().stand_in if back_channel.any_per_task else None
+    return stand_in or vars(sys.modules["__main__"])
 
 
-def name_of(obj: Any) -> str | None:
-    """The name under which `__main__` defines this function or class, if it still does."""
+def frozen_globals(earlier: dict[str, Any] | None) -> dict[str, Any]:
+    """A copy of the script's globals. Or `earlier`, renewed where its functions assign."""
+    live = namespace()
+    if earlier is None:
+        return live.copy()
+    functions = [f for f in earlier.values() if type(f) is FunctionType and f.__globals__ is live]
+    names = {name for function in functions for name in facts(function.__code__).assigned}
+    return earlier | {name: live[name] for name in names if name in live}
+
+
+def lookup(name: str, version: object = None) -> Any:
+    """The global `name`. `version` only makes the pickle differ when the definition does."""
+    current().load(name)
+    return namespace()[name]
+
+
+def name_in(script_globals: dict[str, Any], obj: Any) -> str | None:
+    """The name under which the script defines this function or class, if it still does."""
     name = getattr(obj, "__qualname__", None)
-    if getattr(obj, "__module__", None) == "__main__" and namespace().get(name or "") is obj:
+    if getattr(obj, "__module__", None) == "__main__" and script_globals.get(name or "") is obj:
         return name
     return None
 
@@ -127,60 +205,3 @@ def _fill_function(fn: Any, state: tuple[dict[str, Any], dict[int, Any], list[st
         fn.__closure__[index].cell_contents = value
     for name in imports:
         importlib.import_module(name)
-
-
-def update(table: Table, loads: Callable[[bytes], Any]) -> None:
-    global _loads
-    with _lock:
-        _loads = loads
-        _pending.update(table)
-        try:
-            for name in table:
-                _update_one(name)
-        finally:
-            _pending.clear()
-
-
-_loads: Callable[[bytes], Any]
-
-
-def _update_one(name: str) -> None:
-    global generation
-    if name not in _pending:
-        return
-    digest, data = _pending.pop(name)
-    space = namespace()
-    digests = space.setdefault("__digests__", {}) if guest.get() else _digests
-    if digest is None:
-        if data and name not in space:
-            raise TowlineError(
-                f"it uses the global {name!r}, which cannot be pickled ({data}); "
-                "create that in the pool's initializer, or move it to an importable module"
-            )
-        return
-    # A name that is here although it never came from the parent is the worker's own.
-    if digests.get(name, digest if name in space else None) != digest:
-        generation += name in space
-        _loading.append(name)
-        try:
-            space[name] = _loads(data)
-        except Exception:
-            space.pop(name, None)
-            digests.pop(name, None)
-            raise
-        finally:
-            _loading.pop()
-    digests[name] = digest
-
-
-def lookup(name: str, version: object = None) -> Any:
-    """The global `name`. `version` only makes the pickle differ when the definition does."""
-    with _lock:
-        _update_one(name)
-    return namespace()[name]
-
-
-def announce(cls: type) -> None:
-    """Bind a class before its attributes are loaded, since they may refer back to it."""
-    if _loading and _loading[-1] == cls.__name__:
-        namespace()[cls.__name__] = cls

@@ -1,4 +1,4 @@
-"""Packing values into parcels for another process, and unpacking them."""
+"""Pickling values for another process, together with the globals of the script that they use."""
 
 from __future__ import annotations
 
@@ -9,39 +9,33 @@ import marshal
 import pickle
 import sys
 import threading
+from collections.abc import Callable
 from contextvars import ContextVar
 from types import FunctionType
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from towline.executors.remote import main_module, reducers
-from towline.guards.context import references
+from towline.executors.remote.main_module import Table
+from towline.guards.context import back_channel, references
 from towline.guards.errors import describe
-
-if TYPE_CHECKING:
-    from towline.executors.process.arrays import Block
-    from towline.executors.process.shared_memory import Cargo
 
 LARGE = 256 * 1024  # from here on, shared memory is quicker than the socket
 _WITH_TABLE = b"T"  # no pickle starts with this
 _SCALARS = frozenset({type(None), bool, int, float})
 _MEMOISED = type(functools.cache(int))
 
-in_worker = False  # a worker sends no globals: the parent's `__main__` is the original
-
-
-def is_away() -> bool:
-    """Whether this is a task's code, in a worker process or on a cluster."""
-    return in_worker or main_module.guest.get() is not None
+# Set once shared arrays exist. For an array inside one, it gives (that block, a reduction).
+reduce_shared_view: Callable[[Any], tuple[Any, tuple[Any, ...]] | None] | None = None
 
 
 def is_plain(value: object) -> bool:
-    """Whether `value` can ride in a frame as it is: small, immutable, and free of users' code."""
+    """Whether `value` can go in a message as it is: small, immutable, and free of users' code."""
     if type(value) in _SCALARS:
         return True
     return (type(value) is str or type(value) is bytes) and len(value) < 4096
 
 
-class Parcel:
+class Payload:
     """A pickle in pieces, with the large buffers and shared arrays that it refers to."""
 
     __slots__ = (
@@ -53,16 +47,18 @@ class Parcel:
         "in_band",
         "limit",
         "pieces",
+        "script_globals",
         "size",
     )
 
-    def __init__(self, limit: int | None = None, in_band: bool = False) -> None:
+    def __init__(self, limit: int | None, in_band: bool, script_globals: dict[str, Any]) -> None:
+        self.script_globals = script_globals
         self.in_band = in_band  # large buffers are not set apart
         self.pieces: list[Any] = []
         self.size = 0
         self.limit = limit
         self.buffers: list[memoryview] = []
-        self.blocks: list[Block] = []
+        self.blocks: list[Any] = []
         self.classes: list[type] = []  # kept alive, as the reply may refer to them
         self.globals: dict[str, None] = {}
         self.assigned: set[str] = set()
@@ -81,16 +77,26 @@ class Parcel:
             self.buffers.append(view)
         return view.nbytes < LARGE
 
-    def wire(self) -> bytes | Parcel:
-        """Plain bytes, unless it has to go as cargo."""
+    def wire(self) -> bytes | Payload:
+        """Plain bytes, unless it has to go through shared memory."""
         return self if self.size >= LARGE or self.buffers or self.blocks else b"".join(self.pieces)
 
 
+class Mapped:
+    """A large payload as its receiver has it, in shared memory. Or why it could not be mapped."""
+
+    def __init__(self, open_file: Callable[[memoryview], Any]) -> None:
+        self.open_file = open_file
+        self.parts: list[memoryview] = []  # the pickle, then its buffers
+        self.blocks: list[Any] = []
+        self.error: OSError | None = None
+
+
 class _Pickler(pickle.Pickler):
-    def __init__(self, file: Any, parcel: Parcel, defining: str | None = None) -> None:
-        whole = file is parcel and parcel.limit is None and not parcel.in_band
-        super().__init__(file, 5, buffer_callback=parcel.keep_in_band if whole else None)
-        self._parcel = parcel
+    def __init__(self, file: Any, payload: Payload, defining: str | None = None) -> None:
+        whole = file is payload and payload.limit is None and not payload.in_band
+        super().__init__(file, 5, buffer_callback=payload.keep_in_band if whole else None)
+        self._payload, self._script_globals = payload, payload.script_globals
         self._defining = defining  # this global goes by value; every other goes by name
         self._cloud: Any = None
 
@@ -103,7 +109,7 @@ class _Pickler(pickle.Pickler):
         if kind is ContextVar or issubclass(kind, threading.local):
             return references.reduce(obj)
         if kind is object:  # a sentinel is only of use if it stays the same object
-            name = next((k for k, v in main_module.namespace().copy().items() if v is obj), None)
+            name = next((k for k, v in self._script_globals.copy().items() if v is obj), None)
             return self._by_name(name) or NotImplemented
         if references.is_wrapper(obj):
             return reducers.variable_wrapper(obj)
@@ -118,9 +124,9 @@ class _Pickler(pickle.Pickler):
 
     def _definition(self, obj: Any) -> Any:
         is_class = isinstance(obj, type)
-        if is_class and is_away() and (returning := reducers.returning_class(obj)):
+        if is_class and back_channel.current() and (returning := reducers.returning_class(obj)):
             return returning
-        if name := main_module.name_of(obj):
+        if name := main_module.name_in(self._script_globals, obj):
             if named := self._by_name(name, reducers.token(obj) if is_class else None):
                 return named
         elif is_importable(obj):
@@ -129,8 +135,8 @@ class _Pickler(pickle.Pickler):
             return reducers.memoised(obj)
         if not is_class and obj.__globals__ is main_module.namespace():
             known = main_module.facts(obj.__code__)
-            self._parcel.globals.update(known.globals)
-            self._parcel.assigned.update(known.assigned)
+            self._payload.globals.update(known.globals)
+            self._payload.assigned.update(known.assigned)
             return main_module.reduce_function(obj)
         if self._cloud is None:
             import cloudpickle
@@ -142,22 +148,21 @@ class _Pickler(pickle.Pickler):
         if not is_class:
             make, (code, *rest), *others = reduction
             return make, (_Code(code), *rest), *others
-        self._parcel.classes.append(obj)
+        self._payload.classes.append(obj)
         return reducers.class_by_value(obj, reduction)
 
     def _by_name(self, name: str | None, version: object = None) -> tuple[Any, ...] | None:
         if name is None or name == self._defining:
             return None
-        self._parcel.globals[name] = None
+        self._payload.globals[name] = None
         return main_module.lookup, (name, version)
 
     def _shared_view(self, array: Any) -> tuple[Any, ...] | None:
-        shared = sys.modules.get("towline.executors.process.arrays")
-        if shared is None or not shared.blocks or type(array).__name__ != "ndarray":
+        if reduce_shared_view is None or type(array).__name__ != "ndarray":
             return None
-        found = shared.reduce(array) if self._parcel.limit is None else None
-        if found and found[0] not in self._parcel.blocks:
-            self._parcel.blocks.append(found[0])
+        found = reduce_shared_view(array) if self._payload.limit is None else None
+        if found and found[0] not in self._payload.blocks:
+            self._payload.blocks.append(found[0])
         return found[1] if found else None
 
 
@@ -185,35 +190,42 @@ def is_importable(obj: Any) -> bool:
     return found is obj
 
 
-def pack(value: object, limit: int | None = None, in_band: bool = False) -> Parcel:
-    parcel = Parcel(limit, in_band)
-    _Pickler(parcel, parcel).dump(value)
-    if parcel.globals and not is_away():
-        table = pickle.dumps(_table(parcel), 5)
-        body, parcel.pieces = parcel.pieces, []
-        parcel.limit = None if limit is None else 16 * limit  # definitions are not the value
-        parcel.write(_WITH_TABLE + len(table).to_bytes(8))
-        parcel.write(table)
-        parcel.pieces += body
-    return parcel
+def pack(
+    value: object,
+    limit: int | None = None,
+    in_band: bool = False,
+    script_globals: dict[str, Any] | None = None,
+) -> Payload:
+    """`script_globals` is an earlier copy of `__main__`'s globals, to send in their place."""
+    payload = Payload(limit, in_band, script_globals or main_module.namespace())
+    _Pickler(payload, payload).dump(value)
+    # A worker sends no globals, since the application's `__main__` is the original.
+    if payload.globals and not back_channel.current():
+        table = pickle.dumps(_table(payload), 5)
+        body, payload.pieces = payload.pieces, []
+        payload.limit = None if limit is None else 16 * limit  # definitions are not the value
+        payload.write(_WITH_TABLE + len(table).to_bytes(8))
+        payload.write(table)
+        payload.pieces += body
+    return payload
 
 
-def _table(parcel: Parcel) -> main_module.Table:
-    table: main_module.Table = {}
-    space = main_module.namespace()
-    while todo := [name for name in parcel.globals if name not in table and name in space]:
+def _table(payload: Payload) -> Table:
+    table: Table = {}
+    space = payload.script_globals
+    while todo := [name for name in payload.globals if name not in table and name in space]:
         for name in todo:
             file = io.BytesIO()
             try:
-                _Pickler(file, parcel, name).dump(space[name])
+                _Pickler(file, payload, name).dump(space[name])
                 data = file.getvalue()
                 table[name] = hash(data), data
             except Exception as error:
                 table[name] = None, describe(error)
-    for name in parcel.assigned & table.keys():
+    for name in payload.assigned & table.keys():
         if table[name][0] is None:  # the code makes its own
             table[name] = None, ""
-    return table
+    return dict.fromkeys(payload.globals, main_module.UNBOUND) | table
 
 
 def dumps(value: object, limit: int | None = None) -> bytes:
@@ -221,32 +233,31 @@ def dumps(value: object, limit: int | None = None) -> bytes:
     return b"".join(pack(value, sys.maxsize // 16 if limit is None else limit).pieces)
 
 
-def pack_error(error: BaseException) -> tuple[str, str, bytes | str]:
-    import traceback
-
-    data: bytes | str
-    try:
-        data = dumps(error)
-    except Exception as cause:
-        data = describe(cause)
-    return describe(error), "".join(traceback.format_exception(error)), data
+def table_of(wire: bytes | Mapped) -> Table:
+    return _split(wire)[0]
 
 
-def unpack(wire: bytes | Cargo) -> Any:
-    if type(wire) is bytes:
-        return pickle.loads(_take_table(wire) if wire[0] == _WITH_TABLE[0] else wire)
-    from towline.executors.process.shared_memory import Reader
+def unpack(wire: bytes | Mapped) -> Any:
+    if type(wire) is bytes and wire[0] != _WITH_TABLE[0]:
+        return pickle.loads(wire)
+    return unpack_with_table(wire)[0]
 
-    assert not isinstance(wire, bytes)
-    if wire.error:
+
+def unpack_with_table(wire: bytes | Mapped) -> tuple[Any, Table]:
+    """The value, and the globals that it came with, which are now in force."""
+    table, body = _split(wire)
+    if table:
+        main_module.current().update(table)
+    if isinstance(wire, bytes):
+        return pickle.loads(body), table
+    return pickle.load(wire.open_file(body), buffers=wire.parts[1:]), table
+
+
+def _split(wire: bytes | Mapped) -> tuple[Table, memoryview]:
+    if isinstance(wire, Mapped) and wire.error:
         raise wire.error
-    data, *buffers = wire.parts
-    file = Reader(_take_table(data) if data[0] == _WITH_TABLE[0] else data)
-    return pickle.load(file, buffers=buffers)
-
-
-def _take_table(wire: bytes | memoryview) -> memoryview:
-    view = memoryview(wire)
+    view = memoryview(wire) if isinstance(wire, bytes) else wire.parts[0]
+    if view[0] != _WITH_TABLE[0]:
+        return {}, view
     end = 9 + int.from_bytes(view[1:9])
-    main_module.update(pickle.loads(view[9:end]), pickle.loads)
-    return view[end:]
+    return pickle.loads(view[9:end]), view[end:]

@@ -4,27 +4,24 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from contextvars import Context
+from typing import Any
 
 from towline.executors.remote import pickling
 from towline.guards.errors import describe
 from towline.guards.profiler import records
 
-if TYPE_CHECKING:
-    from towline.executors.core.call import Call
-
 # (the task's name, where it was launched, each callback's pickle)
-Brief = tuple[str, Any, list[bytes]]
+Recording = tuple[str, Any, list[bytes]]
 _KEY = 8  # bytes before a pickle, which tell two equal callbacks apart
 _MOST_KEPT = 64
 
 _loaded: dict[bytes, Any] = {}  # in a worker, so that a callback keeps its state between tasks
 
 
-def brief(call: Call[Any]) -> Brief | None:
-    """In the parent: what the worker needs to record `call`, if anyone listens."""
-    wires = [wire for c in records.callbacks_in(call._snapshot[0]) if (wire := _wire(c))]
-    return (call._name(), call._launched(), wires) if wires else None
+def pack(context: Context) -> list[bytes]:
+    """In the application: the callbacks that are to hear of a task launched in `context`."""
+    return [wire for callback in records.callbacks_in(context) if (wire := _wire(callback))]
 
 
 def _wire(callback: records.Callback) -> bytes:

@@ -15,29 +15,28 @@ from towline.executors.remote import main_module
 Reduction = tuple[Any, ...]
 
 _tokens: weakref.WeakKeyDictionary[type, bytes] = weakref.WeakKeyDictionary()
-_classes: weakref.WeakValueDictionary[bytes, type] = weakref.WeakValueDictionary()
 _received: weakref.WeakSet[type] = weakref.WeakSet()
 
 
 def token(cls: type) -> bytes:
     key = _tokens.setdefault(cls, os.urandom(8))
-    _classes[key] = cls
+    main_module.current().classes[key] = cls
     return key
 
 
 def returning_class(cls: type) -> Reduction | None:
-    """A class that came from the parent goes back as a token, and is the parent's own again."""
+    """A class that came from the application goes back as a token, and is the original again."""
     return (_known_class, (_tokens[cls],)) if cls in _received else None
 
 
 def _known_class(key: bytes) -> type:
-    return _classes[key]
+    return main_module.current().classes[key]
 
 
 def class_by_value(cls: type, reduction: Reduction) -> Reduction:
     """Wrap cloudpickle's reduction, so that the receiver makes the class only once."""
     make, args, (members, slots), *rest = reduction
-    # `copyreg` adds the first on the quiet, which would look like a change to the class.
+    # `copyreg` adds the first as a cache, which would look like a change to the class.
     unwanted = ["__slotnames__"]
     if "_registry_var_descriptors" in members:  # contextvars-extras makes these for each subclass
         unwanted += ["_registry_var_allocate_lock", "__setattr__"]
@@ -46,12 +45,15 @@ def class_by_value(cls: type, reduction: Reduction) -> Reduction:
 
 
 def _make_class(key: bytes, make: Callable[..., type], args: tuple[Any, ...]) -> type:
-    cls = _classes.get(key)
+    script = main_module.current()
+    cls = script.classes.get(key)
     if cls is None:
-        cls = _classes[key] = make(*args)
+        if script.stand_in:  # without cloudpickle's own id, which would give another script's class
+            args = *args[:-2], None, args[-1]
+        cls = script.classes[key] = make(*args)
         _tokens[cls] = key
         _received.add(cls)
-    main_module.announce(cls)
+    script.announce(cls)
     return cls
 
 

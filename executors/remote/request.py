@@ -1,31 +1,28 @@
-"""The parent's half of a call: packing what a worker needs, and unpacking its reply."""
+"""`Request`: a call, packed in the application for a worker in another process."""
 
 from __future__ import annotations
 
 import itertools
-import os
 import pickle
 import sys
-import threading
 from collections.abc import Callable
 from contextvars import ContextVar
-from functools import partial
 from types import BuiltinFunctionType, FunctionType, ModuleType
 from typing import Any
 
-from towline.executors.core.call import Call, name_of
-from towline.executors.core.task import Deferred, Failure, describe_site
-from towline.executors.process.channel import ANNOUNCE, FAILED, PLAIN
+from towline.executors.core.call import Call
+from towline.executors.core.invoke import name_of
 from towline.executors.remote import main_module, pickling, record_callbacks
 from towline.executors.remote.forwarding import capture
-from towline.executors.remote.pickling import Parcel, is_plain
+from towline.executors.remote.pickling import Payload, is_plain
+from towline.executors.remote.record_callbacks import Recording
 from towline.guards.context.export import Exported, Exporter, is_immutable
 from towline.guards.context.snapshot import Snapshot
-from towline.guards.errors import TowlineError, describe, note
+from towline.guards.errors import TowlineError, describe
 from towline.guards.profiler import records
-from towline.guards.tasklocal import debug
 
 exporter = Exporter(pickling.dumps)
+Globals = dict[str, Any]
 _ABSENT = object()
 
 
@@ -34,53 +31,42 @@ class SharedFunction:
 
     _keys = itertools.count(1)
 
-    def __init__(self, fn: Callable[..., Any]) -> None:
+    def __init__(self, fn: Callable[..., Any], in_band: bool = False) -> None:
         self.func = fn
         self.key = next(self._keys)
-        self.parcel = pack_or_explain(fn, f"the function {name_of(fn)!r}")
-        self.wire = self.parcel.wire()
+        self.payload = _pack(fn, f"the function {name_of(fn)!r}", in_band)
+        self.wire = self.payload.wire()
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self.func(*args, **kwargs)
 
 
-class Order:
-    """A call, ready to be written to any worker."""
+class Request:
+    """`runner.run` takes its parts. Each backend adds what it has to remember of the call."""
 
-    __slots__ = (
-        "arguments",
-        "brief",
-        "crashes",
-        "false_starts",
-        "function",
-        "landed",
-        "mode",
-        "parcel",
-        "state",
-    )
+    __slots__ = ("arguments", "classes", "function", "recording", "state")
 
-    def __init__(self, call: Call[Any], in_burst: bool) -> None:
-        fn, args, kwargs = call._fn, call._args, call._kwargs
-        self.crashes = self.false_starts = 0  # workers that died in it, and before it began
-        self.landed = False  # it is in a helper's or a courier's hands
-        self.mode = ANNOUNCE if call._options.from_start else 0
-        self.brief = record_callbacks.brief(call) if records.ceiling else None
-        self.function: bytes | SharedFunction | None
-        self.function = fn if type(fn) is SharedFunction else _fixed_function(fn)
-        self.parcel: Parcel | None = None
-        # Fast path, which saves a pickler for each call: plain arguments ride in the frame.
+    def pack(self, call: Call, state: Snapshot, folder: bytes | None, in_band: bool) -> None:
+        """With `in_band`, large buffers are not set apart for shared memory."""
+        fn, args, kwargs, space = call.fn, call.args, call.kwargs, call.script_globals
+        self.function = fn if isinstance(fn, SharedFunction) else _fixed_function(fn, space)
+        self.classes: list[type] | None = None  # kept alive, as the reply may refer to them
+        # Fast path, which saves a pickler for each call: plain arguments go in the message.
         if self.function and not kwargs and all(map(is_plain, args)):
-            self.arguments: list[Any] | bytes | Parcel = [*args]
+            self.arguments: list[Any] | bytes | Payload = [*args]
         else:
-            self.parcel = pack_call(None if self.function else fn, args, kwargs)
-            self.arguments = self.parcel.wire()
+            payload = _pack_call(None if self.function else fn, args, kwargs, in_band, space)
+            self.arguments, self.classes = payload.wire(), payload.classes
+        self.recording: Recording | None = None
+        if records.ceiling and (callbacks := record_callbacks.pack(call.snapshot[0])):
+            self.recording = call.name(), call.launched_at, callbacks
         # Last, since packing the function is what reveals the variables that it closes over.
-        self.state = state_wire(call._snapshot, in_burst)
+        self.state = _pack_state(state, folder)
 
 
-def pack_or_explain(value: object, what: str, in_band: bool = False) -> Parcel:
+def _pack(value: object, what: str, in_band: bool, space: Globals | None = None) -> Payload:
     try:
-        return pickling.pack(value, None, in_band)
+        return pickling.pack(value, None, in_band, space)
     except Exception as error:
         raise TowlineError(
             f"{what} cannot be pickled for a worker process ({describe(error)}); "
@@ -88,38 +74,38 @@ def pack_or_explain(value: object, what: str, in_band: bool = False) -> Parcel:
         ) from error
 
 
-def pack_call(
-    fn: object, args: tuple[Any, ...], kwargs: dict[str, Any], in_band: bool = False
-) -> Parcel:
+def _pack_call(
+    fn: object, args: tuple[Any, ...], kwargs: dict[str, Any], in_band: bool, space: Globals | None
+) -> Payload:
     try:
-        return pack_or_explain((fn, args, kwargs), "the function or an argument", in_band)
+        return _pack((fn, args, kwargs), "the function or an argument", in_band, space)
     except TowlineError as error:
         whole = error
-    pack_or_explain(fn, f"the function {name_of(fn)!r}")  # to name the culprit
+    _pack(fn, f"the function {name_of(fn)!r}", in_band, space)  # to name the culprit
     for name, value in (*enumerate(args, 1), *kwargs.items()):
-        pack_or_explain(value, f"argument {name!r}")
+        _pack(value, f"argument {name!r}", in_band, space)
     raise whole
 
 
 _fixed: dict[object, tuple[bytes, list[tuple[str, object]], list[tuple[Any, ...]]]] = {}
 
 
-def _fixed_function(fn: Any) -> bytes | None:
+def _fixed_function(fn: Any, space: Globals | None) -> bytes | None:
     """The pickle of a function that holds nothing mutable, so that both sides may cache it."""
     if type(fn) not in (FunctionType, BuiltinFunctionType, type):
         return None
     if known := _fixed.get(fn):
         wire, values, functions = known
-        if not values or _unchanged(values, functions):
+        if not values or _unchanged(space or main_module.namespace(), values, functions):
             return wire
     if not _is_fixed(fn):
         return None
     try:
-        parcel = pickling.pack(fn)
+        payload = pickling.pack(fn, script_globals=space)
     except Exception:  # the plain path says why
         return None
-    values = [(name, main_module.namespace().get(name, _ABSENT)) for name in parcel.globals]
-    packed = parcel.wire()
+    values = [(name, payload.script_globals.get(name, _ABSENT)) for name in payload.globals]
+    packed = payload.wire()
     if not isinstance(packed, bytes) or not all(_is_fixed(value) for _, value in values):
         return None
     functions = [(f, f.__code__, f.__defaults__) for _, f in values if type(f) is FunctionType]
@@ -141,10 +127,11 @@ def _is_fixed(value: Any) -> bool:
     return value is _ABSENT or kind in (ModuleType, ContextVar) or is_immutable(value)
 
 
-def _unchanged(values: list[tuple[str, object]], functions: list[tuple[Any, ...]]) -> bool:
-    get = main_module.namespace().get
+def _unchanged(
+    space: Globals, values: list[tuple[str, object]], functions: list[tuple[Any, ...]]
+) -> bool:
     for name, value in values:
-        if get(name, _ABSENT) is not value:
+        if space.get(name, _ABSENT) is not value:
             return False
     for fn, code, defaults in functions:
         if fn.__code__ is not code or fn.__defaults__ is not defaults or fn.__dict__:
@@ -156,90 +143,13 @@ _last_state: tuple[Exported | None, list[str], bytes | None, bytes, bytes]
 _last_state = None, [], None, b"", b""
 
 
-_quick_getcwd: list[Callable[[], bytes | None]] = []
-
-
-def _working_directory(in_burst: bool) -> bytes | None:
-    """`None` if it has been deleted."""
-    if in_burst and not _quick_getcwd:
-        # First, since a signal handler that launches must not enter this import a second time.
-        _quick_getcwd.append(partial(_working_directory, False))
-        from towline.executors.process import libc  # not earlier: it would slow the first call
-
-        _quick_getcwd[0] = getattr(libc, "working_directory", _quick_getcwd[0])
-    try:
-        return _quick_getcwd[0]() if in_burst else os.getcwdb()
-    except FileNotFoundError:
-        return None
-
-
-def state_wire(state: Snapshot, in_burst: bool) -> bytes:
+def _pack_state(state: Snapshot, folder: bytes | None) -> bytes:
     """The caller's state, `sys.path`, working directory, log levels and warning filters."""
     global _last_state
-    exported = exporter.export(state)
-    folder = _working_directory(in_burst)
-    drawn = capture.draw_up(state[0])
-    last = _last_state
+    exported, config, last = exporter.export(state), capture.pack(state[0]), _last_state
     same = (exported is last[0] or exported == last[0]) and sys.path == last[1]
-    if same and folder == last[2] and drawn is last[3]:
+    if same and folder == last[2] and config is last[3]:
         return last[4]
-    wire = pickle.dumps((*exported, [p for p in sys.path if isinstance(p, str)], folder, drawn), 5)
-    _last_state = exported, sys.path.copy(), folder, drawn, wire
+    wire = pickle.dumps((*exported, [p for p in sys.path if isinstance(p, str)], folder, config), 5)
+    _last_state = exported, sys.path.copy(), folder, config, wire
     return wire
-
-
-def open_part(kind: int, wire: Any) -> tuple[Any, BaseException | None]:
-    """What a worker sent as (result, None) or (None, error)."""
-    if kind == PLAIN:
-        return wire, None
-    if kind == FAILED:
-        return None, open_error(wire)
-    try:
-        return pickling.unpack(wire), None
-    except Exception as cause:
-        problem = "taken from shared memory" if getattr(wire, "error", None) else "unpickled"
-        error = TowlineError(f"the task's result cannot be {problem} ({describe(cause)})")
-        error.__cause__ = cause
-        return None, error
-
-
-def open_error(wire: tuple[str, str, bytes | str]) -> BaseException:
-    summary, traceback, data = wire
-    try:
-        if isinstance(data, bytes):
-            error: BaseException = pickling.unpack(data)
-            return error
-        problem = f"pickled ({data})"
-    except Exception as cause:
-        problem = f"unpickled ({describe(cause)})"
-    error = TowlineError(f"the task raised an exception that cannot be {problem}: {summary}")
-    note(error, f"In the worker:\n{traceback}")
-    return error
-
-
-class Reply(Deferred):
-    """A pickled result or error. Whoever first asks for it unpickles it."""
-
-    __slots__ = ("_info", "_keep", "_kind", "_lock", "_origin", "_value", "_wire")
-
-    def __init__(self, call: Call[Any], kind: int, wire: Any) -> None:
-        self._kind, self._wire = kind, wire
-        self._origin = call._options.name or call._fn, call._site
-        order = call._ticket
-        self._keep = order.parcel and order.parcel.classes
-        self._lock = threading.RLock()
-        self._value: object = self
-        self._info = debug.info_in(call._snapshot[0])
-
-    def open(self) -> object:
-        with self._lock:
-            if self._value is self:
-                value, error = open_part(self._kind, self._wire)
-                if error is not None:
-                    name, site = self._origin
-                    name = name if isinstance(name, str) else name_of(name)
-                    note(error, f"Task {name!r} was launched at {describe_site(site)}")
-                    debug.add_note(error, self._info)
-                    value = Failure(error)
-                self._value, self._wire, self._keep = value, None, None
-            return self._value

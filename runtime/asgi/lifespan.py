@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
-import threading
 from collections.abc import Awaitable, Callable, MutableMapping
 from contextlib import AsyncExitStack
 from typing import Any
 
-from towline import runtimes
+from towline import pools
 from towline.executors.core import background
 from towline.executors.core.waiting import Signal
 from towline.guards.errors import TowlineError, describe, log
-from towline.runtimes import Runtime
+from towline.runtimes import Runtime, table_of
 
 Scope = MutableMapping[str, Any]
 Message = MutableMapping[str, Any]
@@ -20,18 +19,18 @@ Send = Callable[[Message], Awaitable[None]]
 App = Callable[[Scope, Receive, Send], Awaitable[None]]
 
 
-class Host:
+class Lifespan:
     """Keeps an application's runtime. It drains only one that it opened itself."""
 
     def __init__(self, given: Runtime | None) -> None:
         self._given = given
         self.runtime = given
         self.ready = given is None  # whether requests may go ahead
-        self._late = threading.Lock()  # taken, for good, by the request that opens the runtime
+        self._open_once = background.once(lambda: background.submit(self._open_for_good))
         self._failure: BaseException | None = None
         self._settled = Signal()
 
-    async def lifespan(self, app: App, scope: Scope, receive: Receive, send: Send) -> None:
+    async def run(self, app: App, scope: Scope, receive: Receive, send: Send) -> None:
         startup = await receive()
         async with AsyncExitStack() as stack:
             try:
@@ -40,21 +39,20 @@ class Host:
                 text = f"towline's runtime cannot start: {describe(error)}"
                 await send({"type": "lifespan.startup.failed", "message": text})
                 raise
-            await _relay(app, scope, startup, receive, send, stack.aclose)
+            await _run_application(app, scope, startup, receive, send, stack.aclose)
 
     async def _open(self, stack: AsyncExitStack) -> None:
         if self._given is None:
-            if not runtimes._stack:
+            if not pools.open_tables:
                 self.runtime = await stack.enter_async_context(Runtime())
                 stack.callback(setattr, self, "runtime", None)
-        elif self._given not in runtimes._stack:
+        elif table_of(self._given) not in pools.open_tables:
             await stack.enter_async_context(self._given)
         self.ready = True
 
     async def open_late(self) -> None:
         """With no lifespan, the runtime stays open until the interpreter exits."""
-        if self._late.acquire(blocking=False):
-            background.errands.do(self._open_for_good)  # which no request's cancellation can stop
+        self._open_once()  # in the background, where no request's cancellation can stop it
         await self._settled.until(lambda: self.ready or self._failure is not None)
         if self._failure is not None:
             text = f"towline's runtime cannot start: {describe(self._failure)}"
@@ -63,7 +61,7 @@ class Host:
     def _open_for_good(self) -> None:
         assert self._given is not None
         try:
-            if self._given not in runtimes._stack:
+            if table_of(self._given) not in pools.open_tables:
                 self._given.__enter__()
             self.ready = True
         except BaseException as error:
@@ -71,7 +69,7 @@ class Host:
         self._settled.notify()
 
 
-async def _relay(
+async def _run_application(
     app: App,
     scope: Scope,
     startup: Message,

@@ -8,15 +8,15 @@ import re
 from contextvars import Token
 from typing import Any
 
-from towline import runtimes
-from towline.asgi.lifespan import App, Host, Receive, Scope, Send
-from towline.asgi.request import Exchange
+from towline import pools
+from towline.asgi.lifespan import App, Lifespan, Receive, Scope, Send
+from towline.asgi.request import Request
 from towline.executors.core.options import check_callable
-from towline.executors.loops import running
+from towline.executors.core.waiting import require_loop, wait_observer
 from towline.guards.tasklocal import debug
 from towline.guards.tasklocal.holds import isolated
 from towline.guards.tasklocal.variables import debug_info
-from towline.runtimes import Runtime
+from towline.runtimes import Runtime, table_of
 
 # An id goes into log lines as it is, so it gets no spaces, quotes or control characters.
 _is_plain = re.compile(rb"[\w.:@=+/-]{1,128}").fullmatch
@@ -28,6 +28,20 @@ class TowlineMiddleware:
     """Starts and drains `runtime` with the server, and gives each request a state of its own.
 
     If a client leaves, the tasks that its request awaits are cancelled. `Overloaded` becomes a 503.
+
+    Args:
+        app: The ASGI application.
+        runtime: By default the one that is open, or else a new one.
+        cancel_on_disconnect: If false, a request's tasks run on after its client has left.
+
+    Raises:
+        TypeError: If `app` is not callable, or `runtime` is not a `Runtime`.
+
+    Example:
+        >>> from starlette.applications import Starlette
+        >>> from towline.asgi import TowlineMiddleware
+        >>> app = Starlette()
+        >>> app.add_middleware(TowlineMiddleware, runtime=towline.Runtime())
     """
 
     def __init__(
@@ -37,37 +51,37 @@ class TowlineMiddleware:
         if not isinstance(runtime, Runtime | None):
             raise TypeError(f"runtime must be a towline.Runtime or None, not {runtime!r}")
         self.app = app
-        self._host = Host(runtime)
+        self._lifespan = Lifespan(runtime)
         self._cancels = cancel_on_disconnect
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "lifespan":
-            return await self._host.lifespan(self.app, scope, receive, send)
-        if not self._host.ready:
-            await self._host.open_late()
-        home, runtime, exchange = running.current(), self._host.runtime, None
+            return await self._lifespan.run(self.app, scope, receive, send)
+        if not self._lifespan.ready:
+            await self._lifespan.open_late()
+        loop, runtime, request = require_loop(), self._lifespan.runtime, None
         if scope["type"] == "http":
-            exchange = Exchange(scope, receive, send, home)
-            send = exchange.send
+            request = Request(scope, receive, send, loop)
+            send = request.send
             if self._cancels:
-                receive = exchange.receive
+                receive = request.receive
         # The variables are set by hand, since guards would double the cost of an empty request.
         info = _describe(scope)
         tokens: list[Token[Any]] = [
             debug_info.set(info),
-            running.patron.set(exchange if self._cancels else None),
+            wait_observer.set(request if self._cancels else None),
         ]
         if runtime:  # a server's requests do not inherit the lifespan's context, which names it
-            tokens.append(runtimes._enclosing.set((runtime,)))
+            tokens.append(pools.enclosing.set((table_of(runtime),)))
         try:
-            await isolated(self.app(scope, receive, send), home)
+            await isolated(self.app(scope, receive, send), loop)
         except Exception as error:
-            if not (exchange and await exchange.settle(error)):
+            if not (request and await request.settle(error)):
                 debug.add_note(error, dict(info))
                 raise
         finally:
-            if exchange:
-                exchange.close()
+            if request:
+                request.close()
             try:
                 for token in tokens:
                     token.var.reset(token)

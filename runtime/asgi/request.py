@@ -1,4 +1,4 @@
-"""`Exchange`: one HTTP request's messages, and the tasks that end if its client leaves.
+"""`Request`: one HTTP request's messages, and the tasks that end if its client leaves.
 
 A server tells of a disconnect only through `receive`, so someone has to be reading. Once the
 request has waited for a task for a moment, a listener reads ahead, and keeps what it gets for the
@@ -16,19 +16,20 @@ from functools import partial
 from typing import Any
 
 from towline.asgi.lifespan import Message, Receive, Scope, Send
-from towline.executors.core.task import Task
-from towline.executors.core.waiting import Signal
-from towline.executors.loops import running
+from towline.executors.core.state import TaskState
+from towline.executors.core.waiting import Signal, wait_observer
+from towline.executors.loops.interface import EventLoop
+from towline.executors.loops.running import running_loop
 from towline.guards.errors import Overloaded, RuntimeClosed, TaskCancelled
 
 _DELAY = 0.02  # seconds: most requests are over by then, and never pay for a listener
 _MOST_BYTES, _MOST_MESSAGES = 256 * 1024, 256  # read ahead of the application
-_LAST_WORDS = ("http.response.body", "http.response.pathsend", "http.response.zerocopysend")
+_FINAL_MESSAGES = ("http.response.body", "http.response.pathsend", "http.response.zerocopysend")
 _BUSY, _LEFT = 503, 499
 _TEXTS = {_BUSY: b"The server is busy. Try again shortly.\n", _LEFT: b""}
 
 
-class Exchange:
+class Request:
     # Defaults on the class, so that a request that launches nothing sets almost nothing.
     _begun = False  # the response has started
     _complete = False
@@ -39,12 +40,12 @@ class Exchange:
     _ahead: deque[Message | Exception] | None = None
     _ahead_bytes = 0
     _changed: Signal | None = None
-    _tasks: set[Task[Any]] | None = None
+    _tasks: set[TaskState] | None = None
     _stop_listening: Any = None
 
-    def __init__(self, scope: Scope, receive: Receive, send: Send, home: Any) -> None:
+    def __init__(self, scope: Scope, receive: Receive, send: Send, loop: EventLoop) -> None:
         self._scope, self._receive, self._send = scope, receive, send
-        self._home = home
+        self._loop = loop
 
     # The response.
 
@@ -58,7 +59,7 @@ class Exchange:
             if message["status"] == 500 and (status := self._status_for(sys.exception())):
                 return self._answer(status)
             self._begun = True
-        elif kind in _LAST_WORDS and not message.get("more_body"):
+        elif kind in _FINAL_MESSAGES and not message.get("more_body"):
             self._complete = True
         return self._send(message)
 
@@ -124,17 +125,16 @@ class Exchange:
 
     # The tasks.
 
-    def waits_for(self, task: Task[Any]) -> None:
-        context = task._snapshot[0]
+    def waits_for(self, task: TaskState) -> None:
         # A task that someone else launched may have other waiters.
-        if self._complete or context is None or context.get(running.patron) is not self:
+        if self._complete or task.snapshot[0].get(wait_observer) is not self:
             return
-        if running.current() is self._home:
+        if running_loop() is self._loop:
             self._watch(task)
         else:
-            running.post(self._home, partial(self._watch, task))
+            self._loop.call_soon(partial(self._watch, task))
 
-    def _watch(self, task: Task[Any]) -> None:
+    def _watch(self, task: TaskState) -> None:
         if self._complete:
             return
         if self._gone:
@@ -142,16 +142,12 @@ class Exchange:
             return
         if self._tasks is None:
             self._tasks = set()
-            if hasattr(self._home, "call_later"):
-                timer = self._home.call_later(_DELAY, self._start_listening, context=Context())
-                self._stop_listening = timer.cancel
-            else:
-                self._start_listening()
+            self._stop_listening = self._loop.call_later(_DELAY, self._start_listening)
         self._tasks.add(task)
-        task._subscribe(partial(self._tasks.discard, task))
+        task.subscribe(partial(self._tasks.discard, task))
 
     def _start_listening(self) -> None:
-        self._stop_listening = running.spawn(self._home, self._listen)
+        self._stop_listening = self._loop.spawn(self._listen, Context())
 
     async def _listen(self) -> None:
         ahead: deque[Message | Exception] = deque()

@@ -2,29 +2,24 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Callable, Iterable, Sequence
 from operator import itemgetter
 from typing import Any
 
-from towline import runtimes
+from towline import pools
 from towline.executors.core.invoke import name_of
 from towline.executors.core.options import OnCancel, Options, check_callable
+from towline.executors.core.outcome import site_of_caller
+from towline.executors.core.task import Task
 from towline.executors.pool import Pool
-from towline.executors.core.task import Site, Task
 from towline.graph import drawing
 from towline.graph.nodes import Node, NodeSpec, Placement, spec_of
-from towline.graph.running import start_run
+from towline.graph.running import Run
 from towline.graph.schedule import Schedule, depth_first
 from towline.guards.locks import new_lock
 from towline.parallel.progress import ProgressOption
 
 _SCHEDULES = 16  # sets of outputs whose schedules are kept
-
-
-def _caller() -> Site:
-    frame = sys._getframe(2)
-    return frame.f_code, frame.f_lasti
 
 
 def _foreign(spec: NodeSpec) -> ValueError:
@@ -88,7 +83,9 @@ class TaskGraph:
         with self._lock:
             if name in self._inputs:
                 raise ValueError(f"the graph already has an input {name!r}; use its node again")
-            node = self._inputs[name] = self._append(NodeSpec(self, None, (), {}, _caller(), name))
+            node = self._inputs[name] = self._append(
+                NodeSpec(self, None, (), {}, site_of_caller(), name)
+            )
         return node
 
     def add(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Node:
@@ -110,7 +107,7 @@ class TaskGraph:
             9
         """
         check_callable(fn)
-        return self._append(NodeSpec(self, fn, args, kwargs, _caller()))
+        return self._append(NodeSpec(self, fn, args, kwargs, site_of_caller()))
 
     def options(
         self,
@@ -150,7 +147,7 @@ class TaskGraph:
         """
         earlier = self._specs((after,) if isinstance(after, Node) else after, "`after`")
         if not isinstance(on, str | None):
-            runtimes.pool_for(on)
+            pools.pool_for(on)
         given = device, timeout, priority, on_cancel, retries
         options = Options(
             device=device,
@@ -165,9 +162,8 @@ class TaskGraph:
             check_callable(fn)
             placement = None
             if on is not None or given != (None, None, 0, "wait", 0):
-                placement = Placement(on, options.copy())
-                placement.options.name = name or name_of(fn)
-            spec = NodeSpec(self, fn, args, kwargs, _caller(), name, placement, earlier)
+                placement = Placement(on, options.replace(name=name or name_of(fn)))
+            spec = NodeSpec(self, fn, args, kwargs, site_of_caller(), name, placement, earlier)
             return self._append(spec)
 
         return add
@@ -215,13 +211,13 @@ class TaskGraph:
         """
         schedule = self._schedule(outputs, inputs)
         for on in schedule.places:
-            runtimes.pool_for(on)
+            pools.pool_for(on)
         if schedule.has_operators:
             from towline.graph.checking import before_run
 
             before_run(schedule, inputs)
         shape: Any = itemgetter(0) if isinstance(outputs, Node) else list
-        return start_run(schedule, inputs, shape, _caller(), progress)
+        return Run(schedule, inputs, shape, site_of_caller(), progress).launch()
 
     def check(self, outputs: Node | Sequence[Node], /, **inputs: Any) -> Any:
         """Work out the outputs' shapes with `Meta` and `Composite` kernels, running no node.

@@ -2,39 +2,43 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-if TYPE_CHECKING:
-    from towline.graph.running import Run
+from towline.executors.core.admission import PoolState
+from towline.graph.nodes import NodeSpec
+from towline.graph.values import Values
+from towline.pools import PoolTable
 
 
 class Cluster:
-    def __init__(self, run: Run) -> None:
-        self._schedule, self._values = run._schedule, run._values
-        self._pool_named = run._pool_named
+    def __init__(self, values: Values, table: PoolTable) -> None:
+        self._schedule, self._values, self._table = values.schedule, values.of, table
         self._outputs = set(self._schedule.outputs)
-        self._uploads: dict[tuple[int, int], Any] = {}
+        self._uploads: dict[tuple[int, PoolState], Any] = {}
 
-    def _readers(self, index: int, pool: Any) -> list[bool]:
+    def _readers(self, index: int, pool: PoolState) -> list[bool]:
         """For each node that reads a value, whether it runs on `pool`."""
         nodes, reads = self._schedule.nodes, self._schedule.reads
         places = [nodes[i].placement for i in self._schedule.followers[index] if index in reads[i]]
-        return [bool(p and p.on and self._pool_named(p.on) is pool) for p in places]
+        return [bool(p and p.on and self._table.find(p.on) is pool) for p in places]
 
-    def prepare(self, index: int, pool: Any) -> tuple[tuple[Any, ...], dict[str, Any], object]:
-        """A node's arguments, and its ticket."""
+    def prepare(
+        self, index: int, pool: PoolState
+    ) -> tuple[tuple[Any, ...], dict[str, Any], object]:
+        """A node's arguments, and its request."""
+        from towline.executors.dask.request import DaskRequest, upload
 
-        def value_of(node: Any) -> Any:
+        def value_of(node: NodeSpec) -> Any:
             source = self._schedule.position[node]
-            if (source, id(pool)) not in self._uploads:
+            if (source, pool) not in self._uploads:
                 if sum(self._readers(source, pool)) < 2:
                     return self._values[source]
-                self._uploads[source, id(pool)] = pool._upload(self._values[source])
-            return self._uploads[source, id(pool)]
+                self._uploads[source, pool] = upload(self._values[source])
+            return self._uploads[source, pool]
 
         args, kwargs = self._schedule.nodes[index].arguments(value_of)
         stays = index not in self._outputs and all(self._readers(index, pool))
-        return args, kwargs, pool._keeper() if stays else None
+        return args, kwargs, DaskRequest(keep=stays)
 
     def release(self, index: int) -> None:
         """A node has finished."""

@@ -2,17 +2,16 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Hashable, Iterator, Mapping
 from functools import partial
 from typing import Any
 
-from towline import runtimes
-from towline.executors.cpus import usable_cpus
 from towline.executors.core.options import optional_count
+from towline.executors.core.outcome import site_of_caller
 from towline.graph.nodes import Node, NodeSpec
 from towline.graph.running import Run
 from towline.graph.schedule import Schedule
+from towline.pools import pool_for
 
 
 def dask_get(graph: Any, keys: Any, *, num_workers: int | None = None, **ignored: Any) -> Any:
@@ -49,8 +48,7 @@ def dask_get(graph: Any, keys: Any, *, num_workers: int | None = None, **ignored
         if key not in tasks:
             raise KeyError(f"{key!r} is not a key of the Dask graph")
     tasks = cull(tasks, wanted)
-    frame = sys._getframe(1)
-    site = frame.f_code, frame.f_lasti
+    site = site_of_caller()
     nodes: dict[Hashable, NodeSpec] = {}
     # Dask's own order, which it has tuned to keep the memory of its collections low.
     for key in sorted(tasks, key=order(tasks).__getitem__):
@@ -60,12 +58,9 @@ def dask_get(graph: Any, keys: Any, *, num_workers: int | None = None, **ignored
         node = nodes[key] = NodeSpec(None, partial(_call, task, needs), args, {}, site, str(key))
         node.index = len(nodes) - 1
     schedule = Schedule(list(nodes.values()), [nodes[key] for key in wanted])
-    pool = runtimes.pool_for("thread")
-    lanes = optional_count("num_workers", num_workers or dask.config.get("num_workers", None))
-    lanes = lanes or (pool._size if pool._sized else usable_cpus())
-    run = Run(
-        schedule, {}, lambda values: _nested(keys, iter(values)), site, lanes=lanes
-    )._launch_now()
+    runners = optional_count("num_workers", num_workers or dask.config.get("num_workers", None))
+    runners = runners or pool_for("thread").parallelism()
+    run = Run(schedule, {}, lambda got: _nested(keys, iter(got)), site, runners=runners).launch()
     try:
         return run.result()
     finally:

@@ -7,6 +7,7 @@ import re
 import statistics
 from collections.abc import Iterator
 
+from towline.executors.pool import pool_state
 from towline.graph.nodes import NodeSpec
 
 MOST_DRAWN = 500
@@ -15,7 +16,9 @@ _LETTER, _HEIGHT, _ROW, _GAP = 8, 30, 70, 20  # pixels
 
 def _label(node: NodeSpec) -> str:
     on = node.placement and node.placement.on
-    text = node.name.rpartition("<locals>.")[2] + (f" on {getattr(on, '_label', on)}" if on else "")
+    text = node.name.rpartition("<locals>.")[2] + (
+        f" on {on if isinstance(on, str) else pool_state(on).name}" if on else ""
+    )
     return "".join(letter if letter.isprintable() else " " for letter in text)
 
 

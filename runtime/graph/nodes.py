@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 
 from towline.executors.core.invoke import name_of
 from towline.executors.core.options import Options
+from towline.executors.core.outcome import Site, describe_site
 from towline.executors.pool import Pool
-from towline.executors.core.task import Site, describe_site
 from towline.nested import CONTAINERS, leaves, map_leaves
 
 _NO_EDGES = set, frozenset, deque

@@ -1,52 +1,60 @@
 """A run's CUDA nodes: ordered by events, with their arrays copied between devices.
 
-A CUDA node counts as finished once its kernels are queued. Until a waiter has seen its event, its
-arguments are held, later CUDA nodes make their streams wait for that event, and other nodes are
-parked. Everything but `concerns` and `_wait` runs within the run's steps.
+A CUDA node counts as finished once its kernels are queued. Until an `_EventWait` has seen its
+event, its arguments are held, later CUDA nodes make their streams wait for that event, and other
+nodes are parked. Everything in `Streams` but `concerns` runs within the run's updates.
 """
 
 from __future__ import annotations
 
+from collections import deque
 from collections.abc import Callable
-from contextvars import Context
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from towline.executors.core.background import errands
-from towline.executors.core.call import Call
+from towline.executors.core import background
+from towline.executors.core.admission import PoolState
 from towline.executors.core.options import Options
-from towline.executors.pool import Pool
+from towline.executors.core.state import NO_SNAPSHOT, TaskState
 from towline.executors.cuda import placement
-from towline.executors.cuda.pool import Booking, DevicePool
+from towline.executors.cuda.pool import DeviceBackend, DeviceRequest
 from towline.graph.nodes import NodeSpec, is_operator
+from towline.graph.values import Values
 from towline.guards.cuda import devices
 from towline.nested import map_leaves
-
-if TYPE_CHECKING:
-    from towline.graph.running import Run
+from towline.parallel.group import Group
 
 _AHEAD = 16  # nodes that may be queued ahead of the GPU; each keeps its arguments' memory
 
 
-class _Waiter(Call[None]):
-    """Waits for one event. Cancelling it would let go of memory that kernels still use."""
-
-    __slots__ = ()
-
+class _EventWait(TaskState):
     def cancel(self) -> bool:
-        return False
+        return False  # that would let go of memory which kernels still use
+
+    def run(self, event: Any, device: int, node: NodeSpec) -> None:
+        try:
+            event.synchronize()
+        except Exception as error:
+            driver = devices.driver()
+            driver.broken.setdefault(device, error)
+            fault = devices.fault(driver, device)
+            fault.add_note(f"On {node.describe()}, or one that ran beside it")
+            fault.__cause__ = error
+            self.fail(fault)
+        finally:
+            self.end(None)
 
 
 class Streams:
-    def __init__(self, run: Run) -> None:
-        self.run = run
-        self._booked: dict[Call[Any], tuple[int, Booking, object]] = {}
-        self._pending: dict[int, tuple[Booking, object]] = {}  # oldest first
+    def __init__(self, values: Values, unparked: deque[int]) -> None:
+        self._values, self._schedule, self._unparked = values, values.schedule, unparked
+        self._started: dict[TaskState, tuple[int, DeviceRequest, object]] = {}
+        self._pending: dict[int, tuple[DeviceRequest, object]] = {}  # oldest first
         self._parked: list[int] = []
-        self._waiter: tuple[Call[Any], int] | None = None
+        self._wait: tuple[TaskState, int] | None = None
 
     def _before(self, index: int) -> list[int]:
-        schedule = self.run._schedule
+        schedule = self._schedule
         after = [schedule.position[node] for node in schedule.nodes[index].after]
         return [*schedule.reads[index], *after]
 
@@ -54,8 +62,8 @@ class Streams:
         """Whether a node with no options must go through `start`."""
         if self._pending and any(other in self._pending for other in self._before(index)):
             return True
-        node = self.run._schedule.nodes[index]
-        return is_operator(node.fn) and _first_device(*self.run._arguments(node)) is not None
+        fn = self._schedule.nodes[index].fn
+        return is_operator(fn) and _first_device(*self._values.arguments(index)) is not None
 
     def wants_device(self, node: NodeSpec, options: Options, args: Any, kwargs: Any) -> bool:
         if not is_operator(node.fn):
@@ -63,53 +71,47 @@ class Streams:
         has_arrays = devices.current is not None and _first_device(args, kwargs) is not None
         return has_arrays or options.device is not None
 
-    def start(self, index: int, pool: Pool, args: Any, kwargs: Any, options: Options) -> bool:
+    def start(
+        self, run: Group, index: int, pool: PoolState, args: Any, kwargs: Any, options: Options
+    ) -> bool:
         """Start or park a node. False if it needs neither a stream nor a wait."""
         events = [self._pending[i][0].event for i in self._before(index) if i in self._pending]
-        if not isinstance(pool, DevicePool):
+        if not isinstance(pool.backend, DeviceBackend):
             if events:
                 self._parked.append(index)
             return bool(events)
-        options = options.copy()
         if options.device is None:
-            options.device = _first_device(args, kwargs)
-        ahead = len(self._pending) + len(self._booked)
-        booking = Booking(events, handed_on=ahead < _AHEAD and options.timeout is None)
-        work: Any = self.run._schedule.nodes[index].fn
-        fn = partial(_with_copies, work)
-        call = self.run._spawn(index, pool, fn, args, kwargs, options, ticket=booking)
-        self._booked[call] = index, booking, (args, kwargs)
+            options = options.replace(device=_first_device(args, kwargs))
+        ahead = len(self._pending) + len(self._started)
+        request = DeviceRequest(events, synchronize=ahead >= _AHEAD or options.timeout is not None)
+        work: Any = self._schedule.nodes[index].fn
+        call = run.spawn(index, pool, partial(_with_copies, work), args, kwargs, options, request)
+        self._started[call] = index, request, (args, kwargs)
         return True
 
-    def retire(self, call: Call[Any]) -> None:
+    def reaped(self, run: Group, call: TaskState) -> None:
         """Take note of any call of the run that is done."""
-        if booked := self._booked.pop(call, None):
-            index, booking, arguments = booked
-            if booking.handed_on and booking.event is not None:
-                self._pending[index] = booking, arguments
-        elif self._waiter and self._waiter[0] is call:
-            del self._pending[self._waiter[1]]
-            self._waiter = None
-            self.run._apart.extend(self._parked)
+        if started := self._started.pop(call, None):
+            index, request, arguments = started
+            if not request.synchronize and request.event is not None:
+                self._pending[index] = request, arguments
+        elif self._wait and self._wait[0] is call:
+            del self._pending[self._wait[1]]
+            self._wait = None
+            self._unparked.extend(self._parked)
             self._parked.clear()
-        if self._pending and not self._waiter:
-            index, (booking, _) = next(iter(self._pending.items()))
-            options, state = Options(name="graph", on_cancel="wait"), (Context(), ())
-            arguments = booking, self.run._schedule.nodes[index]
-            waiter = _Waiter(errands, _wait, arguments, {}, state, options, self.run._site)
-            self._waiter = waiter, index
-            self.run._adopt(None, waiter)
-
-
-def _wait(booking: Booking, node: NodeSpec) -> None:
-    try:
-        booking.event.synchronize()
-    except Exception as error:
-        driver = devices.driver()
-        driver.broken.setdefault(booking.index, error)
-        fault = devices.fault(driver, booking.index)
-        fault.add_note(f"On {node.describe()}, or one that ran beside it")
-        raise fault from error
+        if self._pending and not self._wait:
+            index, (request, _) = next(iter(self._pending.items()))
+            wait, node = _EventWait(NO_SNAPSHOT, run.options, run.site), self._schedule.nodes[index]
+            self._wait = wait, index
+            wait.claim()
+            run.adopt(
+                None,
+                wait,
+                partial(
+                    background.submit, partial(wait.run, request.event, request.index or 0, node)
+                ),
+            )
 
 
 def _first_device(args: tuple[Any, ...], kwargs: dict[str, Any]) -> int | None:

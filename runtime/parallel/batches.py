@@ -8,55 +8,59 @@ from concurrent.futures import Future
 from functools import partial
 from typing import Any
 
+from towline.executors.core.admission import PoolState
 from towline.executors.core.call import Call
+from towline.executors.core.invoke import NO_KEYWORDS
 from towline.executors.core.options import Options
-from towline.executors.pool import Pool
-from towline.executors.core.task import RUNNING, Failure, Site
+from towline.executors.core.outcome import Failure, Site
+from towline.executors.core.state import RUNNING
 from towline.parallel.group import Group
 
 
-class Batches(Group[None]):
+class Batches(Group):
     """At most `limit` run at once, all under the state in which the group was made.
 
     Its pool knows of it only while it has work, so one that is forgotten holds up no shutdown.
     """
 
-    def __init__(self, pool: Pool, limit: int, name: str, site: Site) -> None:
+    def __init__(self, pool: PoolState, limit: int, name: str, site: Site) -> None:
         super().__init__(pool, Options(name=name), site)
         self._limit = limit
         self._backlog: deque[tuple[Callable[[], Any], Future[Any]]] = deque()
         self._unanswered: set[Future[Any]] = set()
-        self._claim()
+        self.claim()
 
     def add(self, batch: Callable[[], Any], future: Future[Any]) -> None:
-        self._step(partial(self._add, batch, future))
+        self.update(partial(self._add, batch, future))
 
     def _add(self, batch: Callable[[], Any], future: Future[Any]) -> None:
-        if self._state != RUNNING:
-            future.set_exception(self._outcome.look())
+        if future.done() or future in self._unanswered:  # Ctrl-C can repeat an update
+            return
+        if self.phase != RUNNING:
+            future.set_exception(self.outcome.take())
             return
         self._unanswered.add(future)
         self._backlog.append((batch, future))
-        if self not in self._pool._groups:
-            self._pool._join_group(self)
+        if self not in self.pool.groups:
+            self.pool.add_group(self)
 
-    def _advance(self) -> None:
-        while self._backlog and len(self._calls) < self._limit and self._state == RUNNING:
+    def advance(self) -> None:
+        while self._backlog and len(self.calls) < self._limit and self.phase == RUNNING:
             batch, future = self._backlog.popleft()
-            self._spawn(future, self._pool, batch, (), {}, self._options.copy())
+            self.spawn(future, self.pool, batch, (), NO_KEYWORDS, self.options)
         if not self._unanswered:
-            self._pool._leave_group(self)
+            self.pool.remove_group(self)
 
-    def _collect(self, tag: Future[Any], call: Call[Any]) -> None:
-        outcome = call._open()
+    def collect(self, tag: Future[Any], call: Call) -> None:
+        outcome = call.open()
         self._unanswered.remove(tag)
         if type(outcome) is Failure:
-            tag.set_exception(outcome.look())
+            tag.set_exception(outcome.take())
         else:
             tag.set_result(outcome)
 
-    def _ended(self, started: bool) -> None:
+    def retire(self) -> object:
         self._backlog.clear()
         while self._unanswered:
-            self._unanswered.pop().set_exception(self._outcome.look())
-        super()._ended(started)
+            self._unanswered.pop().set_exception(self.outcome.take())
+        return super().retire()

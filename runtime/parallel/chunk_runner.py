@@ -9,8 +9,9 @@ from time import perf_counter
 from types import CoroutineType
 from typing import Any
 
-from towline.executors.core.current import STOP, Flag, here
-from towline.executors.core.invoke import deliverable, run_coroutine
+from towline.executors.core.current import STOP, Flag, current
+from towline.executors.core.invoke import NO_KEYWORDS, run_coroutine, run_to_end
+from towline.executors.core.outcome import deliverable
 from towline.guards.errors import note
 
 
@@ -39,7 +40,7 @@ class ChunkRunner:
 
     def __call__(self, items: Sequence[Any], start: int) -> tuple[int, float, list[Any]]:
         began = perf_counter()
-        job = here.job
+        job = current.job
         assert job is not None
         values: list[Any] = []
         if self.whole:
@@ -47,11 +48,11 @@ class ChunkRunner:
             values.append(self._one(items, where))
         elif self.catch:
             for index, item in enumerate(items, start):
-                if job._flag[0] == STOP or (job._flag[0] and values):
+                if job.flag[0] == STOP or (job.flag[0] and values):
                     break
                 values.append(self._one(item, index))
         else:
-            values = self._each(items, start, job._flag)
+            values = self._each(items, start, job.flag)
         done = len(items) if self.whole else len(values)
         if self.report or not (self.keep or self.catch):
             values = []
@@ -60,15 +61,17 @@ class ChunkRunner:
         return done, perf_counter() - began, values
 
     def _each(self, items: Sequence[Any], start: int, flag: Flag) -> list[Any]:
-        fn = self.func
+        fn, coroutine = self.func, CoroutineType
         rest = iter(items if isinstance(items, list | tuple | range) else list(items))
         try:
-            first = fn(next(rest))
-            if type(first) is CoroutineType:
-                first = run_coroutine(first)
-                values = [run_coroutine(fn(item)) for item in rest if not flag[0]]
-            else:  # A comprehension is the quickest loop. The flag never goes back to zero.
-                values = [fn(item) for item in rest if not flag[0]]
+            first = run_to_end(fn, (next(rest),), NO_KEYWORDS)  # so that a chunk is never empty
+            # `run_to_end` in line, which is the quickest loop. The flag never goes back to zero.
+            values = [
+                value if type(value) is not coroutine else run_coroutine(value)
+                for item in rest
+                if not flag[0]
+                for value in [fn(item)]
+            ]
         except BaseException as error:
             index = len(items) - 1 - operator.length_hint(rest)
             raise _located(error, start + index, items[index])  # noqa: B904
@@ -78,14 +81,13 @@ class ChunkRunner:
     def _one(self, item: object, where: int | str) -> object:
         result: tuple[object, BaseException | None]
         try:
-            value = self.func(item)
-            result = run_coroutine(value) if type(value) is CoroutineType else value, None
+            result = run_to_end(self.func, (item,), NO_KEYWORDS), None
         except BaseException as error:
             result = None, _located(error, where, item)
             if not self.catch:
                 raise result[1]  # noqa: B904
-        if self.report and here.job:
-            here.job._report(result if self.keep else (None, result[1]))
+        if self.report and current.job and (report := current.job.report):
+            report(result[0] if self.keep else None, result[1])
         if result[1] is not None:
             return result[1]
         return result[0] if self.keep else None
@@ -101,7 +103,7 @@ class ChunkRunner:
             raise
 
 
-def locate(error: BaseException, where: int | str, item: object = ...) -> None:
+def note_item(error: BaseException, where: int | str, item: object = ...) -> None:
     """Say in a note which item failed."""
     import reprlib
 
@@ -115,5 +117,5 @@ def locate(error: BaseException, where: int | str, item: object = ...) -> None:
 
 def _located(error: BaseException, where: int | str, item: object) -> BaseException:
     error = deliverable(error)
-    locate(error, where, item)
+    note_item(error, where, item)
     return error

@@ -6,18 +6,20 @@ from collections import deque
 from collections.abc import Iterable, Mapping, Sized
 from typing import Any
 
-# Seconds that a chunk should take: long enough to hide the cost of sending it, short enough for
-# cancellation, progress and other work to get a turn.
-ON_THREADS, ON_PROCESSES, ON_CLUSTERS = 0.01, 0.025, 0.25
 LONG = 4096  # items
 _GROWTH = 16
 _MOST = 16384  # items: their copies and results then stay in the processor's cache
 
 
-def chunk_size(last_size: int, last_seconds: float, left: int, lanes: int, target: float) -> int:
+def target_seconds(in_process: bool, on_cluster: bool) -> float:
+    """Long enough to hide the cost of sending a chunk, but short enough to give others a turn."""
+    return 0.25 if on_cluster else 0.01 if in_process else 0.025
+
+
+def chunk_size(last_size: int, last_seconds: float, left: int, workers: int, target: float) -> int:
     """The next chunk's size, from the last one's cost. Sizes shrink as the end draws near."""
     cost = max(last_seconds, 1e-9) / last_size
-    even_share = left // (2 * lanes)
+    even_share = left // (2 * workers)
     worth_sending = int(target / 16 / cost)
     size = min(int(target / cost), last_size * _GROWTH, max(even_share, worth_sending), _MOST)
     return max(size, 1)

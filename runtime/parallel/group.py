@@ -1,184 +1,207 @@
 """`Group`: a task made of many calls, which stop together.
 
-Its bookkeeping is done in steps, one at a time and in order, by whichever thread brings the first.
-A thread that finds another at work leaves its step behind and goes on, so nobody waits for a lock,
-and a step may cause further steps. Steps may run users' code.
+Its bookkeeping is done in *updates*, which a `Serial` runs one at a time, on whichever thread
+brings the first. So nobody waits for a lock, and one may cause others. They may run users' code.
 """
 
 from __future__ import annotations
 
 import threading
-from collections import deque
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import Any, Self, TypeVar
+from typing import Any
 
-from towline import runtimes
-from towline.executors.core.call import Call
-from towline.executors.core.invoke import deliverable
+from towline import pools, shutdown
+from towline.executors.core import background, interrupts
+from towline.executors.core.admission import PoolState
+from towline.executors.core.call import Part
 from towline.executors.core.options import Options
-from towline.executors.pool import Pool
-from towline.executors.core.task import QUEUED, RUNNING, Failure, Site, Task, in_user_thread
+from towline.executors.core.outcome import Failure, Site, deliverable
+from towline.executors.core.serial import Serial
+from towline.executors.core.state import DONE, RUNNING, TaskState
+from towline.executors.core.task import Task
+from towline.executors.loops.interface import Action, EventLoop
 from towline.guards.context.snapshot import fresh_copy, snapshot
 from towline.guards.errors import TaskCancelled, describe, note
-from towline.parallel.progress import Progress
 
-T = TypeVar("T")
 _MOST_NOTES = 10
 
 
-class Group(Task[T]):
-    _progress: Progress
-    _spares = True  # its first error kills no worker
+class Group(TaskState):
+    spares_workers = True  # its first error kills no worker
 
-    def __init__(self, pool: Pool, options: Options, site: Site) -> None:
-        super().__init__(options, site)
-        self._pool = pool
-        self._snapshot = snapshot()
-        self._calls: dict[Call[Any], Any] = {}  # those under way, each with the subclass's tag
-        self._steps: deque[Callable[[], object]] = deque()
-        self._stepping = threading.Lock()
-        self._further = 0
+    def __init__(self, pool: PoolState, options: Options, site: Site) -> None:
+        super().__init__(snapshot(), options, site)
+        self.pool = pool
+        self.calls: dict[TaskState, Any] = {}  # those under way, each with the subclass's tag
+        self.script_globals: dict[str, Any] | None = None
+        self._updates = Serial()
+        self._further_errors = 0
 
-    # What a kind of group provides. All are called within a step.
+    # What a kind of group provides. All are called within an update.
 
-    def _advance(self) -> None:
-        """Start what can start, or call `_end` if all is done."""
+    def advance(self) -> None:
+        """Start what can start, or `end` if all is done."""
         raise NotImplementedError
 
-    def _collect(self, tag: Any, call: Call[Any]) -> None:
+    def collect(self, tag: Any, call: Any) -> None:
         """Take in a call that is done."""
         raise NotImplementedError
 
-    def _explain(self, tag: Any, error: BaseException) -> None:
+    def locate(self, tag: Any, error: BaseException) -> None:
         """Add a note that says which part failed."""
 
-    # The machinery.
+    def reaped(self, call: TaskState) -> None:
+        """A call is done, whether or not the group still wants its outcome."""
 
-    def _launch_now(self) -> Self:
-        """Begin a group that shows progress, and whose launcher may be an exit handler."""
+    # Starting.
+
+    def launch(self) -> Task[Any]:
+        self.begin()
+        if pools.exiting:
+            shutdown.finish_late(self)
+        return Task(self)
+
+    def begin(self) -> None:
         try:
-            self._begin()
-        except BaseException:
-            self._progress.close()
+            self.pool.add_group(self)
+            self.claim()
+            self.start_clock()
+            self.update()
+        except Exception:
+            self.cancel()
             raise
-        if runtimes.exiting:
-            runtimes.finish_late(self)
-        return self
+        except BaseException:
+            interrupts.recover(self.cancel)
+            raise
 
-    def _begin(self) -> None:
-        self._pool._join_group(self)
-        self._claim()
-        self._start_clock()
-        if self._waiters:  # a stream, whose consumer waits for it from the start
-            self._tell_patron()
-        self._step(lambda: None)
+    def freeze_globals(self) -> None:
+        """Calls that are packed later are to see the script's globals as they are now."""
+        from towline.executors.remote import main_module
 
-    def _step(self, action: Callable[[], object]) -> None:
-        self._steps.append(action)
-        while self._steps and self._stepping.acquire(blocking=False):
-            try:
-                while self._steps:
-                    self._guarded(self._steps.popleft())
-                if self._state == RUNNING:
-                    self._guarded(self._advance)
-                if self._state > RUNNING and not self._calls:
-                    self._end(None)
-            finally:
-                self._stepping.release()
+        self.script_globals = main_module.frozen_globals(self.script_globals)
 
-    def _guarded(self, action: Callable[[], object]) -> None:
-        try:
-            action()
-        except BaseException as error:
-            self._fail(deliverable(error))
-            if isinstance(error, KeyboardInterrupt) and not self._calls:
-                self._end(None)
-            if isinstance(error, KeyboardInterrupt) and _on_main_thread():
-                raise
-
-    def _spawn(
+    def spawn(
         self,
         tag: Any,
-        pool: Pool,
+        pool: PoolState,
         fn: Callable[..., Any],
         args: tuple[Any, ...],
         kwargs: dict[str, Any],
         options: Options,
-        reports: bool = False,
-        ticket: object = None,
-    ) -> Call[Any]:
-        call: Call[Any] = Call(
-            pool, fn, args, kwargs, fresh_copy(self._snapshot), options, self._site
-        )
-        call._flag, call._home = [0], self._home
-        if reports:
-            call._reports = []
-        call._ticket = ticket
-        self._adopt(tag, call)
+        request: object = None,
+    ) -> Part:
+        call = Part(self, pool, fn, args, kwargs, fresh_copy(self.snapshot), options)
+        call.request, call.script_globals = request, self.script_globals
+        self.adopt(tag, call, partial(pool.submit, call, True))
         return call
 
-    def _adopt(self, tag: Any, call: Call[Any]) -> None:
-        call._pool._submit(call, admitted=True)
-        self._calls[call] = tag
-        call._subscribe(partial(in_user_thread, partial(self._step, partial(self._reap, call))))
+    def adopt(self, tag: Any, call: TaskState, start: Action) -> None:
+        # Subscribed first and recorded last, so that after Ctrl-C no call is waited for in vain.
+        call.waiters.append(partial(self.update_soon, partial(self._reap, call)))
+        start()
+        self.calls[call] = tag
 
-    def _reap(self, call: Call[Any]) -> None:
-        tag = self._calls.pop(call)
-        if self._state == RUNNING:
-            self._collect(tag, call)
-        elif type(outcome := call._late or call._open()) is Failure:
-            self._explain(tag, outcome.error)
-            self._fail(outcome.look())
+    # Updates.
 
-    def _fail(self, error: BaseException) -> None:
+    def update(self, action: Action | None = None) -> None:
+        """Run `action` and then `advance`: now, or after the update that is running."""
+        self._updates.actions.append(partial(self._apply, action))
+        self._updates.run()
+
+    def update_soon(self, action: Action | None = None) -> None:
+        """The same, for a thread that may not be allowed to run users' code."""
+        background.call_unless_service(partial(self.update, action))
+
+    def _apply(self, action: Action | None) -> None:
+        try:
+            if action:
+                action()
+            if self.phase == RUNNING and len(self._updates.actions) == 1:  # else the last one will
+                self.advance()
+        except BaseException as error:
+            on_main_thread = threading.current_thread() is threading.main_thread()
+            if on_main_thread and not isinstance(error, Exception):  # the update is half done
+                self.cancel()
+                raise
+            self.fail_with(deliverable(error))
+        if RUNNING < self.phase < DONE and not self.calls:
+            self.end(None)
+
+    def _reap(self, call: TaskState) -> None:
+        if call not in self.calls:
+            return
+        tag = self.calls.pop(call)
+        self.reaped(call)
+        if self.phase == RUNNING:
+            self.collect(tag, call)
+        elif type(outcome := call.late_failure or call.open()) is Failure:
+            self.locate(tag, outcome.error)
+            self.fail_with(outcome.take())
+
+    def fail_with(self, error: BaseException) -> None:
         """The first error stops the group. Further ones become its notes."""
-        if self._state == RUNNING:
-            for call in self._calls if self._spares else ():
-                call._options.kill = False
-            if self._stop(self._failure(error)):
+        if self.phase == RUNNING:
+            for call in self.calls if self.spares_workers else ():
+                call.options = call.options.replace(kill=False)
+            if self.stop(self.failure(error)):
                 return
-        first = self._outcome
+        first = self.outcome
         if isinstance(error, TaskCancelled) or type(first) is not Failure or error is first.error:
             return
-        self._further += 1
-        if self._further <= _MOST_NOTES:
+        self._further_errors += 1
+        if self._further_errors <= _MOST_NOTES:
             where = [n for n in getattr(error, "__notes__", ()) if str(n).startswith("On ")]
             note(first.error, " ".join([f"Also failed: {describe(error)}.", *where]))
 
-    def _interrupt(self) -> None:
+    # As a `TaskState`.
+
+    def interrupt(self) -> None:
         self._cancel_calls()  # at once, so that nothing queued starts after `cancel` returns
-        in_user_thread(partial(self._step, self._cancel_calls))
-
-    def cancel(self) -> bool:
-        if self._state > RUNNING:
-            self._insist()
-        return super().cancel()
-
-    def _nudge(self) -> None:
-        self._step(lambda: None)
-
-    def _insist(self) -> None:
-        for call in self._calls.copy():
-            call._insist()
+        self.update_soon(self._cancel_calls)
 
     def _cancel_calls(self) -> None:
-        for call in reversed(self._calls.copy()):
+        for call in reversed(self.calls.copy()):
             call.cancel()
 
-    def _ended(self, started: bool) -> None:
-        self._pool._leave_group(self)
+    def cancel(self) -> bool:
+        if self.phase > RUNNING:
+            self.allow_kill()
+        return super().cancel()
 
-    def _unstarted(self) -> Iterator[Task[Any]]:
-        while self._state == RUNNING:
-            queued = [c for c in self._calls.copy() if c._state == QUEUED and c._unstarted()]
-            if not queued:
+    def allow_kill(self) -> None:
+        for call in self.calls.copy():
+            call.allow_kill()
+
+    def retire(self) -> object:
+        self.pool.remove_group(self)
+        references, self.script_globals = self.script_globals, None
+        return references
+
+    def queued_calls(self) -> Iterator[TaskState]:
+        while self.phase == RUNNING:
+            queued = next((call for call in self.calls.copy() if call.queued_calls()), None)
+            if queued is None:
                 return
-            yield queued[0]
+            yield queued
 
-    def _about_to_wait(self, loop: Any) -> None:
-        self._pool._expect_waiter(None)
+    def expect_waiter(self, loop: EventLoop | None) -> None:
+        self.pool.backend.expect_waiter(None)
 
+    def check_blocking(self) -> None:
+        self.pool.backend.check_blocking()
 
-def _on_main_thread() -> bool:
-    return threading.current_thread() is threading.main_thread()
+    def pool_grew(self) -> None:
+        self.update()
+
+    def promote(self, depth: int) -> None:
+        if not self.needed or depth > self.depth:
+            super().promote(depth)
+            self.update_soon(self._promote_calls)  # in an update, so that no new call is missed
+
+    def _promote_calls(self) -> None:
+        for call in self.calls:
+            call.promote(self.depth)
+
+    def hold_shutdown(self) -> Action | None:
+        return self.pool.hold_shutdown()

@@ -1,28 +1,29 @@
-"""`Loop`: handing out a sequence in chunks, and putting the results back in order."""
+"""`LoopTask`: handing out a sequence in chunks, and putting the results back in order."""
 
 from __future__ import annotations
 
 import heapq
 from collections.abc import Callable
-from time import monotonic
 from typing import Any
 
-from towline.executors.core.call import Call
+from towline.executors.core.call import Part
+from towline.executors.core.invoke import NO_KEYWORDS
 from towline.executors.core.options import optional_count
-from towline.executors.core.task import RUNNING, Failure
-from towline.executors.core.timers import Timer, after
+from towline.executors.core.outcome import Failure
+from towline.executors.core.state import RUNNING, TaskState
 from towline.guards.context.snapshot import run_under
 from towline.guards.errors import WorkerCrashed, log
 from towline.parallel import chunk_sizing
-from towline.parallel.chunk_runner import ChunkRunner, locate
+from towline.parallel.chunk_runner import ChunkRunner, note_item
 from towline.parallel.group import Group
 from towline.parallel.options import LoopOptions, Plan
 from towline.parallel.progress import Progress
+from towline.parallel.watchdog import watchdog_of
 
 NOTHING: Any = object()
 
 
-class Loop(Group[Any]):
+class LoopTask(Group):
     def __init__(
         self,
         plan: Plan,
@@ -35,19 +36,19 @@ class Loop(Group[Any]):
         initial: Any = NOTHING,
     ) -> None:
         super().__init__(plan.pool, plan.whole, plan.site)
-        self._plan = plan
+        self._plan, backend = plan, plan.pool.backend
         self._grain = optional_count("grain", given.get("grain"))
         whole = bool(given.get("chunked"))
         if plan.item_timeout is not None and not whole:
             self._grain = 1  # a clock for each item means a call for each item
         self._items = chunk_sizing.as_sequence(items, whole)
         self._total = len(self._items)
-        if not whole and plan.part.device is None and plan.pool._sets_apart(self._items):
+        if not whole and plan.part.device is None and backend.must_split(self._items):
             self._grain = 1
         self._keep, self._combine = keep, combine
         self._result: Any = initial if combine else [] if keep else None
         # Results that are reported one by one are also combined here, not in the worker.
-        report = plan.catch and not whole and self._grain != 1 and plan.pool._takes_reports
+        report = plan.catch and not whole and self._grain != 1 and backend.takes_reports
         self._runner = ChunkRunner(
             fn, combine, keep=keep, whole=whole, catch=plan.catch, report=report
         )
@@ -58,45 +59,39 @@ class Loop(Group[Any]):
         self._merged = 0
         self._crashed: set[int] = set()  # items that had their first attempt in a longer chunk
         self._last: tuple[int, float] | None = None  # the latest chunk's size and seconds
-        self._target = (
-            chunk_sizing.ON_THREADS if plan.pool._in_process else chunk_sizing.ON_PROCESSES
+        self._target = chunk_sizing.target_seconds(backend.in_process, backend.on_cluster)
+        self._watchdog = watchdog_of(backend)
+        self._progress = Progress(
+            given.get("progress", False), self._total, self.name(), self.snapshot
         )
-        if plan.pool._is_remote:
-            self._target = chunk_sizing.ON_CLUSTERS
-        self._watchdog: Timer | None = None
-        self._progress = Progress(given.get("progress", False), self._total, self._name())
+        if not backend.in_process:
+            self.freeze_globals()
 
-    def _advance(self) -> None:
+    def advance(self) -> None:
         if self._fn is None:
-            self._fn = self._pool._share(self._runner)
-        while self._todo and len(self._calls) < self._lanes() and self._state == RUNNING:
+            self._fn = self.pool.backend.share(self._runner)
+        while self._todo and len(self.calls) < self._most_chunks() and self.phase == RUNNING:
             start, stop, singly = heapq.heappop(self._todo)
             end = min(stop, start + (1 if singly or start in self._crashed else self._size()))
             if end < stop:
                 heapq.heappush(self._todo, (end, stop, singly))
             self._left -= end - start
-            args, runner = (self._items[start:end], start), self._runner
-            options = self._plan.part
+            args, options = (self._items[start:end], start), self._plan.part
             if start in self._crashed:
-                options = options.copy()
-                options.retries -= 1
-            self._spawn((start, end), self._pool, self._fn, args, {}, options, runner.report)
-            if end - start > 1 and not (self._grain or runner.whole or self._watchdog):
-                self._watchdog = after(self._target, self._watch)
-        if not self._calls and self._state == RUNNING:
+                options = options.replace(retries=options.retries - 1)
+            chunk = self.spawn((start, end), self.pool, self._fn, args, NO_KEYWORDS, options)
+            if end - start > 1 and not (self._grain or self._runner.whole):
+                self._watchdog.watch(chunk, self.pool.backend, self._target)
+        if not self.calls and self.phase == RUNNING:
             if self._result is NOTHING:
                 raise TypeError("parallel_reduce of no items needs `initial`")
-            self._end(self._result)
+            self.end(self._result)
 
-    def _lanes(self) -> int:
-        lanes = self._plan.concurrency
+    def _most_chunks(self) -> int:
+        most, pool = self._plan.concurrency, self.pool
         # Long chunks are slow to pickle. If the pool is the real limit, keep the next ones ready.
         long = self._last is not None and self._last[0] >= chunk_sizing.LONG
-        return (
-            2 * lanes
-            if long and lanes >= self._pool._size and not self._pool._in_process
-            else lanes
-        )
+        return 2 * most if long and most >= pool.size and not pool.backend.in_process else most
 
     def _size(self) -> int:
         if self._grain or self._last is None:
@@ -105,52 +100,43 @@ class Loop(Group[Any]):
             *self._last, self._left, self._plan.concurrency, self._target
         )
 
-    def _watch(self) -> None:
-        """Items may be far dearer than those measured: an overdue chunk hands back its rest."""
-        self._watchdog = after(self._target, self._watch)
-        overdue = monotonic() - 2 * self._target
-        several = False
-        for call, (start, end) in self._calls.copy().items():
-            several = several or end - start > 1
-            if end - start > 1 and call._born < overdue:
-                call._give_way()
-        if self._state != RUNNING or not (several or self._todo):
-            self._watchdog.cancel()
-            self._watchdog = None
+    def reaped(self, call: TaskState) -> None:
+        self._watchdog.forget(call)
 
-    def _collect(self, tag: tuple[int, int], call: Call[Any]) -> None:
+    def collect(self, tag: tuple[int, int], call: Part) -> None:
         start, end = tag
-        outcome = call._open()
-        values = [self._pool._open_report(report) for report in call._reports or ()]
+        outcome = call.open()
+        reports = [unpack() for unpack in call.reports]
+        values = [result if error is None else error for result, error in reports]
         reported = len(values)
         if type(outcome) is not Failure:
             done, seconds, rest = outcome
             self._last = max(done, 1), seconds
             values += rest
         else:
-            error = outcome.look()
+            error = outcome.take()
             if not self._plan.catch or outcome.cancelled:
-                self._explain(tag, error)
-                self._fail(error)
+                self.locate(tag, error)
+                self.fail_with(error)
                 return
             if self._runner.report and end - start > 1 and not isinstance(error, WorkerCrashed):
                 self._give_back(start, end, singly=True)  # one of them could not be sent
                 return
             done = end - start
             if not self._runner.report:
-                self._explain(tag, error)
+                self.locate(tag, error)
                 values = [error] * (1 if self._runner.whole else done)
             elif 0 < reported < done and self._plan.part.retries:
                 self._crashed.add(start + reported)
                 done = reported
             elif reported < done:
-                locate(error, start + reported)
+                note_item(error, start + reported)
                 values, done = [*values, error], reported + 1
         self._give_back(start + done, end)
         if done:
             self._early[start] = start + done, values
             self._merge()
-            run_under(self._snapshot, self._progress.advance, done)
+            self._progress.advance(done)
 
     def _give_back(self, start: int, end: int, singly: bool = False) -> None:
         if start < end:
@@ -161,26 +147,29 @@ class Loop(Group[Any]):
         while self._merged in self._early:
             self._merged, values = self._early.pop(self._merged)
             if self._combine:
-                run_under(self._snapshot, self._fold, self._combine, values)
+                run_under(self.snapshot, self._fold, self._combine, values)
             elif self._keep:
                 self._result += values
             else:
                 for error in filter(None, values):
-                    log().error("an item of %r failed", self._name(), exc_info=error)
+                    log().error("an item of %r failed", self.name(), exc_info=error)
 
     def _fold(self, combine: Callable[[Any, Any], Any], values: list[Any]) -> None:
         for value in values:
             self._result = value if self._result is NOTHING else combine(self._result, value)
 
-    def _explain(self, tag: tuple[int, int], error: BaseException) -> None:
+    def locate(self, tag: tuple[int, int], error: BaseException) -> None:
         start, end = tag
         if not any(
             str(n).startswith(("On item", "While")) for n in getattr(error, "__notes__", ())
         ):
-            locate(error, start if end - start == 1 else f"one of items {start} to {end - 1}")
+            note_item(error, start if end - start == 1 else f"one of items {start} to {end - 1}")
 
-    def _ended(self, started: bool) -> None:
-        self._progress.close()
+    def retire(self) -> object:
+        try:
+            self._progress.close()
+        finally:
+            references = super().retire(), self._items, self._fn, self._result, self._early
         self._items = self._fn = self._result = None
-        self._early.clear()
-        super()._ended(started)
+        self._early = {}
+        return references

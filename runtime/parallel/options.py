@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import sys
 from typing import TypedDict
 
-from towline import runtimes
-from towline.executors.cpus import usable_cpus
+from towline import pools
 from towline.executors.core.options import OnCancel, Options, optional_count, seconds
+from towline.executors.core.outcome import site_of_caller
 from towline.executors.pool import Pool
 from towline.parallel.progress import ProgressOption
 
@@ -41,11 +40,9 @@ class Plan:
                 f"unknown option {key!r}; the options are {', '.join(known)}. "
                 "To give the function a keyword, use functools.partial"
             )
-        frame = sys._getframe(2)
-        self.site = frame.f_code, frame.f_lasti
-        self.pool = runtimes.pool_for(given.get("on", "thread"))
-        concurrency = optional_count("concurrency", given.get("concurrency"))
-        self._concurrency = concurrency or (None if self.pool._sized else usable_cpus())
+        self.site = site_of_caller(2)
+        self.pool = pools.pool_for(given.get("on", "thread"))
+        self._concurrency = optional_count("concurrency", given.get("concurrency"))
         self.catch = bool(given.get("return_exceptions"))
         self.item_timeout = seconds("item_timeout", given.get("item_timeout"))
         name = given.get("name") or name
@@ -70,4 +67,4 @@ class Plan:
 
     @property
     def concurrency(self) -> int:
-        return self._concurrency or self.pool._size  # a cluster's size changes
+        return self._concurrency or self.pool.parallelism()  # a cluster's size changes

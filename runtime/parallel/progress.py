@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
-import threading
+import io
+import os
+import select
+import sys
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
-from towline.executors.core import background
 from towline.executors.core.options import check_plain
-from towline.executors.core.timers import after
+from towline.executors.core.timers import Timer
+from towline.guards.context.snapshot import Snapshot, run_under
+from towline.guards.locks import new_lock
 
 ProgressOption = bool | str | Callable[[int, int], object]
 _DELAY = 0.05  # seconds for the launch to finish, before the bar competes with it for the GIL
@@ -18,21 +21,20 @@ _DELAY = 0.05  # seconds for the launch to finish, before the bar competes with 
 class Progress:
     """A bar for `True` or a label, or calls of the user's `fn(done, total)`."""
 
-    def __init__(self, option: ProgressOption, total: int, name: str) -> None:
-        self._total = total
+    def __init__(self, option: ProgressOption, total: int, name: str, state: Snapshot) -> None:
+        self._total, self._state = total, state
         self._done = 0
         self._bar: Any = None
         self._label: str | None = None
-        self._opening = threading.RLock()
         self._callback = option if callable(option) else None
         if not isinstance(option, bool | str) and self._callback is None:
             raise TypeError(f"progress must be True, a label or fn(done, total), not {option!r}")
         if self._callback:
             check_plain(option, "progress")
-        if option and self._callback is None:
-            self._label = option if isinstance(option, str) else name
+        elif option:
+            self._label, self._opening = option if isinstance(option, str) else name, new_lock()
             # Not here: the first bar takes 50 ms of imports, and this may be an event loop.
-            after(_DELAY, partial(background.errands.do, self._open))
+            Timer(_DELAY, self._open)
 
     def _open(self) -> Any:
         with self._opening:
@@ -40,16 +42,49 @@ class Progress:
                 from tqdm import tqdm
 
                 # Plain text suits notebooks too, and needs no widgets.
-                self._bar = tqdm(total=self._total, desc=self._label)
+                output: Any = _Output(sys.stderr)
+                self._bar = tqdm(
+                    total=self._total, desc=self._label, file=output, dynamic_ncols=True
+                )
             return self._bar
 
     def advance(self, count: int) -> None:
         self._done += count
         if self._callback:
-            self._callback(self._done, self._total)
+            run_under(self._state, self._callback, self._done, self._total)
         elif self._label is not None:
             self._open().update(count)
 
     def close(self) -> None:
         if self._label is not None:
             self._open().close()
+
+
+class _Output:
+    """stderr, for a bar. What it cannot take at once is dropped, so that the work goes on."""
+
+    def __init__(self, stream: Any) -> None:
+        self._stream = stream
+        self.encoding = getattr(stream, "encoding", None) or "ascii"
+
+    def fileno(self) -> int:
+        """For the terminal's width."""
+        return int(self._stream.fileno())
+
+    def write(self, text: str) -> None:
+        stream = self._stream
+        try:
+            if type(stream) is io.TextIOWrapper and not isinstance(stream.buffer, io.BytesIO):
+                # Past its buffer, where bytes that failed would fail again at exit.
+                poller = select.poll()
+                poller.register(stream, select.POLLOUT)
+                if poller.poll(0):
+                    os.write(stream.fileno(), text.encode(self.encoding, "replace"))
+            else:
+                stream.write(text)
+                stream.flush()
+        except Exception:  # it is closed, full, a broken pipe, or `None`
+            pass
+
+    def flush(self) -> None:
+        pass

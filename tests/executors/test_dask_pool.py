@@ -19,6 +19,7 @@ from support.sync import PATIENCE, until
 
 import towline
 from towline import DaskPool, TaskGraph, ThreadDataRegistry, WorkerCrashed, launch
+from towline.executors.pool import pool_state
 
 distributed = pytest.importorskip("distributed")
 
@@ -26,6 +27,10 @@ distributed = pytest.importorskip("distributed")
 @pytest.fixture
 def remote(warm_pool):
     return warm_pool("dask")
+
+
+def client_of(pool):
+    return pool_state(pool).backend._client
 
 
 def count_and_die_once(counts, gate, item):
@@ -96,7 +101,7 @@ async def test_an_async_client_and_tasks_that_share_a_worker(processes, gate):
     async with (
         distributed.LocalCluster(**options, processes=processes, asynchronous=True) as made,
         distributed.Client(made, asynchronous=True, set_as_default=False) as client,
-        towline.Runtime({"dask": DaskPool(client)}),
+        towline.Runtime({"dask": (pool := DaskPool(client))}),
     ):
         counts, tasks = ThreadDataRegistry(Counter), []
         for name in "abcd":
@@ -105,7 +110,7 @@ async def test_an_async_client_and_tasks_that_share_a_worker(processes, gate):
         with pytest.raises(RuntimeError, match="await the task"):
             tasks[0].result()
         with pytest.raises(RuntimeError, match="await the task"):
-            tasks[0]._pool.shutdown()
+            pool.shutdown()
         assert [await task for task in tasks] == [*"abcd"]
         assert counts.total() == {"a": 1, "b": 1, "c": 1, "d": 1, "nested": 4}
 
@@ -115,7 +120,7 @@ def read_both():
 
 
 def test_carry_lists_the_only_variables_that_go(remote):
-    pool = DaskPool(remote._client, carry=[work.request])
+    pool = DaskPool(client_of(remote), carry=[work.request])
     with pool, work.bound(work.request, "r1"), work.bound(work.anything, "secret"):
         assert work.call(pool, read_both) == ("r1", None)
         assert "anything: it is not in the pool's `carry`" in towline.explain(pool)
@@ -126,7 +131,7 @@ def test_bad_input_is_refused(remote):
     with pytest.raises(TypeError, match=r"needs a dask\.distributed\.Client"):
         DaskPool("tcp://somewhere")
     with pytest.raises(TypeError, match="must list ContextVars"):
-        DaskPool(remote._client, carry=["request"])
+        DaskPool(client_of(remote), carry=["request"])
     with pytest.raises(TypeError, match="shared_array cannot be written from a cluster"):
         work.call(remote, len, towline.shared_array(3))
 
@@ -157,15 +162,15 @@ def test_queued_work_keeps_its_priority_and_can_be_cancelled(remote, make_gate):
 
 
 def test_a_task_that_waits_behind_someone_elses_is_cancelled_too(remote, gate):
-    theirs = [remote._client.submit(gate.hold, pure=False) for _ in range(2)]
+    theirs = [client_of(remote).submit(gate.hold, pure=False) for _ in range(2)]
     gate.reached(2)
     task = launch.options(on=remote, on_cancel="wait")(gate.mark, "ours")
-    until(lambda: remote._stats()["running"])
+    until(lambda: pool_state(remote).stats()["running"])
     task.cancel()
     with pytest.raises(towline.TaskCancelled):
         task.result(PATIENCE)
     gate.open()
-    remote._client.gather(theirs)
+    client_of(remote).gather(theirs)
     assert gate.marks == ["held", "held"]
 
 
@@ -204,7 +209,7 @@ def test_a_graphs_intermediates_stay_on_the_cluster(remote, make_gate):
     assert graph.run(graph.add(sum, sizes), x=Tracked(given)).result() == 500_000
     assert inner.marks and not any(str(os.getpid()) in mark for mark in inner.marks)
     assert given.marks.count(f"packed {os.getpid()}") == 1
-    until(lambda: not remote._client.who_has())
+    until(lambda: not client_of(remote).who_has())
 
 
 def test_two_scripts_on_one_cluster_keep_their_own_globals(remote, script):
@@ -225,7 +230,7 @@ def test_two_scripts_on_one_cluster_keep_their_own_globals(remote, script):
                     raise Odd(NAME, user.get())
 
             user.set("!")
-            with distributed.Client({remote._client.scheduler.address!r}) as client:
+            with distributed.Client({client_of(remote).scheduler.address!r}) as client:
                 pool = towline.DaskPool(client)
                 loop = towline.parallel_map(main, [0, 1], on=pool, return_exceptions=True)
                 error = loop.result()[1]
@@ -238,7 +243,7 @@ def test_unfinished_work_is_drained_at_exit(remote, script, gate):
     script(f"""
         import distributed, pickle, towline
 
-        client = distributed.Client({remote._client.scheduler.address!r})
+        client = distributed.Client({client_of(remote).scheduler.address!r})
         gate, there = pickle.loads({pickle.dumps(gate)!r}), towline.DaskPool(client)
         for index in range(5):
             there.submit(gate.mark, index)

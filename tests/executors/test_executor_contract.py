@@ -13,6 +13,7 @@ from support.sync import PATIENCE, until
 
 import towline
 from towline import Overloaded, ThreadPool
+from towline.executors.pool import pool_state
 
 
 class Thing:
@@ -79,7 +80,7 @@ def test_map_runs_an_async_function_in_chunks_too(pool):
 def test_a_chunk_is_one_task_except_on_threads(kind, make_pool):
     pool = make_pool(1)
     list(pool.map(abs, range(10), chunksize=4))
-    assert pool._stats()["done"] == {"thread": 10, "process": 3}[kind]
+    assert pool_state(pool).stats()["done"] == {"thread": 10, "process": 3}[kind]
 
 
 def test_map_raises_in_the_place_of_the_failure_and_names_its_caller(pool):
@@ -162,7 +163,7 @@ def test_shutdown_waits_for_futures_and_their_callbacks_then_refuses_work(make_p
     assert entered.wait(PATIENCE)
     closer = threading.Thread(target=lambda: (pool.shutdown(), order.append("closed")))
     closer.start()
-    until(lambda: order or (pool._changed.watchers and pool._phase))
+    until(lambda: order or (pool_state(pool).changed.watchers and pool_state(pool).phase))
     leave.set()
     closer.join(PATIENCE)
     assert order == ["set", "closed"]
@@ -227,7 +228,7 @@ def test_to_thread_gains_the_carriers_and_the_loop_closes_the_pool(script, libra
             print(await asyncio.to_thread(getattr, local, "user", "lost"))
 
         {library}.run(main())
-        print(pool._stats()["workers"])
+        print(towline.Runtime({{"p": pool}}).stats()["p"]["workers"])
     """)
     assert done.stdout.split() == ["lost", "ada", "0"]
 

@@ -23,7 +23,9 @@ from support.sync import PATIENCE, until
 
 import towline
 from towline import TowlineError, WorkerCrashed, launch, parallel_map
-from towline.executors.process import channel, child, policy, scheduler
+from towline.executors.core.task import state_of
+from towline.executors.pool import pool_state
+from towline.executors.process import channel, child, policy, scheduler, supervisor
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 LARGE = 1 << 20
@@ -46,12 +48,16 @@ def sturdy(gates):
         try:
             assert work.call(pool, abs, -1) == 1
             assert work.call(pool, bytes, LARGE) == bytes(LARGE)
-            until(pool._is_empty)
+            until(pool_state(pool).is_empty)
         finally:
-            pool.shutdown(wait=pool._is_empty())
+            pool.shutdown(wait=pool_state(pool).is_empty())
     with contextlib.suppress(AssertionError):
         until(lambda: holdings() <= before or (gc.collect() and False))
     assert holdings() - before == set()
+
+
+def scheduler_of(pool):
+    return pool_state(pool).backend.supervisor.scheduler
 
 
 def segfault():
@@ -85,7 +91,7 @@ def stopped_worker(pool):
     pid = work.call(pool, os.getpid)
     os.kill(pid, signal.SIGSTOP)
     until(lambda: psutil.Process(pid).status() == psutil.STATUS_STOPPED)
-    return pid, pool._supervisor.workers[0]
+    return pid, scheduler_of(pool).workers[0]
 
 
 @pytest.mark.parametrize("size", [10, 250_000, 8 * LARGE])
@@ -101,9 +107,9 @@ def test_a_task_whose_worker_dies_before_reading_it_runs_elsewhere_once(sturdy, 
 
 def test_a_large_task_whose_worker_goes_while_it_is_copied_runs_elsewhere(sturdy):
     def hang_up():  # what the copier sees of a death that the supervisor has yet to notice
-        from towline.executors.core.current import here
+        from towline.executors.core.current import current
 
-        here.worker._channel._dock_socket.close()
+        current.worker._channel._passing.close()
 
     pool = sturdy()
     work.call(pool, hang_up)
@@ -117,7 +123,7 @@ def test_tasks_sent_ahead_to_a_worker_that_dies_run_elsewhere_once(sturdy, gate,
     pid, worker = stopped_worker(pool)
     go = launch.options(on=pool)
     doomed, rest = go(lambda: work.die(gate.mark(9))), [go(gate.mark, f"x{i}") for i in range(20)]
-    pool._kick()
+    pool_state(pool).backend.wake()
     until(lambda: len(worker.sent) == 21)
     os.kill(pid, signal.SIGCONT)
     assert "SIGKILL" in str(doomed.exception(PATIENCE))
@@ -132,9 +138,9 @@ def test_a_death_halfway_through_writing_a_result_fails_that_task_alone(sturdy, 
                 real.send(frame[: len(frame) // 2], flags)
                 work.die()
 
-        from towline.executors.core.current import here
+        from towline.executors.core.current import current
 
-        line = here.worker._channel
+        line = current.worker._channel
         real, line.socket = line.socket, Torn()
         return bytes(size)
 
@@ -166,7 +172,7 @@ def test_an_error_or_a_timeout_is_not_retried(sturdy, gate):
         launch.options(on=pool, retries=3)(lambda: int(gate.mark("x"))).result(PATIENCE)
     task = launch.options(on=pool, retries=3, on_cancel="wait")(gate.hold)
     gate.reached(2)
-    task._time_out()
+    state_of(task).time_out()
     assert isinstance(task.exception(PATIENCE), TimeoutError)
     work.call(pool, int)
     assert gate.marks == ["x", "held"]
@@ -218,8 +224,8 @@ def test_a_failing_initializer_fails_the_waiting_tasks_and_is_not_rerun_for_ever
         with pytest.raises(WorkerCrashed, match=f"cannot start a worker.*{cause}") as caught:
             task.result(PATIENCE)
         assert how == "die" or isinstance(caught.value.__cause__, OSError)
-    until(lambda: not pool._supervisor.workers)
-    assert (len(gate.marks), pool._supervisor.crew.warm) == (starts, 0)
+    until(lambda: not scheduler_of(pool).workers)
+    assert (len(gate.marks), scheduler_of(pool).wanted) == (starts, 0)
     mended.open()
 
 
@@ -243,7 +249,7 @@ def test_a_task_stuck_in_c_that_ignores_sigterm_is_ended_with_its_children(sturd
 
     task = launch.options(on=sturdy(), on_cancel="wait")(job)
     gate.reached(3)
-    task.cancel() if how == "cancel" else task._time_out()
+    task.cancel() if how == "cancel" else state_of(task).time_out()
     with pytest.raises(towline.TaskCancelled if how == "cancel" else TimeoutError):
         task.result(PATIENCE / 2)
     assert until(lambda: all(is_gone(int(pid)) for pid in gate.marks))
@@ -338,10 +344,9 @@ def fail_once(monkeypatch, owner, name):
     ("owner", "name", "awaited"),
     [
         (channel.Channel, "receive", True),
-        (policy, "next_cost", False),
-        (policy, "next_cost", True),
-        (scheduler, "Reply", False),
-        (scheduler.Dispatcher, "_send", False),
+        (supervisor.Supervisor, "_take_reply", False),
+        (supervisor.Supervisor, "_take_reply", True),
+        (supervisor, "Reply", False),
     ],
 )
 def test_a_failure_inside_the_supervisor_ends_the_task(sturdy, monkeypatch, owner, name, awaited):
@@ -359,10 +364,25 @@ def test_a_failure_inside_the_supervisor_ends_the_task(sturdy, monkeypatch, owne
     assert isinstance(caught.value.__cause__, MemoryError)
 
 
-def test_a_failure_during_a_burial_ends_the_task(sturdy, monkeypatch):
-    fail_once(monkeypatch, child.Handle, "cause_of_death")
-    with pytest.raises(WorkerCrashed, match="none left"):
+def test_a_failure_during_crash_recovery_ends_the_task(sturdy, monkeypatch):
+    fail_once(monkeypatch, child.Child, "cause_of_death")
+    with pytest.raises(WorkerCrashed, match="SIGKILL"):
         work.call(sturdy(), work.die)
+
+
+def test_a_failure_to_send_ends_the_task(sturdy, monkeypatch, gate):
+    go = launch.options(on=sturdy())
+    first, second = go(gate.hold), go(int)
+    gate.reached()
+    fail_once(monkeypatch, scheduler.Scheduler, "_send")
+    gate.open()
+    assert isinstance(second.exception(PATIENCE).__cause__, MemoryError)
+    assert first.result(PATIENCE) == "held"
+
+
+def test_a_failure_after_a_reply_has_been_taken_in_loses_nothing(sturdy, monkeypatch):
+    fail_once(monkeypatch, policy, "next_cost")
+    assert work.call(sturdy(), list) == []
 
 
 def test_an_error_that_exits_when_it_is_unpickled_ends_the_task(sturdy):
@@ -383,8 +403,10 @@ def test_a_worker_that_logs_faster_than_the_handlers_is_held_back(sturdy, caplog
     log.addFilter(lambda record: release.wait(PATIENCE))
     task = launch.options(on=pool)(job)
     try:
-        (worker,) = until(lambda: pool._supervisor.switchboard._on_hold.copy())
-        assert len(worker.courier.steps) < 2 * policy.BACKLOG
+        (worker,) = until(
+            lambda: [w for w in scheduler_of(pool).workers if w.child and w.child.on_hold]
+        )
+        assert len(worker.child.events.serial.actions) < 2 * policy.BACKLOG
     finally:
         release.set()
         log.filters.clear()

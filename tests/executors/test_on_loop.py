@@ -9,6 +9,7 @@ from support.sync import PATIENCE, until
 
 import towline
 from towline import TaskCancelled, TowlineError, launch, on_loop
+from towline.executors.core.current import current
 
 
 def look():
@@ -55,7 +56,7 @@ def test_it_raises_if_the_loop_is_blocked_in_result(run, gate, afterwards):
     ran = []
 
     def job():
-        until(lambda: afterwards or towline.executors.loops.running._stalled)
+        until(lambda: afterwards or current.job.loop.is_blocked)
         on_loop(ran.append, gate.mark())
 
     async def main():

@@ -13,6 +13,7 @@ from support.sync import PATIENCE, async_until
 import towline
 from towline import Overloaded, Runtime, TaskCancelled, ThreadPool, launch
 from towline.asgi import TowlineMiddleware
+from towline.runtimes import table_of
 
 START = {"type": "http.response.start", "status": 200, "headers": []}
 END = {"type": "http.response.body", "body": b"ok"}
@@ -102,7 +103,7 @@ def test_the_lifespan_starts_the_runtime_and_drains_it_before_it_answers(run, ga
         await async_until(lambda: peer.sent)
         task = launch.options(on="p")(gate.hold)
         peer.put({"type": "lifespan.shutdown"})
-        await async_until(lambda: runtime._draining)
+        await async_until(lambda: table_of(runtime).draining)
         assert len(peer.sent) == 1
         gate.open()
         await async_until(lambda: len(peer.sent) == 2)

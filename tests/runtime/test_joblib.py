@@ -8,6 +8,7 @@ from support import work
 from support.sync import PATIENCE, until
 
 import towline
+from towline.executors.pool import pool_state
 
 joblib = pytest.importorskip("joblib")
 pytest.importorskip("towline.joblib")
@@ -101,7 +102,7 @@ def test_an_unread_generator_holds_up_no_shutdown_and_a_closed_pool_is_an_error(
     pool = towline.ThreadPool(1)
     with towline.Runtime({"process": pool}):
         results = Parallel(2, return_as="generator")(delayed(abs)(n) for n in range(9))
-        until(pool._is_empty)
+        until(pool_state(pool).is_empty)
         pool.shutdown()
         assert list(results) == list(range(9))
         with pytest.raises(towline.RuntimeClosed):

@@ -2,7 +2,7 @@
 
 from importlib.metadata import version
 
-from towline.executors.cpus import usable_cpus
+from towline.executors.core.cpus import usable_cpus
 
 RUN = "import runpy; runpy.run_module('towline', run_name='__main__')"
 

@@ -11,6 +11,7 @@ from support.sync import PATIENCE, until
 
 import towline
 from towline import Runtime, RuntimeClosed, TaskCancelled, ThreadPool, launch
+from towline.executors.pool import pool_state
 
 COUNTS = ["workers", "queued", "running", "done", "failed", "cancelled"]
 
@@ -188,7 +189,7 @@ def test_ready_lets_callers_in_by_turns_and_none_is_refused(run, make_pool):
                 await group.start(caller, number)
 
     run(main)
-    assert sorted(order) == list(range(50)) and not pool._lines
+    assert sorted(order) == list(range(50)) and not pool_state(pool)._ready_queues
 
 
 async def test_ready_survives_a_caller_that_gives_up_and_ends_with_the_pool(make_pool, gate):
@@ -212,7 +213,7 @@ def test_a_high_priority_task_overtakes_a_loop_at_its_next_chunk(make_pool, gate
     loop = towline.parallel_for(gate.hold, range(10), on=pool, grain=1, concurrency=4)
     gate.reached()
     urgent = launch.options(on=pool, priority=1)(gate.mark, "urgent")
-    until(lambda: pool._stats()["queued"] == 4)
+    until(lambda: pool_state(pool).stats()["queued"] == 4)
     gate.open()
     loop.result(), urgent.result()
     assert gate.marks.index("urgent") == 1
@@ -233,7 +234,7 @@ def test_a_drain_admits_subtasks_and_nothing_else(kind, make_pool, gate):
         return work.call(kind, abs, -1)
 
     def outsider():
-        until(lambda: pool._phase)
+        until(lambda: pool_state(pool).phase)
         with pytest.raises(RuntimeClosed):
             work.call(pool, int)
         gate.open()

@@ -10,7 +10,7 @@ import pytest
 from support import work
 from support.sync import until
 
-from towline import stream
+from towline import DaskPool, stream
 
 
 async def async_source(items):
@@ -31,7 +31,7 @@ def test_an_async_consumer_gets_every_result_in_order(run, pool, wrap):
 @pytest.mark.parametrize("count", [0, 1, 2000])
 @pytest.mark.parametrize("ordered", [True, False])
 def test_a_plain_consumer_gets_every_result(pool, count, ordered):
-    count = min(count, 200) if pool._is_remote else count  # still three windows; each takes 5 ms
+    count = min(count, 200) if isinstance(pool, DaskPool) else count  # 5 ms each
     with stream(work.square, range(count), on=pool, ordered=ordered) as results:
         found = list(results)
     assert (found if ordered else sorted(found)) == [i * i for i in range(count)]

@@ -17,8 +17,8 @@ def is_gone(pid):
 def holdings():
     """Child processes, threads, descriptors and shared memory, as a set."""
     found = {("process", child.pid) for child in psutil.Process().children(recursive=True)}
-    # These two kinds belong to no pool: helpers leave when idle, and there is one timer thread.
-    shared = "towline-errands", "towline-timers"
+    # These belong to no pool: background threads exit when idle, and there is one timer thread.
+    shared = "towline-background", "towline-callbacks", "towline-timers"
     found |= {(t.name, t.ident) for t in threading.enumerate() if t.name not in shared}
     for fd in os.listdir("/proc/self/fd"):
         with contextlib.suppress(OSError):

@@ -1,4 +1,4 @@
-"""Drawing up a caller's log levels, warning filters and sampler, for `relay` in a worker.
+"""Packing a caller's log levels, warning filters and sampler, which a worker reads as a `Config`.
 
 This runs at each launch to another process, so each part is remembered until it changes. Every
 memo is replaced whole, and any thread may call.
@@ -16,6 +16,7 @@ from contextvars import Context
 from typing import Any
 
 from towline.guards.context import carriers
+from towline.guards.context.export import warn_stays
 
 _KEY = object()
 _root: Any = logging.root
@@ -25,12 +26,12 @@ _scoped: Any = getattr(warnings, "_warnings_context", None)
 if _scoped is not None:
     carriers.never_exported.add(_scoped)
 
-_editions = itertools.count()
+_versions = itertools.count()
 _filters: tuple[object, list[Any], Any] = None, [], None
 _last: tuple[object, object, object, bytes] = None, None, None, b""
 
 
-def draw_up(context: Context) -> bytes:
+def pack(context: Context) -> bytes:
     """The same object for as long as the settings stay the same."""
     global _last
     logs, filters, last = _logs(), _warning_filters(context), _last
@@ -82,10 +83,10 @@ def _warning_filters(context: Context) -> object:
         for action, text, kind, module, line in copy
         if isinstance(kind, type)
     ]
-    # As at home, a warning that has been shown is shown again once the filters have changed.
-    drawn = (os.getpid(), next(_editions)), rules
-    _filters = filters, copy, drawn
-    return drawn
+    # As in one process, a warning that has been shown is shown again once the filters have changed.
+    packed = (os.getpid(), next(_versions)), rules
+    _filters = filters, copy, packed
+    return packed
 
 
 def _pattern(matcher: Any) -> object:
@@ -97,14 +98,12 @@ def _pattern(matcher: Any) -> object:
 def _sampler(provider: Any) -> bytes | None:
     """`None` if spans are not recorded here; empty if the sampler cannot travel."""
     if not hasattr(provider, "_active_span_processor"):
-        # This may itself be a worker, whose spans go on to its own parent.
+        # This may itself be a worker, whose spans go on to its own application.
         return provider.sampler_wire() if hasattr(provider, "sampler_wire") else None
     import cloudpickle
 
     try:
         return bytes(cloudpickle.dumps(provider.sampler))
     except Exception as error:
-        from towline.guards.context.export import warn_stays
-
         warn_stays("OpenTelemetry's sampler", f"it cannot be pickled ({error!r})")
         return b""

@@ -1,29 +1,22 @@
-"""The terms on which a worker's log records, warnings and spans go home.
+"""The caller's log levels, warning filters and span sampler, as a worker has them.
 
-`terms.py` draws them up for each caller. A worker calls `install` once. If it runs one task at a
-time, it then calls `assume`, which also covers the threads that a task starts. If it is shared with
-others, it calls `adopt`, and only what runs in that context is relayed. `relay_warnings` has its
-own `install` and `obey`, since filters belong to the whole process, as they do in Python itself.
-
-The code for logs and for spans loads only after the worker has imported that library.
+`capture` packs them for each launch. The worker keeps them on the task's back channel, so on a
+worker that is shared with others only the task's own logs, warnings and spans are forwarded.
 """
 
 from __future__ import annotations
 
 import pickle
-import sys
-from contextvars import Context, ContextVar
+from collections.abc import Callable
 from typing import Any
 
-from towline.guards.context import back_channel, carriers
-from towline.guards.context.import_hooks import ImportWatcher
+from towline.guards.context import back_channel
 
-_HALVES = {"logging": "log_records", "opentelemetry.trace": "spans"}
 _ATOMS = frozenset({type(None), bool, int, float, str, bytes})
 
 
-class Terms:
-    """A caller's settings, in built-in values, so that reading them imports nothing."""
+class Config:
+    """It holds only built-in values, so reading it imports nothing."""
 
     def __init__(self, wire: bytes) -> None:
         self.wire = wire
@@ -33,37 +26,24 @@ class Terms:
 
 # In a worker.
 
-_adopted: ContextVar[Terms | None] = ContextVar("towline.relay", default=None)
-carriers.never_exported.add(_adopted)
-_assumed: Terms | None = None
+
+def put_in_force(channel: back_channel.BackChannel, wire: bytes) -> Config:
+    config: Config | None = channel.storage.get(Config)
+    if config is None or config.wire != wire:
+        config = channel.storage[Config] = Config(wire)
+    return config
 
 
-def install() -> None:
-    for name in _HALVES.keys() & sys.modules.keys():
-        _hook(name)
-    ImportWatcher(_HALVES.__contains__, _hook).install()
+def current() -> Config | None:
+    """`None` for code whose output is not ours to forward, such as a task's forked child."""
+    channel = back_channel.current()
+    return channel.storage.get(Config) if channel else None
 
 
-def _hook(library: str) -> None:
-    __import__(
-        f"towline.executors.remote.forwarding.{_HALVES[library]}", fromlist=["install"]
-    ).install()
-
-
-def assume(wire: bytes) -> Terms:
-    global _assumed
-    if _assumed is None or _assumed.wire != wire:
-        _assumed = Terms(wire)
-    return _assumed
-
-
-def adopt(context: Context, terms: Terms) -> None:
-    context.run(_adopted.set, terms)
-
-
-def current() -> Terms | None:
-    """`None` for code that is not ours to relay, such as a task's forked child."""
-    return (_adopted.get() or _assumed) if back_channel.current() else None
+def post(fn: Callable[..., object], /, *args: Any) -> None:
+    """Have the application call `fn`. It is sent at once, so that a later kill loses nothing."""
+    if channel := back_channel.current():
+        channel.post(fn, *args, now=True)
 
 
 def is_atom(value: object) -> bool:
@@ -71,18 +51,19 @@ def is_atom(value: object) -> bool:
 
 
 def wrap(value: object) -> tuple[bytes | None, str]:
-    """A user's value, and the text that stands in for it if it cannot make the trip."""
+    """A user's value, and the text that stands in for it if it cannot be pickled or unpickled."""
     try:
         text = repr(value)
     except Exception:
         text = object.__repr__(value)
     try:
-        return back_channel.current().dumps(value), text
+        channel = back_channel.current()
+        return channel.dumps(value) if channel else None, text
     except Exception:
         return None, text
 
 
-# In the parent.
+# In the application.
 
 
 def unwrap(wrapped: tuple[bytes | None, str]) -> Any:

@@ -1,4 +1,4 @@
-"""Log records: made in a worker at the caller's levels, and handled by the parent's handlers."""
+"""Log records: made in a worker at the caller's levels, and handled in the application."""
 
 from __future__ import annotations
 
@@ -10,8 +10,7 @@ from typing import Any
 
 from towline.executors.remote.forwarding import config
 from towline.executors.remote.forwarding.capture import kind_of
-from towline.executors.remote.forwarding.config import Terms
-from towline.guards.context import back_channel
+from towline.executors.remote.forwarding.config import Config
 
 _is_enabled_for = logging.Logger.isEnabledFor
 _effective_level = logging.Logger.getEffectiveLevel
@@ -25,7 +24,7 @@ def install() -> None:
     # Not a handler on the root: that would miss loggers that do not propagate, turn `basicConfig`
     # into a no-op, and need levels to be set for the whole process.
     logger: Any = logging.Logger
-    logger.isEnabledFor, logger.getEffectiveLevel, logger.callHandlers = _enabled, _level, _relay
+    logger.isEnabledFor, logger.getEffectiveLevel, logger.callHandlers = _enabled, _level, _forward
 
 
 def _lineage(logger: logging.Logger | None) -> Iterator[logging.Logger]:
@@ -36,57 +35,56 @@ def _lineage(logger: logging.Logger | None) -> Iterator[logging.Logger]:
 
 @functools.lru_cache(1024)
 def _names(name: str) -> tuple[str, ...]:
-    """A logger's name and its ancestors', some of which may exist only in the parent."""
+    """A logger's name and its ancestors', some of which may exist only in the application."""
     parts = name.split(".")
     return *(".".join(parts[:count]) for count in range(len(parts), 0, -1)), logging.root.name
 
 
 def _level(logger: logging.Logger) -> int:
-    terms = config.current()
-    if terms is None:
+    caller = config.current()
+    if caller is None:
         return _effective_level(logger)
     own: Any = logger
     for name in _names(logger.name):
         level = logging.NOTSET
         if own and own.name == name:
             level, own = own.level, own.parent
-        if level := terms.levels.get(name, level):
+        if level := caller.levels.get(name, level):
             return int(level)
     return logging.NOTSET
 
 
 def _enabled(logger: logging.Logger, level: int) -> bool:
-    terms = config.current()
-    if terms is None:
+    caller = config.current()
+    if caller is None:
         return _is_enabled_for(logger, level)
-    if logger.disabled or level <= terms.floor or level <= logger.manager.disable:
+    if logger.disabled or level <= caller.floor or level <= logger.manager.disable:
         return False
     return level >= _level(logger)
 
 
-def _relay(logger: logging.Logger, record: logging.LogRecord) -> None:
-    terms = config.current()
-    if terms is None:
+def _forward(logger: logging.Logger, record: logging.LogRecord) -> None:
+    caller = config.current()
+    if caller is None:
         _call_handlers(logger, record)
         return
-    heard = not terms.handlers.keys().isdisjoint(_names(logger.name))
+    heard = not caller.handlers.keys().isdisjoint(_names(logger.name))
     if heard or not logger.hasHandlers():
-        # At once, so that the record outlives a worker that is killed before its task ends.
-        back_channel.current().post(_handle, logger.name, *_pack(record), now=True)
+        config.post(_handle, logger.name, *_pack(record))
     for each in _lineage(logger):
         for handler in each.handlers:
-            if record.levelno >= handler.level and not (heard and _repeats(handler, each, terms)):
+            if record.levelno >= handler.level and not (heard and _repeats(handler, each, caller)):
                 handler.handle(record)
         if not each.propagate:
             break
 
 
-def _repeats(handler: logging.Handler, logger: logging.Logger, terms: Terms) -> bool:
-    """Whether the parent will write what this handler of the worker's would."""
+def _repeats(handler: logging.Handler, logger: logging.Logger, caller: Config) -> bool:
+    """Whether the application will write what this handler of the worker's would."""
     stream = getattr(handler, "stream", None)
     if stream is not None and stream in (sys.stderr, sys.stdout, sys.__stderr__, sys.__stdout__):
         return True
-    return kind_of(handler) in terms.handlers.get(logger.name, ())
+    return kind_of(handler) in caller.handlers.get(logger.name, ())
 
 
 def _pack(record: logging.LogRecord) -> tuple[dict[str, Any], dict[str, Any]]:
@@ -97,7 +95,7 @@ def _pack(record: logging.LogRecord) -> tuple[dict[str, Any], dict[str, Any]]:
     if not template and (args or type(record.msg) is not dict):  # structlog's message is a dict
         try:
             fields.update(msg=record.getMessage(), args=())
-        except Exception:  # the parent's handlers will report it, as `logging` does
+        except Exception:  # the application's handlers will report it, as `logging` does
             pass
     plain = {"args": fields.pop("args")} if template else {}
     if record.exc_info and record.exc_info[1] is not None:
@@ -111,7 +109,7 @@ def _pack(record: logging.LogRecord) -> tuple[dict[str, Any], dict[str, Any]]:
     return plain, {name: config.wrap(value) for name, value in fields.items() if name not in plain}
 
 
-# In the parent.
+# In the application.
 
 
 def _handle(name: str, fields: dict[str, Any], wrapped: dict[str, Any]) -> None:

@@ -1,4 +1,4 @@
-"""OpenTelemetry spans: recorded in a worker, and passed through the parent's span processors."""
+"""OpenTelemetry spans: recorded in a worker, and given to the application's span processors."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from typing import Any
 from opentelemetry import trace
 
 from towline.executors.remote.forwarding import config
-from towline.guards.context import back_channel
+from towline.guards.context.export import warn_stays
 from towline.guards.errors import describe
 
 # In a worker.
@@ -30,8 +30,8 @@ class _Provider(trace.TracerProvider):
 
 
 def _sampler_wire() -> bytes | None:
-    terms = config.current()
-    return None if terms is None else terms.sampler
+    caller = config.current()
+    return None if caller is None else caller.sampler
 
 
 class _Tracer(trace.Tracer):
@@ -60,7 +60,7 @@ def _recorder(sampler_wire: bytes) -> trace.TracerProvider:
     from opentelemetry.sdk.resources import Resource
     from opentelemetry.sdk.trace import SpanProcessor, TracerProvider
 
-    class Homeward(SpanProcessor):
+    class Forwarder(SpanProcessor):
         def on_end(self, span: Any) -> None:
             _post(span)
 
@@ -68,20 +68,16 @@ def _recorder(sampler_wire: bytes) -> trace.TracerProvider:
     try:
         sampler = pickle.loads(sampler_wire) if sampler_wire else None
     except Exception as error:
-        from towline.guards.context.export import warn_stays
-
         reason = f"it cannot be unpickled in the worker ({describe(error)})"
-        back_channel.current().post(warn_stays, "OpenTelemetry's sampler", reason)
+        config.post(warn_stays, "OpenTelemetry's sampler", reason)
     provider = TracerProvider(sampler, Resource.get_empty(), shutdown_on_exit=False)
-    provider.add_span_processor(Homeward())
+    provider.add_span_processor(Forwarder())
     return provider
 
 
 def _post(span: Any) -> None:
-    if not back_channel.current():
-        return
     scope = span.instrumentation_scope
-    back_channel.current().post(
+    config.post(
         _replay,
         (scope.name, scope.version, scope.schema_url, dict(scope.attributes or {}) or None),
         {"name": span.name, "context": span.context, "parent": span.parent, "kind": span.kind},
@@ -90,11 +86,10 @@ def _post(span: Any) -> None:
         [(event.name, dict(event.attributes or {}), event.timestamp) for event in span.events],
         span.status,
         (span.start_time, span.end_time),
-        now=True,
     )
 
 
-# In the parent.
+# In the application.
 
 
 def _replay(

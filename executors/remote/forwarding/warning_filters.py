@@ -1,4 +1,4 @@
-"""Warnings: filtered in a worker as the caller would filter them, and shown by the parent."""
+"""Warnings: filtered in a worker as the caller would filter them, and shown by the application."""
 
 from __future__ import annotations
 
@@ -9,8 +9,7 @@ import warnings
 from typing import Any
 
 from towline.executors.remote.forwarding import config
-from towline.executors.remote.forwarding.config import Terms
-from towline.guards.context import back_channel
+from towline.executors.remote.forwarding.config import Config
 
 _module: Any = warnings
 _show_here = warnings.showwarning
@@ -20,7 +19,7 @@ _MOST_REMEMBERED = 4096
 
 # While a task is unpickled. The caller has had the warnings of those imports, or ignored them.
 muted = False
-_terms: Terms | None = None
+_caller: Config | None = None
 _imposed: list[Any] = []  # the filters that are not the worker's own
 _whole: list[Any] = []
 
@@ -42,22 +41,28 @@ class _Muted(Warning, metaclass=_Test):
 def install() -> None:
     global _imposed
     _imposed = list(warnings.filters)
-    warnings.showwarning = _relay
+    warnings.showwarning = _forward
 
 
-def obey(terms: Terms) -> None:
+def apply(caller: Config) -> None:
     """Put the caller's filters ahead of those that this worker's own code has added."""
-    global _terms, _imposed, _whole
-    if terms is _terms and warnings.filters == _whole:
+    global _caller, _imposed, _whole
+    if caller is _caller and warnings.filters == _whole:
         return
     own = [rule for rule in warnings.filters if rule not in _imposed]
-    if terms is not _terms:
+    if caller is not _caller:
         _imposed = [("ignore", None, _Muted, None, 0)]
-        for action, text, kind, module, line in terms.filters[1]:
+        for action, text, kind, module, line in caller.filters[1]:
             _imposed.append((action, _matcher(text), _category(*kind), _matcher(module), line))
-    _terms, _whole = terms, _imposed + own
+    _caller, _whole = caller, _imposed + own
     _module.filters[:] = _whole
     _module._filters_mutated()
+
+
+def reapply() -> None:
+    """After imports, since a library may have put its own filters first."""
+    if _caller:
+        apply(_caller)
 
 
 class _Pattern:
@@ -80,7 +85,7 @@ def _category(module: str, name: str) -> object:
     return _Test(name, (Warning,), {"__module__": module, "__qualname__": name})
 
 
-def _relay(
+def _forward(
     message: Warning | str,
     category: type[Warning],
     filename: str,
@@ -88,19 +93,17 @@ def _relay(
     file: Any = None,
     line: str | None = None,
 ) -> None:
-    terms = config.current()
+    caller = config.current()
     recorded = getattr(_module, "_use_context", False) and _module._get_context().log is not None
-    if terms is None or file is not None or recorded:
+    if caller is None or file is not None or recorded:
         _show_here(message, category, filename, lineno, file, line)
         return
     text = str(message)
     action = _action(text, category, filename, lineno)
     place = {"once": (), "module": (filename,), "default": (filename, lineno)}.get(action)
-    key = None if place is None else (terms.filters[0], text, category.__qualname__, *place)
+    key = None if place is None else (caller.filters[0], text, category.__qualname__, *place)
     base = next((base for base in category.__mro__ if base.__module__ == "builtins"), Warning)
-    back_channel.current().post(
-        _show, config.wrap(message), base, text, filename, lineno, key, now=True
-    )
+    config.post(_show, config.wrap(message), base, text, filename, lineno, key)
 
 
 def _action(text: str, category: type[Warning], filename: str, lineno: int) -> str:
@@ -124,7 +127,7 @@ def _fits(matcher: Any, text: str) -> bool:
     return matcher is None or bool(matcher == text if type(matcher) is str else matcher.match(text))
 
 
-# In the parent.
+# In the application.
 
 _shown: dict[object, object] = {}  # so that a warning due once is not shown once for each worker
 

@@ -5,11 +5,13 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from contextvars import Context
 
-from towline import runtimes
-from towline.executors.core.background import errands
+from towline.executors.core import background
 from towline.executors.core.call import Call
+from towline.executors.core.invoke import NO_KEYWORDS
 from towline.executors.core.options import Options
+from towline.executors.core.task import Task
 from towline.guards.errors import RuntimeClosed
+from towline.pools import pool_for
 
 _OPTIONS = Options(name="fused kernel", on_cancel="wait")
 
@@ -19,28 +21,28 @@ def run_with_pool(own: Callable[[], None], others: Sequence[Callable[[], None]])
 
     They share one queue of work, so the caller finishes even if the pool has no thread to spare.
     """
-    pool, calls = runtimes.pool_for("thread"), []
+    pool, calls = pool_for("thread"), []
     try:
-        for fn in others[: pool._size] if pool._in_process else ():
-            call: Call[None] = Call(pool, fn, (), {}, (Context(), ()), _OPTIONS, _SITE)
-            pool._submit(call, admitted=True)
+        for fn in others[: pool.size] if pool.backend.in_process else ():
+            call = Call(pool, fn, (), NO_KEYWORDS, (Context(), ()), _OPTIONS, _SITE)
+            pool.submit(call, admitted=True)
             calls.append(call)
     except RuntimeClosed:
         pass
     own()
     for call in calls:
-        if not call._withdraw():
-            call.result()
+        if not call.withdraw():
+            Task(call).result()
 
 
 def unfinished_tasks() -> int:
     """How many tasks the thread pool is running or has queued."""
-    return len(runtimes.pool_for("thread")._calls)
+    return len(pool_for("thread").counts.unfinished)
 
 
 def in_background(fn: Callable[[], None]) -> None:
     """Start `fn` on a thread that takes none of the pool's slots."""
-    errands.do(fn)
+    background.submit(fn)
 
 
 _SITE = run_with_pool.__code__, 0

@@ -1,4 +1,4 @@
-"""The driver's half of a call on the cluster: its order, and the values that stay there."""
+"""`DaskRequest`: a call, packed for the cluster. And the values that stay there."""
 
 from __future__ import annotations
 
@@ -8,12 +8,11 @@ from collections.abc import Callable
 from typing import Any
 
 from towline.executors.core.call import Call
-from towline.executors.core.invoke import name_of
 from towline.executors.dask import worker
-from towline.executors.remote import pickling, record_callbacks, request
-from towline.executors.remote.forwarding import capture
+from towline.executors.remote import pickling
+from towline.executors.remote.pickling import Payload
+from towline.executors.remote.request import Request, SharedFunction
 from towline.guards.context.snapshot import Snapshot
-from towline.guards.profiler import records
 
 SMALL = 16 * 1024  # bytes that are quicker to send again than to ask about
 
@@ -25,10 +24,14 @@ class _Packing(threading.local):
 _packing = _Packing()
 
 
-def _joined(parcel: pickling.Parcel) -> bytes:
-    if parcel.blocks:
+def unique_key() -> str:
+    return f"towline-{os.urandom(12).hex()}"
+
+
+def _joined(payload: Payload) -> bytes:
+    if payload.blocks:
         raise TypeError("a shared_array cannot be written from a cluster; pass a copy of it")
-    return b"".join(parcel.pieces)
+    return b"".join(payload.pieces)
 
 
 class Remote:
@@ -45,46 +48,45 @@ class Remote:
         return worker.kept_value, (needs.index(self),)
 
 
-class Shared:
-    """A loop's function, packed once."""
+def upload(value: object) -> object:
+    """What to pass in place of an argument of many calls, so that it is sent only once."""
+    if isinstance(value, Remote) or pickling.is_plain(value):
+        return value
+    wire = pickling.dumps(value)
+    return Remote(wire=wire) if len(wire) > SMALL else value
 
+
+class DaskFunction(SharedFunction):
     def __init__(self, fn: Callable[..., Any]) -> None:
-        self.func, self.key = fn, os.urandom(8).hex()
-        self.parcel = request.pack_or_explain(fn, f"the function {name_of(fn)!r}", in_band=True)
-        self.wire = _joined(self.parcel)
+        super().__init__(fn, in_band=True)
+        self.name, self.data = unique_key(), _joined(self.payload)  # other clients have keys too
         self.deliveries: dict[str, Any] = {}  # to each worker, while under way
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return self.func(*args, **kwargs)
 
-
-class Ticket:
-    """What the pool knows of a call."""
-
+class DaskRequest(Request):
     def __init__(self, keep: bool = False) -> None:
         self.keep = keep  # its result is a `Remote`
-        self.key = f"towline-{os.urandom(12).hex()}"
+        self.key = unique_key()
         self.needs: list[Remote] = []
-        self.shared: Shared | None = None
-        self.call: tuple[Any, ...] = ()
-        self.classes: list[type] = []  # kept alive, as the reply may refer to them
         self.waiter: Any = None  # the asyncio task that waits for Dask
 
-    def pack(self, call: Call[Any], state: Snapshot) -> None:
-        for value in (*call._args, *call._kwargs.values()):
+    def pack_for_cluster(self, call: Call, state: Snapshot) -> None:
+        for value in (*call.args, *call.kwargs.values()):
             if type(value).__module__ == "distributed.client" and type(value).__name__ == "Future":
                 raise TypeError(
                     "a Dask future is not resolved here; pass its result, or use a graph"
                 )
-        self.shared = call._fn if type(call._fn) is Shared else None
-        parts = None if self.shared else call._fn, call._args, call._kwargs
         outer, _packing.needs = _packing.needs, self.needs
         try:
-            parcel = request.pack_call(*parts, in_band=True)
-            arguments, self.classes = _joined(parcel), parcel.classes
+            self.pack(call, state, None, in_band=True)
         finally:
             _packing.needs = outer
-        brief = record_callbacks.brief(call) if records.ceiling else None
-        # After the function, which reveals the variables that it closes over.
-        entries = request.exporter.export(state).entries
-        self.call = arguments, entries, capture.draw_up(call._snapshot[0]), brief
+        if isinstance(self.arguments, Payload):
+            self.arguments = _joined(self.arguments)
+
+    def message(self, client: str) -> worker.Message:
+        function: Any = self.function
+        if isinstance(function, DaskFunction):
+            function = function.name, function.data if len(function.data) <= SMALL else None
+        parts = function, self.arguments, self.state, self.recording
+        return worker.Message(self.key, client, worker.PROCESS, self.keep, *parts)

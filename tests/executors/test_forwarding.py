@@ -14,7 +14,7 @@ from support.sync import PATIENCE
 import towline
 from towline import launch, parallel_map
 from towline.executors.process.policy import thread_limits
-from towline.executors.remote.forwarding import config
+from towline.guards.context import back_channel
 
 log = logging.getLogger("home.test")
 
@@ -143,16 +143,16 @@ def test_the_applications_record_factory_sees_the_tasks_context(processes, caplo
     assert [record.request for record in caplog.records] == ["r1"]
 
 
-def test_adopted_terms_cover_one_context_and_leave_the_rest_of_a_worker_alone(processes, caplog):
+def test_a_tasks_own_channel_covers_one_context_and_leaves_the_rest_alone(processes, caplog):
     def job():
-        terms, config._assumed = config._assumed, None
+        channel, context = back_channel.current(), contextvars.Context()
+        back_channel.connect_task(context, channel)
+        back_channel.connect(None)
         try:
-            context = contextvars.Context()
-            config.adopt(context, terms)
             context.run(say, logging.INFO, "the task's")
             say(logging.INFO, "the host's")
         finally:
-            config._assumed = terms
+            back_channel.connect(channel)
 
     with caplog.at_level(logging.INFO):
         work.call(processes, job)

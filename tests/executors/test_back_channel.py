@@ -1,4 +1,4 @@
-"""Errands from a worker process: their order, their context, and what waits for them."""
+"""Events from a worker process: their order, their context, and what waits for them."""
 
 import os
 import threading
@@ -38,7 +38,7 @@ def post_all(values):
         back_channel.current().post(hear, value, now=value % 7 == 0)
 
 
-def test_errands_run_in_order_and_before_their_task_is_done(make_processes):
+def test_events_run_in_order_and_before_their_task_is_done(make_processes):
     submit = launch.options(on=make_processes())
     tasks = [submit(post_all, range(n * 10, n * 10 + 10)) for n in range(50)]
     for number, task in enumerate(tasks, 1):
@@ -47,16 +47,16 @@ def test_errands_run_in_order_and_before_their_task_is_done(make_processes):
     assert list(range(500)) == HEARD
 
 
-def test_an_errand_runs_under_its_tasks_context_on_a_helper_thread(processes):
+def test_an_event_runs_under_its_tasks_context_on_a_background_thread(processes):
     token = request.set("r1")
     task = launch.options(on=processes)(lambda: back_channel.current().post(hear_context))
     request.reset(token)
     task.result()
-    assert HEARD == [("r1", "towline-errands")]
+    assert HEARD == [("r1", "towline-background")]
 
 
 @pytest.mark.parametrize("ending", [int, lambda: [1], lambda: 1 / 0, lambda: os._exit(1)])
-def test_a_slow_errand_holds_back_its_task_however_that_ends(ending, make_processes, gate):
+def test_a_slow_event_holds_back_its_task_however_that_ends(ending, make_processes, gate):
     submit = launch.options(on=make_processes())
 
     def work():
@@ -72,14 +72,14 @@ def test_a_slow_errand_holds_back_its_task_however_that_ends(ending, make_proces
     assert isinstance(task.exception(), ZeroDivisionError | towline.WorkerCrashed | None)
 
 
-def test_an_urgent_errand_arrives_while_its_task_runs(processes, gate):
+def test_an_urgent_event_arrives_while_its_task_runs(processes, gate):
     task = launch.options(on=processes)(lambda: post_all([1, 7]) or gate.hold())
     until(lambda: HEARD == [1, 7])
     gate.open()
     task.result()
 
 
-def test_an_errand_that_fails_is_logged_and_stops_nothing(processes, caplog):
+def test_an_event_that_fails_is_logged_and_stops_nothing(processes, caplog):
     def work():
         back_channel.current().post(divmod, 1, 0)
         with pytest.raises(TypeError):
@@ -100,12 +100,12 @@ def test_a_done_callback_can_wait_for_the_same_worker(make_processes, gate):
     until(lambda: HEARD == [1, 2, None])
 
 
-def enlist():
+def watch_exit():
     back_channel.sender().on_exit(lambda sender: hear("left"))
 
 
 def start_collecting():
-    back_channel.current().post(enlist)
+    back_channel.current().post(watch_exit)
     back_channel.current().add_collector(
         lambda retiring: back_channel.current().post(hear, retiring)
     )

@@ -1,0 +1,109 @@
+"""`Backend`: the part of a pool that differs from one kind of pool to the next."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection
+from typing import Any, Protocol
+
+from towline.executors.core.call import Call
+from towline.executors.loops.interface import EventLoop
+from towline.guards.context.snapshot import Snapshot
+
+
+class Backend(Protocol):
+    """Gets a pool's queued calls run. The pool has done admission, and keeps the counts.
+
+    Subclass this and write the first four methods. For each call, a backend does three things:
+
+    1. `call = pool.queue.take()` claims the next call, or gives `None`.
+    2. On a thread of this process, `outcome = call.run()` runs it under the caller's state. For
+       another process, `executors/remote` packs the call and runs it there.
+    3. `call.end(outcome)`, or `call.fail(error)` if it was lost. Every claimed call must be ended.
+
+    Any method may be called on any thread, also from a signal handler, and also twice. Only `start`
+    and `join` may block. `tests/executors/test_backend.py` has a whole backend in twenty lines.
+    """
+
+    in_process: bool = True  # its tasks share this process's memory
+    on_cluster: bool = False  # its workers are a round trip of milliseconds away
+    takes_reports: bool = False  # it can lose a call halfway, and so takes items' outcomes early
+    places_calls: bool = False  # `place` is to be called for calls with no `device` too
+
+    def submit(self, call: Call) -> None:
+        """On the launching thread: add an admitted call to the pool's queue, and wake a worker."""
+
+    def wake(self) -> None:
+        """See to it that the queued calls get workers."""
+
+    def running(self) -> Collection[Call]:
+        """The calls that workers have begun and not ended."""
+
+    def worker_count(self) -> int: ...
+
+    # The life cycle.
+
+    def start(self) -> None:
+        """Start the workers now, and block until their initializers have run."""
+        return None
+
+    def stop(self) -> None:
+        """The pool has closed: tell the workers to exit."""
+        return None
+
+    def join(self, timeout: float | None) -> None:
+        """Wait for the workers to exit."""
+        return None
+
+    def after_fork(self) -> None:
+        """In a forked child, which makes a new backend: close what this one has open."""
+        return None
+
+    def repair(self) -> None:
+        """A launch was cut short, as by Ctrl-C."""
+        self.wake()
+
+    # Calls that are under way.
+
+    def signal(self, call: Call) -> None:
+        """A claimed call's flag has changed, as on a cancellation. Pass it on to the worker."""
+        return None
+
+    def recall(self, call: Call) -> None:
+        """If a worker has not begun this call, unclaim it, for the caller to cancel."""
+        return None
+
+    def promote(self, call: Call) -> None:
+        """A task that holds a thread is waiting for this queued call."""
+        return None
+
+    def expect_waiter(self, loop: EventLoop | None) -> None:
+        """A task of `loop`, or else this thread, is about to sleep on one of the pool's calls."""
+        return None
+
+    def check_blocking(self) -> None:
+        """Raise if this thread would keep the pool from working by blocking on it."""
+        return None
+
+    # What only some pools need.
+
+    def place(self, call: Call) -> None:
+        """Before admission: apply the call's `device` option. An error goes to the launcher."""
+        from towline.guards.cuda.snapshots import with_device
+
+        call.snapshot = with_device(call.snapshot, call.options.device)
+
+    def must_split(self, items: Any) -> bool:
+        """Whether each of a loop's items must be a call, since they belong in different places."""
+        return False
+
+    def share(self, fn: Callable[..., Any]) -> Callable[..., Any]:
+        """What to launch in place of a function that many calls use, so that it is sent once."""
+        return fn
+
+    def exported(self, snapshot: Snapshot) -> Snapshot:
+        """The part of a caller's state that this pool would send."""
+        return snapshot
+
+    def stats(self) -> dict[str, int]:
+        """Further counts for `Runtime.stats`."""
+        return {}

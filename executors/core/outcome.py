@@ -1,0 +1,109 @@
+"""How a task ended: with a result, with a `Failure`, or with a `Deferred` that is either."""
+
+from __future__ import annotations
+
+import os
+import sys
+import weakref
+from collections.abc import Mapping
+from types import CodeType, TracebackType
+from typing import Any
+
+from towline.guards.errors import log, note
+from towline.guards.tasklocal import debug
+
+Site = tuple[CodeType, int]  # a launch's code and instruction: a line number costs more
+
+# Raised in an awaiter, these would end its loop or its process, or pass for something else.
+_CONTROL_FLOW = (StopIteration, SystemExit, KeyboardInterrupt, GeneratorExit)
+_OWN_MODULES = __name__.partition(".")[0] + "."
+
+
+def site_of_caller(depth: int = 1) -> Site:
+    """Where the function that calls this was called, or the one `depth` calls up."""
+    frame = sys._getframe(depth + 1)
+    return frame.f_code, frame.f_lasti
+
+
+def describe_site(site: Site) -> str:
+    code, offset = site
+    line = next((n for start, end, n in code.co_lines() if start <= offset < end), None)
+    return f"{code.co_filename}:{line} in {code.co_name}"
+
+
+def deliverable(error: BaseException) -> BaseException:
+    """An error that a task raised, as its waiter gets it.
+
+    Its traceback starts in the task's own code. One that would derail the waiter becomes the cause
+    of a `RuntimeError`.
+    """
+    traceback = error.__traceback__
+    while traceback and traceback.tb_frame.f_globals.get("__name__", "").startswith(_OWN_MODULES):
+        traceback = traceback.tb_next
+    BaseException.with_traceback(error, traceback)
+    asyncio = sys.modules.get("asyncio")
+    if isinstance(error, _CONTROL_FLOW) or (asyncio and isinstance(error, asyncio.CancelledError)):
+        wrapper = RuntimeError(f"the task raised {type(error).__name__}")
+        wrapper.__cause__ = error
+        return wrapper
+    return error
+
+
+class Failure:
+    """An outcome that is an error. If nobody has seen it when it is dropped, it is logged.
+
+    `with failure as error: raise error` keeps the frame that raises out of the traceback.
+    """
+
+    __slots__ = ("__weakref__", "cancelled", "error", "seen", "traceback")
+
+    def __init__(self, error: BaseException, cancelled: bool = False) -> None:
+        self.error = error
+        self.traceback = error.__traceback__
+        self.seen = self.cancelled = cancelled
+        if not cancelled:
+            _failures[id(self)] = self
+
+    def take(self) -> BaseException:
+        """The error, with the task's own traceback. It now counts as seen."""
+        self.seen = True
+        return BaseException.with_traceback(self.error, self.traceback)
+
+    __enter__ = take
+
+    def __exit__(self, kind: object, error: object, traceback: TracebackType | None) -> None:
+        self.take()
+
+    def log_if_unseen(self) -> None:
+        if not getattr(self, "seen", True):  # unset if Ctrl-C cut `__init__` short
+            log().error("a task failed, and nobody looked at its error", exc_info=self.take())
+
+    __del__ = log_if_unseen
+
+
+def task_failure(error: BaseException, name: str, site: Site, info: Mapping[str, Any]) -> Failure:
+    """`error` as a task's outcome, with notes that say which task it is."""
+    note(error, f"Task {name!r} was launched at {describe_site(site)}")
+    debug.add_note(error, info)
+    return Failure(error)
+
+
+_failures: weakref.WeakValueDictionary[int, Failure] = weakref.WeakValueDictionary()
+os.register_at_fork(after_in_child=_failures.clear)  # they are the parent's to log
+
+
+def log_unseen() -> None:
+    """Log the errors of tasks that are still held at exit, while logging still works."""
+    for reference in _failures.valuerefs():
+        if failure := reference():
+            failure.log_if_unseen()
+
+
+class Deferred:
+    """An outcome that is still to be unpickled, by a thread that may run users' code."""
+
+    __slots__ = ()
+
+    def open(self) -> object:
+        """The result or a `Failure`: the same object every time."""
+        raise NotImplementedError

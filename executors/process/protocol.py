@@ -1,0 +1,62 @@
+"""The messages between a process pool and its workers.
+
+They are tuples of built-in values, so reading one is quick and runs no users' code. Users' values
+are inside them, as a `Wire`. A *ticket* is the number under which one worker was sent one call.
+"""
+
+from __future__ import annotations
+
+from typing import Any, Final, Literal
+
+# Where a large payload is: (segment, its size if it is new, the segments that the sender still
+# has, the span of each part, each shared array's name and size)
+Manifest = tuple[int, int, tuple[int, ...], list[tuple[int, int]], list[tuple[bytes, int]]]
+Wire = bytes | Manifest
+
+# To the worker.
+
+RUN: Final = 0
+SETUP: Final = 1
+KEEP: Final = 2
+FORGET: Final = 3
+TRIM: Final = 4
+TELL: Final = 5
+EXIT: Final = 6
+RELEASED: Final = 7  # in both directions
+
+ToWorker = (
+    # ticket, function (or the key that it is kept under), the caller's state, arguments, whether
+    # to send STARTED, and the `Recording` if there is one
+    tuple[Literal[0], int, bytes | int | None, bytes, list[Any] | Wire, bool, Any]
+    | tuple[Literal[1], dict[str, Any], bytes | None]  # settings, initializer
+    | tuple[Literal[2], int, Wire]  # key, a function that many calls will use
+    | tuple[Literal[3], int]  # key
+    | tuple[Literal[4]]  # give back the segments of shared memory
+    | tuple[Literal[5], bytes]  # a function and its arguments, to call between tasks
+    | tuple[Literal[6]]
+    | tuple[Literal[7], list[int]]  # segments that may be used again
+)
+
+# From the worker. A kind and a wire are an outcome, as `remote/reply.py` packs it.
+
+REPLY: Final = 8
+STARTED: Final = 9
+REPORT: Final = 10
+EVENTS: Final = 11
+READY: Final = 12
+INIT_FAILED: Final = 13
+LEAVING: Final = 14
+
+FromWorker = (
+    tuple[Literal[8], int, int, Any, float, float]  # ticket, kind, wire, start and end times
+    | tuple[Literal[9], int]  # ticket
+    | tuple[Literal[10], int, int, Any]  # ticket, and the kind and wire of one item of a loop
+    | tuple[Literal[11], int, list[bytes]]  # the latest ticket, and the back channel's events
+    | tuple[Literal[12]]
+    | tuple[Literal[13], Any]  # the initializer's error, packed
+    | tuple[Literal[14]]  # it has reached a limit, and takes no more calls
+    | tuple[Literal[7], list[int]]
+)
+
+TICKET_BYTES = 8
+FLAG_PAGE = 4096  # bytes that both processes map; a call's flag is at its ticket modulo this

@@ -1,0 +1,139 @@
+"""Running a request in a worker: unpickle it, restore the caller's state, and make the call."""
+
+from __future__ import annotations
+
+import pickle
+import sys
+from collections.abc import Callable
+from contextvars import Context
+from typing import Any
+
+from towline.executors.core.current import STOP, Flag
+from towline.executors.core.invoke import NO_KEYWORDS, invoke, name_of, recorded
+from towline.executors.loops.interface import Action, EventLoop
+from towline.executors.remote import main_module, pickling, record_callbacks
+from towline.executors.remote.forwarding import config, warning_filters
+from towline.executors.remote.main_module import Table
+from towline.executors.remote.pickling import Mapped
+from towline.executors.remote.record_callbacks import Recording
+from towline.guards.context import carriers
+from towline.guards.context.restore import Restorer
+from towline.guards.context.snapshot import Snapshot, fresh_copy
+from towline.guards.errors import TowlineError, describe
+from towline.guards.profiler import records
+
+_POLL = 0.02  # seconds between looks at the flag, for a task that is waiting or is a coroutine
+
+
+class Job:
+    """The running request, as its own code sees it."""
+
+    __slots__ = ("flag", "report")
+    depth = -1  # so that its subtasks are the first level of this process's pools
+    loop: EventLoop | None = None
+
+    def __init__(self, flag: Flag, report: Callable[..., None] | None = None) -> None:
+        self.flag, self.report = flag, report
+
+    def is_done(self) -> bool:
+        return False
+
+    def when_stopped(self, action: Action) -> Action:
+        from towline.executors.core.timers import Timer
+
+        wanted = [action]
+
+        def look() -> None:
+            if wanted and self.flag[0] == STOP:
+                action()
+            elif wanted:
+                Timer(_POLL, look)
+
+        look()
+        return wanted.clear
+
+
+class Function:
+    """A function that many requests use. It is unpickled once, but its globals are kept."""
+
+    def __init__(self, wire: bytes | Mapped) -> None:
+        self.wire = wire
+        self._loaded: tuple[object, Any, Table] = None, None, {}
+
+    def load(self) -> tuple[object, Any, Table]:
+        loaded, script = self._loaded, main_module.current()
+        if loaded[0] is not script:
+            loaded = self._loaded = script, *unpack_quietly(self.wire)
+        return loaded
+
+
+class CallerState:
+    """What a request says of its caller. A worker may use it for all that say the same."""
+
+    def __init__(self, wire: bytes) -> None:
+        self.wire = wire
+        self._entries, self._immutable, self.path, self.folder, self.config = pickle.loads(wire)
+        self._built: tuple[Snapshot, int, object] | None = None
+
+    def snapshot(self) -> Snapshot:
+        built = self._built
+        if not built or built[1] != len(sys.modules) or built[2] is not carriers.active:
+            built = restorer.rebuild(self._entries), len(sys.modules), carriers.active
+            self._built = built if self._immutable else None
+        return fresh_copy(built[0])
+
+
+def _refuse(name: str, reason: str) -> None:
+    from towline.guards.context.export import warn_stays
+
+    config.post(warn_stays, name, reason)
+
+
+restorer = Restorer(pickling.unpack, _refuse)
+
+
+def run(
+    function: Function | None,
+    arguments: list[Any] | bytes | Mapped,
+    state: CallerState,
+    recording: Recording | None,
+    before_call: Callable[[Context], object] | None,
+) -> Any:
+    """Returns what the function returns, or raises what it raises."""
+    fn: Any
+    hooks = recording and record_callbacks.load(recording[2], _refuse)
+    try:
+        _, fn, table = function.load() if function else (None, None, {})
+        if isinstance(arguments, list):
+            args, kwargs = arguments, NO_KEYWORDS
+        else:
+            (own, args, kwargs), own_table = unpack_quietly(arguments)
+            fn, table = fn if function else own, own_table | table
+        context, captured = state.snapshot()
+        if table:  # last, since earlier tasks, hooks and the state may all have brought others
+            main_module.current().update(table)
+    except Exception as error:
+        lost = getattr(arguments, "error", None)
+        problem = "taken from shared memory" if lost else "unpickled"
+        raise TowlineError(
+            f"the function or an argument cannot be {problem} in the worker: {describe(error)}"
+        ) from error
+    if hooks:
+        records.adopt(context, hooks)
+    if records.ceiling:
+        name, launch = recording[:2] if recording else (name_of(fn), None)
+        fn, args, kwargs = recorded, [name, launch, fn, args, kwargs], NO_KEYWORDS
+    if before_call:
+        before_call(context)
+    return invoke(context, captured, fn, args, kwargs)
+
+
+def unpack_quietly(wire: bytes | Mapped) -> tuple[Any, Table]:
+    """Without the warnings of the imports that it causes, which the caller is already past."""
+    modules, warning_filters.muted = len(sys.modules), True
+    try:
+        return pickling.unpack_with_table(wire)
+    finally:
+        warning_filters.muted = False
+        if len(sys.modules) != modules:
+            warning_filters.reapply()

@@ -1,0 +1,121 @@
+"""Finding the pool that `on=` means: each runtime's table of names, and which table is in force."""
+
+from __future__ import annotations
+
+import sys
+import threading
+from collections.abc import Callable
+from contextvars import ContextVar
+
+from towline.executors.core.admission import PoolState, ShutDown
+from towline.executors.pool import Pool, pool_state
+from towline.executors.threads import ThreadPool
+from towline.guards.context import back_channel, carriers
+from towline.guards.locks import new_lock
+
+_BUILT_IN = ("thread", "process", "cuda")
+
+
+class PoolTable:
+    """A runtime's pools. It makes the built-in ones when they are first named."""
+
+    def __init__(self, drain_timeout: float | None = 30) -> None:
+        self.by_name: dict[str, PoolState] = {}
+        self.drain_timeout = drain_timeout
+        self.draining = False
+        self._on_pool: dict[Callable[[PoolState], object], None] = {}
+
+    def all(self) -> list[PoolState]:
+        return list(self.by_name.copy().values())
+
+    def for_each(self, action: Callable[[PoolState], object]) -> None:
+        """Call `action`, at least once, on every pool that is here or comes later."""
+        self._on_pool[action] = None
+        for pool in self.all():
+            action(pool)
+
+    def find(self, on: str | Pool) -> PoolState:
+        if isinstance(on, str):
+            return self.by_name.get(on) or self._make(on)
+        if not isinstance(on, Pool):
+            raise TypeError(f"`on` must be a pool's name or one of towline's pools, not {on!r}")
+        return pool_state(on)
+
+    def add(self, name: str, pool: Pool) -> PoolState:
+        pool_state(pool).name = name
+        state = self.by_name.setdefault(name, pool_state(pool))
+        for action in self._on_pool.copy():
+            action(state)
+        if self.draining:
+            state.drain()
+        return state
+
+    def _make(self, name: str) -> PoolState:
+        if name == "thread":
+            return self.add(name, ThreadPool())
+        if name == "process":
+            if back_channel.current():  # a worker starts no processes of its own
+                return self.find("thread")
+            from towline.executors.process.pool import ProcessPool
+
+            return self.add(name, ProcessPool())
+        if name == "cuda":
+            return self._make_cuda()
+        known = ", ".join(map(repr, dict.fromkeys([*_BUILT_IN, *self.by_name])))
+        raise ValueError(f"unknown pool {name!r}: `on` must be a pool, or one of {known}")
+
+    def _make_cuda(self) -> PoolState:
+        from towline.executors.cuda.pool import DevicePool
+        from towline.guards.cuda import devices
+
+        pool = DevicePool()
+
+        def forget() -> None:
+            if self.by_name.get("cuda") is pool_state(pool):
+                del self.by_name["cuda"]
+            pool.shutdown(wait=False)
+
+        devices.driver().when_gone.append(forget)  # the next simulation has other devices
+        return self.add("cuda", pool)
+
+
+open_tables: list[PoolTable] = []  # of the runtimes that have been entered, oldest first
+newest = _default = PoolTable()
+# While several are open, a launch inside one's block goes to that one. `quick` is then empty.
+enclosing: ContextVar[tuple[PoolTable, ...]] = ContextVar("towline.runtime", default=())
+carriers.never_exported.add(enclosing)
+quick = newest.by_name
+# True from the start if an exit handler is the first user: one registered then is never called.
+exiting = (
+    threading.current_thread() is threading.main_thread() and not threading.main_thread().is_alive()
+)
+_lock = new_lock()
+
+
+def set_open(table: PoolTable, is_open: bool) -> None:
+    global newest, quick
+    with _lock:
+        if is_open:
+            open_tables.append(table)
+        elif table in open_tables:
+            open_tables.remove(table)
+        newest = open_tables[-1] if open_tables else _default
+        quick = newest.by_name if len(open_tables) < 2 else {}
+
+
+def start_afresh() -> None:
+    """After the drain at exit, for the exit handlers that are still to come."""
+    global _default, newest, quick, exiting
+    open_tables.clear()
+    newest = _default = PoolTable()
+    quick, exiting = {}, True
+
+
+def table_here() -> PoolTable:
+    return next((table for table in reversed(enclosing.get()) if table in open_tables), newest)
+
+
+def pool_for(on: str | Pool) -> PoolState:
+    if exiting and sys.is_finalizing():  # a new thread would never run
+        raise ShutDown("the interpreter is shutting down; launch from an `atexit` handler instead")
+    return table_here().find(on)

@@ -1,0 +1,95 @@
+"""Ctrl-C in the middle of towline's own code loses no slot, no task and no shutdown."""
+
+import signal
+
+import pytest
+
+PREAMBLE = """
+import itertools, logging, random, signal, sys, towline
+from support.sync import PATIENCE, Gate, until
+
+logging.disable()
+sys.unraisablehook = lambda _: None  # an interrupt in a finalizer is lost, as a real one is
+pool = towline.{pool}(2, max_queued=50)
+runtime = towline.Runtime({{"thread": pool}} if "{pool}" == "ThreadPool" else {{"p": pool}})
+runtime.__enter__()
+go, graph = towline.launch.options(on=pool), towline.TaskGraph()
+node = graph.options(on=pool)(abs, graph.add(abs, -1))
+
+def cancel():
+    task = go(abs, 1)
+    task.add_done_callback(id)
+    task.cancel()
+
+uses = {{
+    "launch": lambda: go(abs, -1).exception(),
+    "large": lambda: go(len, bytes(300_000)).exception(),
+    "timeout": lambda: towline.launch.options(on=pool, timeout=60, priority=1)(int).exception(),
+    "cancel": cancel,
+    "submit": lambda: pool.submit(abs, 1).cancel(),
+    "loop": lambda: towline.parallel_map(abs, range(4), on=pool).exception(),
+    "graph": lambda: graph.run(node).exception(),
+}}
+
+def check_both_slots_serve():
+    for task in [go(Gate(".").meet, 2) for _ in range(2)]:
+        task.result(PATIENCE)
+    until(lambda: not runtime.tasks())
+
+for use in uses.values():
+    use()
+"""
+POOLS = ["ThreadPool", "ProcessPool"]
+
+
+@pytest.mark.parametrize("pool", POOLS)
+@pytest.mark.parametrize("use", ["launch", "large", "timeout", "cancel", "submit", "loop", "graph"])
+def test_an_interrupt_at_each_call_in_turn(script, pool, use):
+    """Python runs signal handlers as a function begins, and after a call into C."""
+    source = f"""
+def interrupt(frame, event, _):
+    if event in ("call", "c_return") and frame.f_globals["__name__"].startswith("towline"):
+        if next(calls) == chosen:
+            raise KeyboardInterrupt
+
+for chosen in itertools.count():
+    calls = itertools.count()
+    try:
+        sys.setprofile(interrupt)
+        uses[{use!r}]()
+    except KeyboardInterrupt:
+        pass
+    finally:
+        sys.setprofile(None)
+    until(lambda: not runtime.tasks())
+    assert go(abs, -1).result(PATIENCE) == 1, chosen
+    if next(calls) <= chosen:
+        break
+check_both_slots_serve()
+runtime.__exit__(None, None, None)
+print(chosen > 10)
+"""
+    assert script(PREAMBLE.format(pool=pool) + source).stdout == "True\n"
+
+
+@pytest.mark.parametrize("pool", POOLS)
+def test_real_signals_at_random_moments(script, pool):
+    source = """
+signal.signal(signal.SIGALRM, signal.default_int_handler)
+rng = random.Random(1)
+for _ in range(300):
+    use = uses[rng.choice(["launch", "timeout", "cancel", "submit", "loop", "graph"])]
+    try:
+        signal.setitimer(signal.ITIMER_REAL, rng.uniform(1e-5, 3e-4), 0.05)
+        for _ in range(20):
+            use()
+        signal.setitimer(signal.ITIMER_REAL, 0)
+    except KeyboardInterrupt:
+        signal.setitimer(signal.ITIMER_REAL, 0)
+    until(lambda: not runtime.tasks())
+check_both_slots_serve()
+print("served")
+raise KeyboardInterrupt
+"""
+    done = script(PREAMBLE.format(pool=pool) + source, returncode=-signal.SIGINT)
+    assert done.stdout == "served\n"
