@@ -49,7 +49,7 @@ def parameters(value):
             if isinstance(options, str):
                 options = eval(options, vars(inspect.getmodule(value)))
             yield from typing.get_args(options)[0].__annotations__
-        else:
+        elif name != "unwanted":  # which only catches arguments, to refuse them clearly
             yield name
 
 
