@@ -53,7 +53,7 @@ def make_app(runtime: towline.Runtime) -> FastAPI:
 
 
 def log_with_request_ids() -> None:
-    """A worker's records come home under their task's context, so one filter serves for all."""
+    """Workers' log records are handled here under their task's context, so one filter is enough."""
 
     def add_request_id(record: logging.LogRecord) -> bool:
         record.request = towline.debug_info().get("request", "-")

@@ -50,13 +50,13 @@ def statistics(x):
 def _(path):
     with Image.open(path) as picture:
         picture = ImageOps.exif_transpose(picture)
-        if picture.has_transparency_data:  # as a viewer shows it: on white
+        if picture.has_transparency_data:  # put it on white, as a viewer would
             white = Image.new("RGBA", picture.size, "white")
             picture = Image.alpha_composite(white, picture.convert("RGBA"))
         return np.asarray(picture if picture.mode[0] in "IF" else picture.convert("L"), np.float32)
 
 
-# Plain array code, which runs on NumPy's arrays and CuPy's. `fuse` makes each one kernel or few.
+# Plain array code, which runs on NumPy's arrays and CuPy's. `fuse` compiles each function.
 
 
 def standardised(x):
@@ -114,7 +114,7 @@ def serially(images, kernels):
 
 def build(on):
     graph = towline.TaskGraph()
-    # The nodes after this one follow their arrays, to the GPU if it is there.
+    # Later nodes run where their arrays are, so on the GPU if this node puts them there.
     x = graph.options(on=on)(normalise, graph.add(decode, graph.input("path")))
     sharp = graph.add(statistics, graph.add(edges, x))
     soft = graph.add(statistics, graph.add(edges, graph.add(blur, x)))

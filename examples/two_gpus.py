@@ -9,7 +9,7 @@ from towline.testing import simulated_devices
 
 @contextlib.contextmanager
 def two_devices():
-    """Yields what they are, and the driver's own `get` and `set`."""
+    """Yields a description of the devices, and the CUDA driver's functions to get and set one."""
     try:
         with towline.CUDAGuard(1):
             pass
