@@ -19,8 +19,8 @@ from towline.executors.core.options import check_callable
 from towline.executors.core.outcome import deliverable
 from towline.executors.core.waiting import slot_released
 from towline.executors.loops.interface import Action, EventLoop
-from towline.guards.tasklocal.state import ThreadLocalState, ThreadLocalStateGuard
 from towline.guards.errors import TowlineError
+from towline.guards.tasklocal.state import ThreadLocalState, ThreadLocalStateGuard
 
 T = TypeVar("T")
 Ts = TypeVarTuple("Ts")

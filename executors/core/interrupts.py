@@ -4,8 +4,8 @@ A signal handler, such as the one that raises `KeyboardInterrupt`, runs on the m
 any point. We do not install a handler to defer it, since the signals belong to the application.
 Three rules keep the state whole instead:
 
-1. The main thread never takes anything that it would have to give back. Worker threads take their
-   own slots, for instance, and a launch only wakes them.
+1. The main thread takes no slot: worker threads take their own, and a launch only wakes them. It
+   does take locks, but those know their owner, so the code that is cut short can release them.
 2. A transition of a task is made under a lock, with no call in it. Python runs signal handlers
    only at calls and backward jumps, so a transition is made entirely or not at all.
 3. All that follows a transition can be done twice. So code that is cut short passes a repair to

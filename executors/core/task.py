@@ -8,7 +8,7 @@ from functools import partial
 from types import TracebackType
 from typing import Any, Generic, Self, TypeVar
 
-from towline.executors.core import background, waiting
+from towline.executors.core import background, interrupts, waiting
 from towline.executors.core.current import APPLICATION, current
 from towline.executors.core.options import check_callable, seconds
 from towline.executors.core.outcome import Deferred, Failure
@@ -113,15 +113,20 @@ class Task(Generic[T]):
         """
         check_callable(fn)
         state = self._state
-        callback: _Callback = partial(run_under, snapshot(), fn, self), state.hold_shutdown()
-        if callbacks := getattr(self, "_callbacks", None):
-            callbacks.append(callback)
-        else:
-            callbacks = self._callbacks = deque([callback])
+        if (callbacks := getattr(self, "_callbacks", None)) is None:
+            callbacks = deque[_Callback]()
             if not state.is_done():
                 state.subscribe(partial(_start_callbacks, state, callbacks))
-        if state.is_done():
-            _run_callbacks(state, callbacks)
+            self._callbacks = callbacks
+        try:
+            callbacks.append((partial(run_under, snapshot(), fn, self), state.hold_shutdown()))
+            if state.is_done():
+                _run_callbacks(state, callbacks)
+        except BaseException:
+            interrupts.recover(
+                partial(state.subscribe, partial(_start_callbacks, state, callbacks))
+            )
+            raise
 
     def __repr__(self) -> str:
         return f"<towline.Task {self._state.name()!r} {PHASE_NAMES[self._state.phase]}>"

@@ -59,7 +59,7 @@ class DaskPool(Pool):
 
     Example:
         >>> from dask.distributed import Client
-        >>> with Client(processes=False, dashboard_address=None) as client:
+        >>> with Client(n_workers=1, host="127.0.0.1", dashboard_address=None) as client:
         ...     with towline.DaskPool(client) as pool:
         ...         towline.launch.options(on=pool)(pow, 2, 5).result()
         32

@@ -107,8 +107,9 @@ class Hold:
         return True
 
 
-def isolated(work: Awaitable[None], loop: Any) -> Awaitable[None]:
+def isolated(work: Awaitable[None]) -> Awaitable[None]:
     """`work` under `isolate()`, at a third of the cost where no guard is around it."""
+    loop = asyncio_loop()
     if loop_hooks.is_hooked(loop) and held.get() is None and not thread.stepper:
         return _isolated_alone(work.__await__(), sys.modules["asyncio"].current_task(loop))
     return loop_hooks.stepped(_isolated(work))

@@ -74,7 +74,7 @@ class TowlineMiddleware:
         if runtime:  # a server's requests do not inherit the lifespan's context, which names it
             tokens.append(pools.enclosing.set((table_of(runtime),)))
         try:
-            await isolated(self.app(scope, receive, send), loop)
+            await isolated(self.app(scope, receive, send))
         except Exception as error:
             if not (request and await request.settle(error)):
                 debug.add_note(error, dict(info))

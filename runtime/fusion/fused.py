@@ -39,16 +39,16 @@ class Fused(Operator):
         self._install(fn)
 
     def _install(self, fn: Callable[..., Any]) -> None:
-        self._fn, self._cache = fn, CacheState()
+        self._fn, self._state = fn, CacheState()
         plain = schema_of(self).positional(fn)
-        self._engines = [Engine(plain, get, self._cache) for get in (cpu_backend, cuda_backend)]
+        self._engines = [Engine(plain, get, self._state) for get in (cpu_backend, cuda_backend)]
         self._generated = cpu, cuda = [KernelFunction(unboxed=engine) for engine in self._engines]
         self.impl(DispatchKey.CPU, cpu)
         self.impl(DispatchKey.CUDA, cuda)
 
     def cache_info(self) -> CacheInfo:
         """Count how often this process has traced, analysed and compiled the function."""
-        return CacheInfo(self._cache.traces, self._cache.analyses, self._cache.compilations)
+        return CacheInfo(self._state.traces, self._state.analyses, self._state.compilations)
 
     def explain(self, /, *args: Any, **kwargs: Any) -> str:
         """Make a call, and describe its segments, their heuristics and their code.

@@ -34,6 +34,7 @@ class KernelFunction:
         TypeError: If one is not callable or is an `async def`, or `boxed` takes other parameters.
 
     Example:
+        >>> import towline.kernels
         >>> kernel = towline.kernels.KernelFunction(unboxed=abs)
         >>> kernel, kernel.is_valid_unboxed(), kernel.is_fallthrough()
         (abs (unboxed), True, False)
@@ -66,6 +67,7 @@ class KernelFunction:
             TypeError: If it takes neither, or is an `async def`.
 
         Example:
+            >>> import towline.kernels
             >>> towline.kernels.KernelFunction.from_boxed(lambda op, stack: None)
             <lambda> (boxed)
         """
@@ -84,6 +86,7 @@ class KernelFunction:
             TypeError: If it is not callable, or is an `async def`.
 
         Example:
+            >>> import towline.kernels
             >>> towline.kernels.KernelFunction.from_unboxed(abs)
             abs (unboxed)
         """

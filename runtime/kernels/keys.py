@@ -15,6 +15,7 @@ class DispatchError(TowlineError):
     """No kernel can serve a call of an operator, or a symbolic size that is needed has no value.
 
     Example:
+        >>> import towline.kernels
         >>> op = towline.kernels.define_op(lambda x: ...)
         >>> try:
         ...     op(1)
@@ -57,6 +58,7 @@ class DispatchKey(metaclass=_Keys):
         TypeError: If the class is called. `DispatchKey.define` makes a key.
 
     Example:
+        >>> import towline.kernels
         >>> towline.kernels.DispatchKey.CPU.name
         'CPU'
     """

@@ -68,6 +68,7 @@ def define_op(fn: Callable[..., Any]) -> Operator:
         TypeError: If `fn` is not callable, or takes `*args` or `**kwargs`.
 
     Example:
+        >>> import towline.kernels
         >>> @towline.kernels.define_op
         ... def scale(x, factor=2): ...
         >>> scale
@@ -134,6 +135,7 @@ class Operator(OperatorBase):
             TypeError: If `key` is not a key, or the kernel does not fit the signature.
 
         Example:
+            >>> import towline.kernels
             >>> size = towline.kernels.define_op(lambda x: ...)
             >>> with size.impl(towline.kernels.DispatchKey.CPU, abs):
             ...     size(-3)
@@ -161,6 +163,7 @@ class Operator(OperatorBase):
             TypeError: If `fn` does not take `grad` and then the operator's parameters.
 
         Example:
+            >>> import towline.kernels
             >>> double = towline.kernels.define_op(lambda x: ...)
             >>> @double.backward
             ... def _(grad, x):
@@ -173,6 +176,7 @@ class Operator(OperatorBase):
         """Describe, for each key from the highest, the kernel that would serve it and why.
 
         Example:
+            >>> import towline.kernels
             >>> size = towline.kernels.define_op(lambda x: ...)
             >>> _ = size.impl(towline.kernels.DispatchKey.CPU, abs)
             >>> size.table().splitlines()[-1].split()

@@ -31,6 +31,7 @@ class SymInt:
         DispatchError: If `int()`, or a comparison such as `<`, needs a value that is not known.
 
     Example:
+        >>> import towline.kernels
         >>> n = towline.kernels.SymInt("n", 8)
         >>> n + n + 1, int(n + n + 1)
         (2*n + 1, 17)
@@ -185,6 +186,7 @@ class MetaArray:
         ValueError: If a size is negative.
 
     Example:
+        >>> import towline.kernels
         >>> import numpy as np
         >>> towline.kernels.MetaArray(("batch", 3), np.float32)
         MetaArray((batch, 3), float32)

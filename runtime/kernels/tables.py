@@ -15,6 +15,7 @@ from typing import Any, Generic, NamedTuple, Self, TypeVar
 
 from towline.guards.context import carriers
 from towline.guards.context.carriers import Carrier, Setter, Undo
+from towline.guards.locks import new_fork_blocking_lock
 
 Exported = tuple[list[str], list[tuple[Any, Any]]]
 K = TypeVar("K")

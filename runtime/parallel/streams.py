@@ -38,7 +38,7 @@ def stream(
         source: An iterable or an async iterable, which may never end.
         ordered: If false, results come as they are ready.
         window: The most items that have been read and not yet consumed.
-        **options: As for `parallel_map`, but for `grain`, `chunked` and `progress`.
+        **options: As for `parallel_map`, except `grain`, `chunked` and `progress`.
 
     Raises:
         TypeError, ValueError: If an option is unknown or out of range. An item's error is raised

@@ -194,7 +194,7 @@ class World:
         elif kind < 0.9 and workers:
             self.read(rng.choice(workers))
         else:
-            self.now += rng.choice([0.001, 0.001, 0.02, *([1, 30] if self.faults else [0.2])])
+            self.now += rng.choice([0.001, 0.001, 0.02, 1 if self.faults else 0.2])
             if self.scheduler.next_review <= self.now:
                 self.scheduler.review()
 
@@ -237,6 +237,8 @@ class World:
                 self.step(self.disturb if kind < 0.27 else self.proceed)
         self.faults = False
         self.settle(lambda: not self.counts.unfinished)
+        self.now += policy.TRIM_AFTER
+        self.step(self.scheduler.review)
         self.step(self.scheduler.close)
         self.settle(lambda: not self.scheduler.workers)
         return SimpleNamespace(seen=self.seen, ended=self.counts.ended)

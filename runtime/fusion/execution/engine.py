@@ -49,7 +49,7 @@ class Engine:
 
     def __init__(self, fn: Any, backend: Callable[[], Backend], cache: CacheState) -> None:
         self.__name__ = "fused"
-        self._fn, self._backend, self._cache = fn, backend, cache
+        self._fn, self._backend, self._state = fn, backend, cache
         self._by_pattern: dict[Key, list[Program]] = {}
         self._by_key: dict[Key, list[Program]] = {}  # the same lists, quicker to find
         self._shortcuts: dict[Key, Shortcut | None] = {}
@@ -70,7 +70,7 @@ class Engine:
                 continue
             if key not in self._shortcuts:  # at a size's second call, since many have only one
                 fixed = all(type(arg) is ndarray for arg in args)
-                with self._cache.lock:
+                with self._state.lock:
                     remember(self._shortcuts, key, program.shortcut(args) if fixed else None, SIZES)
             return result
         if has_proxies(args):  # inside another's trace
@@ -87,10 +87,10 @@ class Engine:
         backend = self._backend()
         pattern = tuple([_pattern(a, part, backend) for a, part in zip(args, key, strict=True)])
         for _ in range(VARIANTS + 2):
-            with self._cache.lock:
+            with self._state.lock:
                 programs = self._by_pattern.get(pattern, [])
                 known = next((each for each in programs if each not in tried), None)
-                program = known or Program(self._fn, args, backend, self._cache)
+                program = known or Program(self._fn, args, backend, self._state)
                 if known:
                     remember(self._by_key, key, programs, SIZES)
                 elif self._may_keep(args, key):
@@ -102,7 +102,7 @@ class Engine:
             except Mismatch as mismatch:
                 error = mismatch.__cause__
             if error is not None and not known:  # another trace would fail in the same way
-                with self._cache.lock:
+                with self._state.lock:
                     programs[:] = [each for each in programs if each is not program]
                 raise error
             tried.append(program)

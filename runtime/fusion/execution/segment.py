@@ -47,7 +47,7 @@ class _Analysis(NamedTuple):
 
 class Segment:
     def __init__(self, lower: Lower, scheduler: Any, backend: Backend, cache: CacheState) -> None:
-        self._lower, self.scheduler, self._backend, self._cache = lower, scheduler, backend, cache
+        self._lower, self.scheduler, self._backend, self._state = lower, scheduler, backend, cache
         self._is_gpu = backend.target.is_gpu
         self._launches: dict[object, Launch] = {}
         self._analysed: dict[Layout, _Analysis] = {}
@@ -63,7 +63,7 @@ class Segment:
             key = key, tuple(map(self._backend.alignment, arrays))
         launch = self._launches.get(key)
         if launch is None:
-            with self._cache.lock:
+            with self._state.lock:
                 launch = self._launches.get(key) or self._bind(arrays)
                 remember(self._launches, key, launch, SIZES)
         return launch
@@ -78,7 +78,7 @@ class Segment:
         plan = self.scheduler.heuristics(analysed.facts, geometry, self._backend.target)
         if known is None:
             summary.validate()
-            self._cache.analyses += 1
+            self._state.analyses += 1
             remember(self._analysed, layout, analysed, VARIANTS)
         return analysed, geometry, plan if self._may_split else plan._replace(parts=1)
 
@@ -118,7 +118,7 @@ class Segment:
         kernel = kernels.get(plan.heuristics)
         if kernel is None:
             kernel = backend.compile(backend.emitter(domain, plan.heuristics).source(), domain)
-            self._cache.compilations += 1
+            self._state.compilations += 1
             remember(kernels, plan.heuristics, kernel, VARIANTS)
         nest, order = plan.heuristics.nest, facts.reference_order()
         along = [each[loops[-1]] if loops else 0 for each in geometry.strides for loops in nest]
@@ -127,12 +127,12 @@ class Segment:
         return backend.launcher(kernel, domain, plan, Buffers([*plan.sizes, *along], makers))
 
     def _unsplit(self, lower: Lower) -> Segment:
-        segment = Segment(lower, self.scheduler, self._backend, self._cache)
+        segment = Segment(lower, self.scheduler, self._backend, self._state)
         segment._may_split = False
         return segment
 
     def explain(self, arrays: list[Any]) -> str:
-        with self._cache.lock:
+        with self._state.lock:
             (facts, _), _, plan = self._plan(arrays)
         domain, chosen = facts.domain_map(), plan.heuristics
         loops = [f"{n}{' (reduced)' * r}" for n, r in zip(plan.sizes, chosen.reduced, strict=True)]
