@@ -52,7 +52,8 @@ class Nesting:
         full = self.full
         if self._queue and 0 not in full:
             return True
-        return any(level and depth not in full for depth, level in self.subtasks.copy().items())
+        levels = self.subtasks and self.subtasks.copy()
+        return bool(levels) and any(level and depth not in full for depth, level in levels.items())
 
     def take(self) -> Call | None:
         """Claim the next call, and set its depth to the one that it counts against."""

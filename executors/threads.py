@@ -119,25 +119,29 @@ class ThreadBackend(Backend):
         self.queue.add(call)
         if call.depth:
             self._nesting.add(call, call.depth)
-        if self._slots:
+        try:
+            if self._idle[-1].alarm.empty():  # else it is waking, which saves the call
+                self.wake()
+        except IndexError:
             self.wake()
 
     def promote(self, call: Call) -> None:
         self._nesting.add(call, call.depth)
 
     def wake(self) -> None:
-        if self._slots and not self._wake_sleeper():  # noqa: SIM102
-            if len(self._active) < self._size and self._nesting.has_work():
-                self._start_thread(None)
-
-    def _wake_sleeper(self) -> bool:
-        try:
-            alarm = (self._resuming[0] if self._resuming else self._idle[-1]).alarm
-        except IndexError:
-            return bool(self._resuming or self._idle) and self._wake_sleeper()
-        if alarm.empty() and (self.queue or self._resuming or self._nesting.subtasks):
-            alarm.put(None)
-        return True
+        while self._slots:
+            resuming, idle = self._resuming, self._idle
+            if not (resuming or idle):
+                if len(self._active) < self._size and self._nesting.has_work():
+                    self._start_thread(None)
+                return
+            try:
+                alarm = (resuming[0] if resuming else idle[-1]).alarm
+            except IndexError:  # it has woken just now
+                continue
+            if alarm.empty() and (resuming or self._nesting.subtasks or self.queue):
+                alarm.put(None)
+            return
 
     def _start_thread(self, reports: _StartReports | None) -> None:
         # A daemon, so that a hung task cannot keep the interpreter from exiting. The empty context
@@ -240,9 +244,7 @@ class Worker:
         if settings.initializer:
             invoke(Context(), (), settings.initializer, settings.initargs, NO_KEYWORDS)
 
-    def execute(self, call: Call) -> None:
-        call.end(call.run())
-        del call  # as in `Call.run`
+    execute: Callable[[Call], object] = staticmethod(Call.run)  # gives the outcome
 
     def close(self) -> None:
         close_loop()
@@ -251,7 +253,7 @@ class Worker:
 
     def _serve(self) -> None:
         backend, nesting = self.backend, self.backend._nesting
-        queue, slots, resuming = backend.queue, backend._slots, backend._resuming
+        queue, idle, resuming = backend.queue, backend._idle, backend._resuming
         calls_left = backend.settings.max_tasks or sys.maxsize
         while calls_left:
             if resuming or not self._has_slot:
@@ -264,7 +266,10 @@ class Worker:
                 if not self._sleep():
                     return
                 continue
-            if slots and queue:
+            try:
+                if idle[-1].alarm.empty():  # as in `submit`
+                    backend.wake()
+            except IndexError:
                 backend.wake()
             self._run(call)
             calls_left -= 1
@@ -272,7 +277,7 @@ class Worker:
     def _run(self, call: Call) -> None:
         self.calls.append(call)
         try:
-            self.execute(call)
+            call.end(self.execute(call))
         except BaseException:  # not the task's own error, and no reason to lose the thread
             log().exception("an action after the end of task %r failed", call.name())
         self.calls.pop()

@@ -8,6 +8,7 @@ from typing import Any, ParamSpec, TypeVar, overload
 
 from towline import pools, shutdown
 from towline.executors.core.call import Call
+from towline.executors.core.invoke import NO_KEYWORDS
 from towline.executors.core.options import DEFAULT, OnCancel, Options, check_callable
 from towline.executors.core.task import Task
 from towline.executors.pool import Pool
@@ -61,7 +62,13 @@ class Launcher:
         pool = self._pool or pools.quick.get(self._name) or pools.pool_for(self._name)
         frame = sys._getframe(1)  # `site_of_caller`, without the call
         call = Call(
-            pool, fn, args, kwargs, snapshot(), self._options, (frame.f_code, frame.f_lasti)
+            pool,
+            fn,
+            args,
+            kwargs or NO_KEYWORDS,
+            snapshot(),
+            self._options,
+            (frame.f_code, frame.f_lasti),
         )
         pool.submit(call)
         if pools.exiting:

@@ -77,7 +77,7 @@ class Backend(Protocol):
         return None
 
     def expect_waiter(self, loop: EventLoop | None) -> None:
-        """A task of `loop`, or else this thread, is about to sleep on one of the pool's calls."""
+        """A task of `loop`, or else this thread, is about to sleep on a call in another process."""
         return None
 
     def check_blocking(self) -> None:

@@ -137,14 +137,16 @@ class Call(TaskState):
     def retire(self) -> object:
         self.pool.retire(self)
         references = self.args, self.kwargs, self.snapshot, self.request
-        self.args, self.kwargs, self.snapshot, self.request = (), NO_KEYWORDS, NO_SNAPSHOT, None
+        self.args, self.kwargs = (), NO_KEYWORDS
+        self.snapshot, self.request = NO_SNAPSHOT, None
         return references
 
     def queued_calls(self) -> Iterable[TaskState]:
         return (self,) if self.phase == QUEUED and self.options.timeout is None else ()
 
     def expect_waiter(self, loop: EventLoop | None) -> None:
-        self.pool.backend.expect_waiter(loop)
+        if not (backend := self.pool.backend).in_process:
+            backend.expect_waiter(loop)
 
     def check_blocking(self) -> None:
         self.pool.backend.check_blocking()

@@ -14,8 +14,13 @@ from towline.guards.profiler import records
 NO_KEYWORDS: dict[str, Any] = {}
 
 
+def resolved(value: Any) -> Any:
+    """`value`, or its result if it is a coroutine."""
+    return run_coroutine(value) if type(value) is CoroutineType else value
+
+
 def run_to_end(fn: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    """`fn(*args, **kwargs)`. If that gives a coroutine, its result."""
+    """`resolved(fn(*args, **kwargs))`, with one call fewer."""
     result = fn(*args, **kwargs)
     return run_coroutine(result) if type(result) is CoroutineType else result
 
@@ -30,7 +35,9 @@ def invoke(
     """`run_to_end` under a snapshot."""
     if captured:
         return context.run(_run_carrying, captured, fn, args, kwargs)
-    return context.run(run_to_end, fn, args, kwargs)
+    # `run_to_end` in line, since every task comes here.
+    result = context.run(fn, *args, **kwargs) if kwargs else context.run(fn, *args)
+    return context.run(run_coroutine, result) if type(result) is CoroutineType else result
 
 
 def _run_carrying(

@@ -41,9 +41,13 @@ class CallQueue:
 
     def take(self) -> Call | None:
         """Claim the next call."""
-        while (call := self.pop()) and not call.claim():
-            pass
-        return call
+        while True:
+            try:  # `pop` in line, for when there are no priorities
+                call = self.pop() if self._unsorted or self._ranked else self._plain.popleft()
+            except IndexError:
+                call = self.pop() if self._unsorted or self._ranked else None
+            if call is None or call.claim():
+                return call
 
     def pop(self) -> Call | None:
         """The next entry, which may be stale."""

@@ -123,9 +123,8 @@ class Task(Generic[T]):
             if state.is_done():
                 _run_callbacks(state, callbacks)
         except BaseException:
-            interrupts.recover(
-                partial(state.subscribe, partial(_start_callbacks, state, callbacks))
-            )
+            start = partial(_start_callbacks, state, callbacks)
+            interrupts.recover(partial(state.subscribe, start))
             raise
 
     def __repr__(self) -> str:

@@ -211,7 +211,7 @@ class _StreamWorker(Worker):
             except IndexError:
                 self.stream = self.driver.new_stream()
 
-    def execute(self, call: Call) -> None:
+    def execute(self, call: Call) -> object:
         outcome: object = None
         if self.index not in self.driver.broken:
             try:
@@ -229,8 +229,10 @@ class _StreamWorker(Worker):
             if type(outcome) is Failure:
                 outcome.take()
             outcome = call.failure(devices.fault(self.driver, self.index))
-        call.end(outcome)
-        del call, outcome  # as in `Call.run`
+        try:
+            return outcome
+        finally:
+            del call, outcome  # as in `Call.run`
 
     def _queue_work(self, call: Call) -> object:
         driver, index, stream = self.driver, self.index, self.stream

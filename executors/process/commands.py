@@ -108,4 +108,10 @@ class Log(NamedTuple):
     problem: Problem
 
 
-Command = Start | Send | Load | Recall | Flag | Trim | Kill | End | Log
+class Drop(NamedTuple):
+    """Let go of finished calls, on a thread that may run their arguments' finalizers."""
+
+    garbage: list[object]
+
+
+Command = Start | Send | Load | Recall | Flag | Trim | Kill | End | Log | Drop

@@ -8,7 +8,7 @@ from typing import NamedTuple
 # In seconds.
 AHEAD = 0.002  # of work that a worker may have waiting
 STALL = 0.01  # a call that has run this long loses the calls waiting behind it
-LINGER = 0.005  # for which finished calls are gathered, to be dropped by a background thread
+LINGER = 0.025  # for which finished calls are gathered, to be dropped by a background thread
 BACK_OFF = 1.0  # without new starts, when some workers are fine and one cannot start
 EXIT_GRACE = 3.0  # for a leaving worker's exit handlers
 TRIM_AFTER = 20.0  # without a large value, before a worker's shared memory is given back

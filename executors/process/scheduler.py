@@ -22,6 +22,7 @@ from towline.executors.core.state import DONE, QUEUED, RUNNING
 from towline.executors.process import policy, protocol
 from towline.executors.process.commands import (
     Command,
+    Drop,
     End,
     Flag,
     Kill,
@@ -57,7 +58,7 @@ class Scheduler:
         self.start_problem: Problem | None = None
         self._cost = policy.AHEAD  # seconds that a call has lately taken
         self._failed_starts = 0
-        self._no_starts_before = 0.0
+        self._no_starts_before = self._garbage_due = 0.0
 
     def review_at(self, when: float) -> None:
         if when < self.next_review:
@@ -65,7 +66,8 @@ class Scheduler:
 
     def discard(self, references: object) -> None:
         if not self.garbage:
-            self.review_at(self._clock() + policy.LINGER)
+            self._garbage_due = self._clock() + policy.LINGER
+            self.review_at(self._garbage_due)
         self.garbage.append(references)
 
     # Sending calls.
@@ -75,7 +77,9 @@ class Scheduler:
         queue, idle, size = self._queue, self.idle, self._limits.size
         depth = policy.depth(self._cost)
         while idle and (waiting := len(queue)):
-            self._feed(idle.pop(), min(depth, -(-waiting // size)))
+            self._feed(worker := idle.pop(), min(depth, -(-waiting // size)))
+            if waiting == 1 and worker.sent:  # whoever has queued another since then dispatches too
+                return
         if not queue:
             return
         if len(self.workers) < size:
@@ -86,14 +90,12 @@ class Scheduler:
                 if 0 < held <= depth // 2 and worker.phase is SERVING and not worker.stalled:
                     self._feed(worker, min(depth - held, len(queue) // size))
 
-    def _take(self) -> Call | None:
-        while (call := self._queue.pop()) and not call.claim():
-            self.discard(call)
-        return call
-
     def _feed(self, worker: WorkerState, most: int) -> None:
         calls: list[Call] = []
-        while len(calls) < most and (call := self._take()):
+        while len(calls) < most and (call := self._queue.pop()):
+            if not call.claim():
+                self.discard(call)
+                continue
             request: ProcessRequest = call.request
             function = request.function
             if not (
@@ -318,8 +320,8 @@ class Scheduler:
             self._no_starts_before = self._clock() + policy.BACK_OFF
             self.commands.append(Log(problem))
             return
-        while call := self._take():
-            self._end(None, call, problem)
+        while call := self._queue.pop():
+            self._end(None, call, problem) if call.claim() else self.discard(call)
 
     # Stopping workers.
 
@@ -376,6 +378,9 @@ class Scheduler:
                     self.commands.append(Trim(worker))
                 elif worker.phase is not LEAVING:
                     self.used_shared_memory(worker)
+        if self.garbage and due(self._garbage_due):
+            self.commands.append(Drop(self.garbage))
+            self.garbage = []
         self._start_workers(now)
 
     # Crash recovery.

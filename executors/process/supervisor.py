@@ -16,6 +16,7 @@ import threading
 from collections import deque
 from collections.abc import Callable, Mapping
 from functools import partial
+from itertools import starmap
 from selectors import EVENT_READ
 from time import monotonic
 from typing import Any
@@ -42,6 +43,7 @@ from towline.guards.errors import log
 from towline.guards.locks import is_held_here, new_lock
 from towline.guards.tasklocal import debug
 
+Effect = tuple[Any, ...]  # a function and its arguments; it may be run twice
 _POLL = 0.05  # seconds between looks at a process, where its exit cannot be waited for
 
 
@@ -64,19 +66,22 @@ class Supervisor:
         self._permit = [None]  # taken for good by the first thread that starts
         self._begun = threading.Event()
         self._posted: deque[Action] = deque()
-        self._effects: list[Action] = []
+        self._effects: list[Effect] = []
         self._command: commands.Command | None = None  # the one being carried out
+        self._last_sent_to: WorkerState | None = None
+        self._garbage: list[list[object]] = []
         self._cut_short: BaseException | None = None
         self._handlers: dict[type, Callable[..., object]] = {
-            commands.Start: lambda worker: self._in_background(self._spawn, worker),
+            commands.Start: lambda worker: self._off_thread(self._spawn, worker),
             commands.Send: self._send,
-            commands.Load: partial(self._in_background, self._load),
+            commands.Load: partial(self._off_thread, self._load),
             commands.Recall: self._recall,
             commands.Flag: lambda worker, ticket, value: worker.child.flag(ticket, value),
             commands.Trim: self._trim,
             commands.Kill: self._kill,
+            commands.Drop: self._garbage.append,
             commands.End: self._end_unanswered,
-            commands.Log: partial(self._in_background, lambda p: log().error("%s", error_for(p))),
+            commands.Log: partial(self._off_thread, lambda p: log().error("%s", error_for(p))),
         }
 
     def start(self) -> None:
@@ -103,7 +108,7 @@ class Supervisor:
         lock, scheduler, role = self.lock, self.scheduler, current.role
         if is_held_here(lock):  # this is a signal handler or a finalizer
             return self.post(event)
-        effects: list[Action] = []
+        effects: list[Effect] = []
         dropped: list[object] = [effects]
         try:
             if not lock.acquire(wait):
@@ -113,7 +118,8 @@ class Supervisor:
                 self._repair(self._cut_short)
             if event:
                 event()
-                self._obey()
+                if scheduler.commands:
+                    self._obey()
             if dispatch and self._pool.queue:
                 scheduler.dispatch()
                 self._obey()
@@ -123,12 +129,12 @@ class Supervisor:
             lock.release()
             if must_wake and threading.current_thread() is not self._thread:
                 self.poller.wake()
-            dropped += map(operator.call, effects)
+            dropped += starmap(operator.call, effects)
         except BaseException as error:
             if is_held_here(lock):
                 self._cut_short = error
                 lock.release()
-            interrupts.recover(lambda: [*map(background.submit, (*effects, self.poller.wake))])
+            interrupts.recover(partial(_run_apart, [*effects, (self.poller.wake,)]))
             raise
         finally:
             current.role = role
@@ -155,11 +161,11 @@ class Supervisor:
         scheduler.repair(self._pool.counts.unfinished.copy(), error)
         self._obey()
 
-    def _in_background(self, action: Callable[..., object], *args: object) -> None:
-        self._effects.append(partial(background.submit, background.once(partial(action, *args))))
+    def _off_thread(self, action: Callable[..., object], *args: object) -> None:
+        self._effects.append(_in_background(action, *args))
 
     def _notify(self) -> None:
-        self._effects.append(self._pool.changed.notify)
+        self._effects.append((self._pool.changed.notify,))
 
     # The supervisor's thread.
 
@@ -171,22 +177,21 @@ class Supervisor:
         self._thread, current.role, scheduler = threading.current_thread(), SERVICE, self.scheduler
         self._begun.set()
         while scheduler.workers or not scheduler.closed:
-            garbage: list[object] = []
             exited = self.poller.wait(scheduler.next_review - monotonic())
             try:
-                self.act(partial(self._turn, exited, garbage))
+                self.act(partial(self._turn, exited))
             except Exception as error:
                 text = f"the supervisor of pool {self._pool.name!r} failed, and has recovered"
                 background.submit(partial(log().error, text, exc_info=error))
-            if garbage:
-                background.submit(garbage.clear)
+            while self._garbage:  # only now, when no frame of this thread refers to any of it
+                background.submit(self._garbage.pop().clear)
         with self.lock:
             self.poller.take_back()
             self.poller.close()
         if scheduler.garbage:
             background.submit(scheduler.garbage.clear)
 
-    def _turn(self, exited: list[WorkerState], garbage: list[object]) -> None:
+    def _turn(self, exited: list[WorkerState]) -> None:
         scheduler, poller = self.scheduler, self.poller
         if self._pool.phase == CLOSED and not scheduler.closed:
             scheduler.close()
@@ -198,8 +203,6 @@ class Supervisor:
         self._obey()
         if scheduler.next_review > (now := monotonic()):
             return
-        garbage += scheduler.garbage
-        scheduler.garbage.clear()
         if scheduler.wanted:
             self._notify()
         scheduler.review()
@@ -229,7 +232,7 @@ class Supervisor:
         reader = self.poller.reader
         if reader is None:
             if loop and loop.takes_readers:
-                self.act(partial(self._hand_to, loop), wait=False)
+                self.act(partial(self._hand_to, loop))
         elif reader.loop is loop:
             reader.asked = True
         elif loop is None:  # the reader's loop may be what is about to block
@@ -243,7 +246,20 @@ class Supervisor:
     def _read_on_loop(self) -> None:
         if reader := self.poller.reader:
             reader.asked = True
-            self.act(self.read_replies)
+            self.act(self._read_expected)
+
+    def _read_expected(self) -> None:
+        """Fast path, which saves a poll: with one worker at work, it is that one which replied."""
+        scheduler, worker = self.scheduler, self._last_sent_to
+        alone = worker and worker.sent and len(scheduler.workers) - len(scheduler.idle) == 1
+        if not (
+            worker
+            and alone
+            and worker.child.connected
+            and not worker.child.on_hold
+            and self._read(worker)
+        ):
+            self.read_replies()
 
     # Commands.
 
@@ -276,6 +292,7 @@ class Supervisor:
         child = worker.child
         if tickets:
             child.issue(tickets)
+            self._last_sent_to = worker
         if child.exit_fd is None:
             self.scheduler.review_at(monotonic() + _POLL)
         try:
@@ -305,19 +322,16 @@ class Supervisor:
 
     def _kill(self, worker: WorkerState) -> None:
         if worker.child:  # else `spawned` will ask again
-            self._effects.append(worker.child.kill)
+            self._effects.append((worker.child.kill,))
 
     def _trim(self, worker: WorkerState) -> None:
-        self._effects.append(worker.child.channel.segments().forget().clear)
+        self._effects.append((worker.child.channel.segments().forget().clear,))
         self._send(worker, [], [(protocol.TRIM,)])
 
     def _end_unanswered(
         self, worker: WorkerState | None, call: Call, problem: Problem | None
     ) -> None:
-        ending = partial(_fail, call, problem) if problem else partial(call.end, None)
-        self._after_events(
-            worker.child if worker else None, partial(background.submit, background.once(ending))
-        )
+        self._after_events(worker.child if worker else None, _in_background(_end, call, problem))
 
     # What workers say.
 
@@ -340,7 +354,8 @@ class Supervisor:
                 self._disconnect(worker)
                 return False
             self._receive(worker, messages)
-            self.scheduler.check_depth(worker)
+            if worker.sent:
+                self.scheduler.check_depth(worker)
         except BlockingIOError:
             return False
         except BaseException as error:
@@ -349,7 +364,8 @@ class Supervisor:
             self.scheduler.kill(worker)
             self._disconnect(worker)
             raise
-        self._obey()
+        if self.scheduler.commands:
+            self._obey()
         return True
 
     def _disconnect(self, worker: WorkerState) -> None:
@@ -382,11 +398,11 @@ class Supervisor:
             urgent = urgent or type(wire) is not bytes
             origin = call.options.name or call.fn, call.site, debug.info_in(call.snapshot[0])
             outcome = Reply((kind, self._mapped(worker, kind, wire)), origin, request.classes)
-        if urgent:
-            ending = partial(_end_opened, call, outcome)
-            self._after_events(child, partial(background.submit, background.once(ending)))
+        effect = _in_background(_end_opened, call, outcome) if urgent else (Call.end, call, outcome)
+        if child.events.serial.actions:
+            self._after_events(child, effect)
         else:
-            self._after_events(child, partial(call.end, outcome))
+            self._effects.append(effect)
         if child.flagged:
             child.unflag(ticket)
         self.scheduler.replied(worker, ticket, ended - began)
@@ -435,9 +451,9 @@ class Supervisor:
         serial = child.events.serial
         serial.actions.append(action)
         if len(serial.actions) == 1:
-            self._effects.append(partial(background.submit, serial.run))
+            self._effects.append((background.submit, serial.run))
 
-    def _after_events(self, child: Child | None, effect: Action) -> None:
+    def _after_events(self, child: Child | None, effect: Effect) -> None:
         """Note an effect that must follow the events which the worker has sent so far."""
         if child and child.events.serial.actions:
             self._queue_event(child, partial(self.act, lambda: self._effects.append(effect)))
@@ -462,7 +478,7 @@ class Supervisor:
         self._obey()
         if child.events.used:
             self._queue_event(child, child.events.exited)
-        self._after_events(child, partial(self._settled, child))
+        self._after_events(child, (self._settled, child))
 
     def _settled(self, child: Child) -> None:
         self.unsettled.discard(child)
@@ -476,14 +492,23 @@ class Supervisor:
         self.poller.close()
 
 
+def _in_background(action: Callable[..., object], *args: object) -> Effect:
+    return background.submit, background.once(partial(action, *args))
+
+
+def _run_apart(effects: list[Effect]) -> None:
+    for effect in effects:  # so that one which fails stops no other
+        background.submit(partial(*effect))
+
+
 def error_for(problem: Problem) -> Exception:
     error, cause = problem.kind(problem.text), problem.cause
     error.__cause__ = reply.unpack_error(cause) if isinstance(cause, tuple) else cause
     return error
 
 
-def _fail(call: Call, problem: Problem) -> None:
-    call.fail(error_for(problem))
+def _end(call: Call, problem: Problem | None) -> None:
+    call.end(problem and call.failure(error_for(problem)))
 
 
 def _end_opened(call: Call, outcome: object) -> None:

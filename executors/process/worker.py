@@ -41,12 +41,11 @@ class Worker:
         self._writing = new_lock()
         self._mid_frame = False
         self._inbox: deque[tuple[Any, ...]] = deque()  # RUN messages, without their first item
-        self._by_wire: dict[bytes, runner.Function] = {}  # those that hold nothing mutable
-        self._by_key: dict[int, runner.Function] = {}
+        # A loop's by its key, and those that hold nothing mutable by their pickle.
+        self._functions: dict[int | bytes | None, runner.Function] = {}
         self._state: runner.CallerState | None = None
         self._calls_left = sys.maxsize
         self._max_memory: int | None = None
-        self._pid = os.getpid()
         self._spare = [os.dup(page)]  # given up to import what it takes to report an error
 
     # As a `current.Worker`. Its subtasks have threads of their own, so it has no slot to give up.
@@ -92,16 +91,13 @@ class Worker:
         for message in messages:
             if message[0] == protocol.RUN:
                 _, ticket, function, state, arguments, timed, recording = message
-                known = (
-                    self._by_key[function] if type(function) is int else self._function(function)
-                )
-                self._inbox.append(
-                    (ticket, known, state, self._mapped(arguments), timed, recording)
-                )
+                known = self._functions.get(function) or self._new_function(function)
+                arguments = arguments if type(arguments) is list else self._mapped(arguments)
+                self._inbox.append((ticket, known, state, arguments, timed, recording))
             elif message[0] == protocol.KEEP:
-                self._by_key[message[1]] = runner.Function(self._mapped(message[2]))
+                self._functions[message[1]] = runner.Function(self._mapped(message[2]))
             elif message[0] == protocol.FORGET:
-                del self._by_key[message[1]]
+                del self._functions[message[1]]
             elif message[0] == protocol.RELEASED:
                 self._channel.segments().released(message[1])
             elif message[0] == protocol.TRIM:
@@ -114,12 +110,12 @@ class Worker:
             else:
                 raise EOFError
 
-    def _function(self, wire: Any) -> runner.Function | None:
-        function = self._by_wire.get(wire)
-        if function is None and wire:
-            if len(self._by_wire) > _MOST_FUNCTIONS:
-                self._by_wire.clear()
-            function = self._by_wire[wire] = runner.Function(wire)
+    def _new_function(self, wire: Any) -> runner.Function | None:
+        if wire is None:
+            return None
+        if len(self._functions) > _MOST_FUNCTIONS:
+            self._functions = {key: f for key, f in self._functions.items() if type(key) is int}
+        function = self._functions[wire] = runner.Function(wire)
         return function
 
     def _mapped(self, wire: Any) -> Any:
@@ -152,7 +148,7 @@ class Worker:
         except BaseException as error:
             kind, wire = self._pack_error(deliverable(error))
         current.job = None
-        if os.getpid() != self._pid:  # the task forked, and the child has returned here too
+        if current.worker is not self:  # the task forked, and the child has returned here too
             os._exit(0)
         if self.back_channel.collectors:
             self.back_channel.collect()
