@@ -6,7 +6,7 @@ SOURCES := $(sort $(shell find runtime executors guards -name '*.py'))
 # Compiling every installed module would take minutes, so each is compiled when it is first used.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo serve soak test test-gpu test-all lint bench link clean
+.PHONY: demo serve soak test test-gpu test-all test-threads lint bench link clean
 
 demo: link
 	$(BIN)/python examples/code_census.py $(if $(FOLDER),"$(FOLDER)")
@@ -27,13 +27,23 @@ test-gpu:
 	.venv-gpu/bin/pip install -q "cupy-cuda$(CUDA)x[ctk]" llvmlite scipy
 	.venv-gpu/bin/pytest -m gpu $(ARGS)
 
-# The newest Python, with and without the GIL, from conda-forge.
+# The newest Python, with and without the GIL, from conda-forge. These targets need micromamba.
 test-all: test test-on-python test-on-python-freethreading
 
-test-on-%:
+test-on-%: env-of-%
+	.venv-$*/bin/pytest -n 2 $(ARGS)
+
+env-of-%:
 	[ -d .venv-conda-$* ] || micromamba create -q -y -p $(CURDIR)/.venv-conda-$* -c conda-forge $* pip
 	$(MAKE) PYTHON=.venv-conda-$*/bin/python VENV=.venv-$* .venv-$*/light.stamp link
-	.venv-$*/bin/pytest $(ARGS)
+
+# The concurrency tests without the GIL, and then with one that changes threads at every chance.
+CONCURRENT = tests/executors tests/runtime tests/graph tests/guards tests/test_soak.py
+test-threads: env-of-python-freethreading
+	for gil in 0 1; do \
+		PYTHON_GIL=$$gil PYTHONPATH=$(CURDIR)/tests/support/tiny_switch_interval \
+			.venv-python-freethreading/bin/pytest -n 2 $(CONCURRENT) $(ARGS) || exit; \
+	done
 
 lint: $(VENV)/test.stamp link
 	$(BIN)/ruff check .
