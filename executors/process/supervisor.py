@@ -1,7 +1,7 @@
 """The supervisor: it brings events to the scheduler, and does the I/O that the scheduler asks for.
 
     launcher --> queue --> scheduler --commands--> supervisor --> channel --> worker
-    waiter <---- call <--- effects <-------------- supervisor <-- channel <-----'
+    waiter <---- call <--- effects <---------------- receiver <-- channel <-----'
 
 One lock guards the scheduler and the children, and a task's lock is taken inside it. The
 supervisor's thread takes it for each turn. Other threads take it through `act`, so that a call can
@@ -17,33 +17,27 @@ from collections import deque
 from collections.abc import Callable, Mapping
 from functools import partial
 from itertools import starmap
-from selectors import EVENT_READ
 from time import monotonic
-from typing import Any
 
 from towline.executors.core import background, interrupts
 from towline.executors.core.admission import CLOSED, PoolState
 from towline.executors.core.call import Call
 from towline.executors.core.current import SERVICE, current
-from towline.executors.core.outcome import deliverable
-from towline.executors.core.state import NO_SNAPSHOT
 from towline.executors.loops.interface import Action, EventLoop
 from towline.executors.loops.running import running_loop
 from towline.executors.process import commands, policy, protocol
 from towline.executors.process.child import Child, no_fork
 from towline.executors.process.commands import Phase, Problem, ProcessRequest, WorkerState
 from towline.executors.process.poller import TICK, Poller
-from towline.executors.process.protocol import FromWorker, ToWorker
+from towline.executors.process.protocol import ToWorker
+from towline.executors.process.receiver import Effect, Receiver, in_background
 from towline.executors.process.scheduler import Scheduler
 from towline.executors.remote import reply
 from towline.executors.remote.pickling import Payload
-from towline.executors.remote.reply import PICKLED, PLAIN, Reply
 from towline.executors.remote.request import SharedFunction
 from towline.guards.errors import log
 from towline.guards.locks import is_held_here, new_lock
-from towline.guards.tasklocal import debug
 
-Effect = tuple[Any, ...]  # a function and its arguments; it may be run twice
 _POLL = 0.05  # seconds between looks at a process, where its exit cannot be waited for
 
 
@@ -59,6 +53,7 @@ class Supervisor:
         self.scheduler = Scheduler(pool.queue, limits, monotonic)
         self.scheduler.warm_up(1)  # it boots while the first call is being packed
         self.poller = Poller()
+        self.receiver = Receiver(self, self.scheduler, self.poller)
         self.lock = new_lock()
         self.children: set[Child] = set()  # from before their descriptors could be inherited
         self.unsettled: set[Child] = set()  # dead, but with events still to run
@@ -66,9 +61,8 @@ class Supervisor:
         self._permit = [None]  # taken for good by the first thread that starts
         self._begun = threading.Event()
         self._posted: deque[Action] = deque()
-        self._effects: list[Effect] = []
+        self.effects: list[Effect] = []
         self._command: commands.Command | None = None  # the one being carried out
-        self._last_sent_to: WorkerState | None = None
         self._garbage: list[list[object]] = []
         self._cut_short: BaseException | None = None
         self._handlers: dict[type, Callable[..., object]] = {
@@ -113,16 +107,16 @@ class Supervisor:
         try:
             if not lock.acquire(wait):
                 return self.post(event)
-            current.role, self._effects, review = SERVICE, effects, scheduler.next_review
+            current.role, self.effects, review = SERVICE, effects, scheduler.next_review
             if self._cut_short:
                 self._repair(self._cut_short)
             if event:
                 event()
                 if scheduler.commands:
-                    self._obey()
+                    self.obey()
             if dispatch and self._pool.queue:
                 scheduler.dispatch()
-                self._obey()
+                self.obey()
             if effects:
                 scheduler.discard(dropped)
             must_wake = scheduler.next_review < review or not dispatch
@@ -139,7 +133,8 @@ class Supervisor:
         finally:
             current.role = role
 
-    def _obey(self) -> None:
+    def obey(self) -> None:
+        """Carry out the scheduler's commands."""
         pending = self.scheduler.commands
         while pending:
             command = self._command = pending[0]
@@ -157,15 +152,16 @@ class Supervisor:
                 scheduler.kill(command.worker)
             elif isinstance(error, Exception):  # it would only fail again
                 scheduler.commands.popleft()
-        self._obey()
+        self.obey()
         scheduler.repair(self._pool.counts.unfinished.copy(), error)
-        self._obey()
+        self.obey()
 
     def _off_thread(self, action: Callable[..., object], *args: object) -> None:
-        self._effects.append(_in_background(action, *args))
+        self.effects.append(in_background(action, *args))
 
-    def _notify(self) -> None:
-        self._effects.append((self._pool.changed.notify,))
+    def notify(self) -> None:
+        """Wake whoever waits for the pool to start or stop."""
+        self.effects.append((self._pool.changed.notify,))
 
     # The supervisor's thread.
 
@@ -195,21 +191,21 @@ class Supervisor:
         scheduler, poller = self.scheduler, self.poller
         if self._pool.phase == CLOSED and not scheduler.closed:
             scheduler.close()
-        self.read_replies()
+        self.receiver.read_all()
         for worker in exited:
             self._died(worker)
         self.run_posted()
         scheduler.dispatch()
-        self._obey()
+        self.obey()
         if scheduler.next_review > (now := monotonic()):
             return
         if scheduler.wanted:
-            self._notify()
+            self.notify()
         scheduler.review()
-        self._obey()
+        self.obey()
         for worker in [worker for worker in scheduler.workers if worker.child]:
             if worker.phase is Phase.LEAVING:
-                self._resume(worker)  # it has only so long to say the rest
+                self.receiver.resume(worker)  # it has only so long to say the rest
             if worker.child.exit_fd is None and worker.child.process.poll() is not None:
                 self._died(worker)
             elif worker.child.exit_fd is None and worker not in scheduler.idle:
@@ -224,7 +220,7 @@ class Supervisor:
         while self._posted:
             self.scheduler.discard(event := self._posted.popleft())
             event()
-            self._obey()
+            self.obey()
 
     # Who reads the replies.
 
@@ -246,20 +242,7 @@ class Supervisor:
     def _read_on_loop(self) -> None:
         if reader := self.poller.reader:
             reader.asked = True
-            self.act(self._read_expected)
-
-    def _read_expected(self) -> None:
-        """Fast path, which saves a poll: with one worker at work, it is that one which replied."""
-        scheduler, worker = self.scheduler, self._last_sent_to
-        alone = worker and worker.sent and len(scheduler.workers) - len(scheduler.idle) == 1
-        if not (
-            worker
-            and alone
-            and worker.child.connected
-            and not worker.child.on_hold
-            and self._read(worker)
-        ):
-            self.read_replies()
+            self.act(self.receiver.read_expected)
 
     # Commands.
 
@@ -276,7 +259,7 @@ class Supervisor:
 
     def _not_spawned(self, worker: WorkerState, error: Exception) -> None:
         self.scheduler.spawn_failed(worker, error)
-        self._notify()
+        self.notify()
 
     def _spawned(self, worker: WorkerState, child: Child) -> None:
         worker.child = child
@@ -292,7 +275,7 @@ class Supervisor:
         child = worker.child
         if tickets:
             child.issue(tickets)
-            self._last_sent_to = worker
+            self.receiver.last_sent_to = worker
         if child.exit_fd is None:
             self.scheduler.review_at(monotonic() + _POLL)
         try:
@@ -322,151 +305,28 @@ class Supervisor:
 
     def _kill(self, worker: WorkerState) -> None:
         if worker.child:  # else `spawned` will ask again
-            self._effects.append((worker.child.kill,))
+            self.effects.append((worker.child.kill,))
 
     def _trim(self, worker: WorkerState) -> None:
-        self._effects.append((worker.child.channel.segments().forget().clear,))
+        self.effects.append((worker.child.channel.segments().forget().clear,))
         self._send(worker, [], [(protocol.TRIM,)])
 
     def _end_unanswered(
         self, worker: WorkerState | None, call: Call, problem: Problem | None
     ) -> None:
-        self._after_events(worker.child if worker else None, _in_background(_end, call, problem))
+        self.receiver.after_events(
+            worker.child if worker else None, in_background(_end, call, problem)
+        )
 
-    # What workers say.
-
-    def read_replies(self) -> None:
-        for key, mask in self.poller.ready_channels() if self.scheduler.workers else ():
-            worker = key.data
-            if mask & EVENT_READ:
-                self._read(worker)
-            else:
-                worker.child.channel.flush_or_drop()
-                if not worker.child.channel.unsent:
-                    self.poller.watch_channel(worker)
-
-    def _read(self, worker: WorkerState) -> bool:
-        """False if there was nothing to read."""
-        child = worker.child
-        try:
-            messages = child.channel.receive()
-            if messages is None:
-                self._disconnect(worker)
-                return False
-            self._receive(worker, messages)
-            if worker.sent:
-                self.scheduler.check_depth(worker)
-        except BlockingIOError:
-            return False
-        except BaseException as error:
-            # A part of what it said is lost, so nothing more that it says can be relied on.
-            child.fault = error
-            self.scheduler.kill(worker)
-            self._disconnect(worker)
-            raise
-        if self.scheduler.commands:
-            self._obey()
-        return True
-
-    def _disconnect(self, worker: WorkerState) -> None:
-        worker.child.connected = False
-        self.poller.watch_channel(worker)
-        self.scheduler.leaving(worker)
-
-    def _receive(self, worker: WorkerState, messages: list[FromWorker]) -> None:
-        """If one reply cannot be taken in, the others still are, and then this raises."""
-        fault = None
-        for message in messages:
-            if message[0] != protocol.REPLY:
-                self._hear(worker, message)
-                continue
-            try:
-                self._take_reply(worker, *message[1:])
-            except Exception as error:
-                fault = fault or error
-        if fault:
-            raise fault
-
-    def _take_reply(
-        self, worker: WorkerState, ticket: int, kind: int, wire: Any, began: float, ended: float
-    ) -> None:
-        call, child = worker.sent[ticket], worker.child
-        request, call.started, outcome = call.request, began, wire
-        # An error is opened now, to be counted and logged. Shared memory is to be freed at once.
-        urgent = type(request.arguments) is Payload
-        if kind != PLAIN:
-            urgent = urgent or type(wire) is not bytes
-            origin = call.options.name or call.fn, call.site, debug.info_in(call.snapshot[0])
-            outcome = Reply((kind, self._mapped(worker, kind, wire)), origin, request.classes)
-        effect = _in_background(_end_opened, call, outcome) if urgent else (Call.end, call, outcome)
-        if child.events.serial.actions:
-            self._after_events(child, effect)
-        else:
-            self._effects.append(effect)
-        if child.flagged:
-            child.unflag(ticket)
-        self.scheduler.replied(worker, ticket, ended - began)
-
-    def _mapped(self, worker: WorkerState, kind: int, wire: Any) -> Any:
-        if kind != PICKLED or type(wire) is bytes:
-            return wire
-        self.scheduler.used_shared_memory(worker)
-        return worker.child.channel.segments().read(wire)
-
-    def _hear(self, worker: WorkerState, message: FromWorker) -> None:
-        scheduler, child = self.scheduler, worker.child
-        if message[0] == protocol.EVENTS:
-            call, child.events.used = worker.sent.get(message[1]), True
-            state = call.snapshot if call else NO_SNAPSHOT
-            self._queue_event(child, partial(child.events.run_under, state, message[2]))
-            backlog = len(child.events.serial.actions) > policy.BACKLOG
-            if backlog and not child.on_hold and worker.phase is not Phase.LEAVING:
-                child.on_hold = True  # read no more until these have run, so that none pile up
-                self.poller.watch_channel(worker)
-                self._queue_event(child, partial(self.post, partial(self._resume, worker)))
-        elif message[0] == protocol.STARTED:
-            worker.sent[message[1]].start_clock()
-        elif message[0] == protocol.REPORT:
-            part: Any = worker.sent[message[1]]
-            part.reports.append(
-                partial(reply.unpack, message[2], self._mapped(worker, *message[2:]))
-            )
-        elif message[0] == protocol.RELEASED:
-            child.channel.segments().released(message[1])
-        elif message[0] == protocol.LEAVING:
-            scheduler.retiring(worker)
-        elif message[0] == protocol.READY:
-            scheduler.ready(worker)
-            self._notify()
-        elif message[0] == protocol.INIT_FAILED:
-            scheduler.init_failed(worker, message[1])
-            self._notify()
-
-    def _resume(self, worker: WorkerState) -> None:
-        if worker.child.on_hold:
-            worker.child.on_hold = False
-            self.poller.watch_channel(worker)
-
-    def _queue_event(self, child: Child, action: Action) -> None:
-        serial = child.events.serial
-        serial.actions.append(action)
-        if len(serial.actions) == 1:
-            self._effects.append((background.submit, serial.run))
-
-    def _after_events(self, child: Child | None, effect: Effect) -> None:
-        """Note an effect that must follow the events which the worker has sent so far."""
-        if child and child.events.serial.actions:
-            self._queue_event(child, partial(self.act, lambda: self._effects.append(effect)))
-        else:
-            self._effects.append(effect)
+    # Workers that have exited.
 
     def _died(self, worker: WorkerState) -> None:
         child = worker.child
         child.reap()
-        while not child.fault and self._read(worker):
+        while not child.fault and self.receiver.read(worker):
             pass  # what it wrote before it died
-        self._disconnect(worker)
-        self._obey()
+        self.receiver.disconnect(worker)
+        self.obey()
         how = child.cause_of_death()  # up to here, a failure only means another try
         self.poller.watch_exit(worker, False)
         self.children.discard(child)
@@ -475,10 +335,10 @@ class Supervisor:
             self.scheduler.died(worker, child.recall(), how, child.fault)
         finally:
             child.close()
-        self._obey()
+        self.obey()
         if child.events.used:
-            self._queue_event(child, child.events.exited)
-        self._after_events(child, (self._settled, child))
+            self.receiver.queue_event(child, child.events.exited)
+        self.receiver.after_events(child, (self._settled, child))
 
     def _settled(self, child: Child) -> None:
         self.unsettled.discard(child)
@@ -492,13 +352,9 @@ class Supervisor:
         self.poller.close()
 
 
-def _in_background(action: Callable[..., object], *args: object) -> Effect:
-    return background.submit, background.once(partial(action, *args))
-
-
 def _run_apart(effects: list[Effect]) -> None:
     for effect in effects:  # so that one which fails stops no other
-        background.submit(partial(*effect))
+        background.submit(partial(effect[0], *effect[1:]))
 
 
 def error_for(problem: Problem) -> Exception:
@@ -509,11 +365,3 @@ def error_for(problem: Problem) -> Exception:
 
 def _end(call: Call, problem: Problem | None) -> None:
     call.end(problem and call.failure(error_for(problem)))
-
-
-def _end_opened(call: Call, outcome: object) -> None:
-    try:
-        outcome = outcome.open() if type(outcome) is Reply else outcome
-    except BaseException as error:
-        outcome = call.failure(deliverable(error))
-    call.end(outcome)

@@ -25,7 +25,7 @@ import towline
 from towline import TowlineError, WorkerCrashed, launch, parallel_map
 from towline.executors.core.task import state_of
 from towline.executors.pool import pool_state
-from towline.executors.process import channel, child, policy, scheduler, supervisor
+from towline.executors.process import channel, child, policy, receiver, scheduler
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 LARGE = 1 << 20
@@ -344,9 +344,9 @@ def fail_once(monkeypatch, owner, name):
     ("owner", "name", "awaited"),
     [
         (channel.Channel, "receive", True),
-        (supervisor.Supervisor, "_take_reply", False),
-        (supervisor.Supervisor, "_take_reply", True),
-        (supervisor, "Reply", False),
+        (receiver.Receiver, "_take_reply", False),
+        (receiver.Receiver, "_take_reply", True),
+        (receiver, "Reply", False),
     ],
 )
 def test_a_failure_inside_the_supervisor_ends_the_task(sturdy, monkeypatch, owner, name, awaited):

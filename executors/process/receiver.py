@@ -1,0 +1,198 @@
+"""`Receiver`: reads what workers say, and turns it into the scheduler's events and into effects.
+
+All of it runs under the supervisor's lock.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+from selectors import EVENT_READ
+from typing import Any, Protocol
+
+from towline.executors.core import background
+from towline.executors.core.call import Call
+from towline.executors.core.outcome import deliverable
+from towline.executors.core.state import NO_SNAPSHOT
+from towline.executors.loops.interface import Action
+from towline.executors.process import policy, protocol
+from towline.executors.process.child import Child
+from towline.executors.process.commands import Phase, WorkerState
+from towline.executors.process.poller import Poller
+from towline.executors.process.protocol import FromWorker
+from towline.executors.process.scheduler import Scheduler
+from towline.executors.remote import reply
+from towline.executors.remote.pickling import Payload
+from towline.executors.remote.reply import PICKLED, PLAIN, Reply
+from towline.guards.tasklocal import debug
+
+Effect = tuple[Any, ...]  # a function and its arguments; it may be run twice
+
+
+def in_background(action: Callable[..., object], *args: object) -> Effect:
+    return background.submit, background.once(partial(action, *args))
+
+
+class Owner(Protocol):
+    """What this needs of the supervisor."""
+
+    effects: list[Effect]
+
+    def act(self, event: Action) -> None: ...
+    def post(self, event: Action) -> None: ...
+    def obey(self) -> None: ...
+    def notify(self) -> None: ...
+
+
+class Receiver:
+    def __init__(self, owner: Owner, scheduler: Scheduler, poller: Poller) -> None:
+        self._owner, self._scheduler, self._poller = owner, scheduler, poller
+        self.last_sent_to: WorkerState | None = None
+
+    def read_expected(self) -> None:
+        """Fast path, which saves a poll: with one worker at work, it is that one which replied."""
+        scheduler, worker = self._scheduler, self.last_sent_to
+        alone = worker and worker.sent and len(scheduler.workers) - len(scheduler.idle) == 1
+        if not (
+            worker
+            and alone
+            and worker.child.connected
+            and not worker.child.on_hold
+            and self.read(worker)
+        ):
+            self.read_all()
+
+    def read_all(self) -> None:
+        for key, mask in self._poller.ready_channels() if self._scheduler.workers else ():
+            worker = key.data
+            if mask & EVENT_READ:
+                self.read(worker)
+            else:
+                worker.child.channel.flush_or_drop()
+                if not worker.child.channel.unsent:
+                    self._poller.watch_channel(worker)
+
+    def read(self, worker: WorkerState) -> bool:
+        """False if there was nothing to read."""
+        child = worker.child
+        try:
+            messages = child.channel.receive()
+            if messages is None:
+                self.disconnect(worker)
+                return False
+            self._receive(worker, messages)
+            if worker.sent:
+                self._scheduler.check_depth(worker)
+        except BlockingIOError:
+            return False
+        except BaseException as error:
+            # A part of what it said is lost, so nothing more that it says can be relied on.
+            child.fault = error
+            self._scheduler.kill(worker)
+            self.disconnect(worker)
+            raise
+        if self._scheduler.commands:
+            self._owner.obey()
+        return True
+
+    def disconnect(self, worker: WorkerState) -> None:
+        worker.child.connected = False
+        self._poller.watch_channel(worker)
+        self._scheduler.leaving(worker)
+
+    def _receive(self, worker: WorkerState, messages: list[FromWorker]) -> None:
+        """If one reply cannot be taken in, the others still are, and then this raises."""
+        fault = None
+        for message in messages:
+            if message[0] != protocol.REPLY:
+                self._hear(worker, message)
+                continue
+            try:
+                self._take_reply(worker, *message[1:])
+            except Exception as error:
+                fault = fault or error
+        if fault:
+            raise fault
+
+    def _take_reply(
+        self, worker: WorkerState, ticket: int, kind: int, wire: Any, began: float, ended: float
+    ) -> None:
+        call, child = worker.sent[ticket], worker.child
+        request, call.started, outcome = call.request, began, wire
+        # An error is opened now, to be counted and logged. Shared memory is to be freed at once.
+        urgent = type(request.arguments) is Payload
+        if kind != PLAIN:
+            urgent = urgent or type(wire) is not bytes
+            origin = call.options.name or call.fn, call.site, debug.info_in(call.snapshot[0])
+            outcome = Reply((kind, self._mapped(worker, kind, wire)), origin, request.classes)
+        effect = in_background(_end_opened, call, outcome) if urgent else (Call.end, call, outcome)
+        if child.events.serial.actions:
+            self.after_events(child, effect)
+        else:
+            self._owner.effects.append(effect)
+        if child.flagged:
+            child.unflag(ticket)
+        self._scheduler.replied(worker, ticket, ended - began)
+
+    def _mapped(self, worker: WorkerState, kind: int, wire: Any) -> Any:
+        if kind != PICKLED or type(wire) is bytes:
+            return wire
+        self._scheduler.used_shared_memory(worker)
+        return worker.child.channel.segments().read(wire)
+
+    def _hear(self, worker: WorkerState, message: FromWorker) -> None:
+        scheduler, child = self._scheduler, worker.child
+        if message[0] == protocol.EVENTS:
+            call, child.events.used = worker.sent.get(message[1]), True
+            state = call.snapshot if call else NO_SNAPSHOT
+            self.queue_event(child, partial(child.events.run_under, state, message[2]))
+            backlog = len(child.events.serial.actions) > policy.BACKLOG
+            if backlog and not child.on_hold and worker.phase is not Phase.LEAVING:
+                child.on_hold = True  # read no more until these have run, so that none pile up
+                self._poller.watch_channel(worker)
+                self.queue_event(child, partial(self._owner.post, partial(self.resume, worker)))
+        elif message[0] == protocol.STARTED:
+            worker.sent[message[1]].start_clock()
+        elif message[0] == protocol.REPORT:
+            part: Any = worker.sent[message[1]]
+            part.reports.append(
+                partial(reply.unpack, message[2], self._mapped(worker, *message[2:]))
+            )
+        elif message[0] == protocol.RELEASED:
+            child.channel.segments().released(message[1])
+        elif message[0] == protocol.LEAVING:
+            scheduler.retiring(worker)
+        elif message[0] == protocol.READY:
+            scheduler.ready(worker)
+            self._owner.notify()
+        elif message[0] == protocol.INIT_FAILED:
+            scheduler.init_failed(worker, message[1])
+            self._owner.notify()
+
+    def resume(self, worker: WorkerState) -> None:
+        if worker.child.on_hold:
+            worker.child.on_hold = False
+            self._poller.watch_channel(worker)
+
+    def queue_event(self, child: Child, action: Action) -> None:
+        serial = child.events.serial
+        serial.actions.append(action)
+        if len(serial.actions) == 1:
+            self._owner.effects.append((background.submit, serial.run))
+
+    def after_events(self, child: Child | None, effect: Effect) -> None:
+        """Note an effect that must follow the events which the worker has sent so far."""
+        if child and child.events.serial.actions:
+            self.queue_event(
+                child, partial(self._owner.act, lambda: self._owner.effects.append(effect))
+            )
+        else:
+            self._owner.effects.append(effect)
+
+
+def _end_opened(call: Call, outcome: object) -> None:
+    try:
+        outcome = outcome.open() if type(outcome) is Reply else outcome
+    except BaseException as error:
+        outcome = call.failure(deliverable(error))
+    call.end(outcome)
