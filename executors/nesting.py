@@ -69,8 +69,8 @@ class Nesting:
                         call.depth = depth
                         self._queue.note_stale(self._wake)
                         return call
-            if not level and self.subtasks.pop(depth, None) is not None:
-                for late in level.calls():
+            if not level and (dropped := self.subtasks.pop(depth, None)):
+                for late in dropped.calls():  # added just now, perhaps to a newer queue
                     self.add(late, depth)
         call = None if 0 in full else self._queue.take()
         if call:

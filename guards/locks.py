@@ -6,24 +6,41 @@ ever. The locks are re-entrant, because a signal handler or a finalizer may run 
 
 from __future__ import annotations
 
+import _thread
 import os
+import sys
 import threading
 import weakref
 from typing import Any
 
 _locks: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 
+if sys.version_info < (3, 14):
+    _Lock = threading.RLock
+else:
+
+    class _Lock(_thread.RLock):
+        """Here Ctrl-C can strike once `with` has taken a plain lock, and before the block begins."""
+
+        def __enter__(self) -> bool:
+            try:
+                return self.acquire()
+            except BaseException:
+                if is_held_here(self):  # else it was still waiting
+                    self.release()
+                raise
+
 
 def new_lock() -> threading.RLock:
     """A lock that a forked child finds free, even if what it guards was being changed."""
-    lock = threading.RLock()
+    lock = _Lock()
     _locks[id(lock)] = lock
     return lock
 
 
 def new_fork_blocking_lock() -> threading.RLock:
     """A module's lock for which `fork` waits, so that a child finds what it guards whole."""
-    lock: Any = threading.RLock()
+    lock: Any = _Lock()
     os.register_at_fork(
         before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release
     )

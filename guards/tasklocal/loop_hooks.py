@@ -66,12 +66,13 @@ def hook(loop: Any) -> None:
         if not (_HAS_EAGER_TASKS and (loop.get_task_factory() or options.get("eager_start"))):
             return plain_create_task(coro, **options)
         # The task may start here and now, before it exists, so its first step has no task.
-        values = held.get() if context is None else stepping.inherited_in(context)
         first = Stepper(lambda: None)
+        first.saved = values = held.get() if context is None else stepping.inherited_in(context)
         first.open({**parent.base, **values})
         try:
             task = plain_create_task(coro, **options)
-            if not task.done() and task.get_context().get(held) is values:
+            # Unless a guard of its own has saved its values already.
+            if not task.done() and task.get_context().get(held) is first.saved:
                 task.get_context().run(first.close)
             return task
         finally:

@@ -59,6 +59,7 @@ class Stepper:
     """Opens and closes the steps of one task."""
 
     is_lost = False  # a step ended unnoticed, so other tasks may have seen this one's state
+    saved: Values | None = None  # what `save` last put in the context
     _context_id = 0  # an owner's context
     _sharers: weakref.WeakKeyDictionary[Any, Stepper] | None = None
     # For an owner, the variables before its first guard. For a sharer, those not now in place.
@@ -122,7 +123,8 @@ class Stepper:
     def save(self) -> None:
         """Bring the context up to date, for a task that is about to copy it."""
         if self.base:
-            held.set({carrier: carrier.capture() for carrier in self.base})
+            self.saved = {carrier: carrier.capture() for carrier in self.base}
+            held.set(self.saved)
 
     def set_held(self, values: Values) -> None:
         # Loops call a stepper only while `held` is not `None`, and a sharer always needs one.

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import io
 import os
 import select
@@ -39,13 +40,9 @@ class Progress:
     def _open(self) -> Any:
         with self._opening:
             if self._bar is None:
-                from tqdm import tqdm
-
                 # Plain text suits notebooks too, and needs no widgets.
-                output: Any = _Output(sys.stderr)
-                self._bar = tqdm(
-                    total=self._total, desc=self._label, file=output, dynamic_ncols=True
-                )
+                options = {"file": _Output(sys.stderr), "dynamic_ncols": True, "miniters": 1}
+                self._bar = _bar_class()(total=self._total, desc=self._label, **options)
             return self._bar
 
     def advance(self, count: int) -> None:
@@ -58,6 +55,14 @@ class Progress:
     def close(self) -> None:
         if self._label is not None:
             self._open().close()
+
+
+@functools.cache
+def _bar_class() -> Any:
+    """tqdm's own lock is not freed in a forked child, and making it may start a process."""
+    from tqdm import tqdm
+
+    return type("Bar", (tqdm,), {"_lock": new_lock(), "monitor_interval": 0})
 
 
 class _Output:

@@ -109,6 +109,19 @@ def test_random_trees_of_tasks_see_exactly_their_own_state(run, sim):
 
 
 @pytest.mark.skipif(sys.version_info < (3, 12), reason="eager tasks came with Python 3.12")
+async def test_an_eager_task_that_starts_another_keeps_what_it_then_sets(sim):
+    async def child():
+        grandchild = asyncio.create_task(asyncio.sleep(0))
+        sim.set(2)
+        await grandchild
+        return sim.current()
+
+    asyncio.get_running_loop().set_task_factory(asyncio.eager_task_factory)
+    with towline.isolate():
+        assert (await asyncio.create_task(child()), sim.current()) == (2, 0)
+
+
+@pytest.mark.skipif(sys.version_info < (3, 12), reason="eager tasks came with Python 3.12")
 @pytest.mark.parametrize("direct", [False, True])
 async def test_random_trees_of_eager_tasks_do_too(sim, direct):
     loop = asyncio.get_running_loop()

@@ -1,9 +1,11 @@
 """Finalizers, done callbacks and a broken stderr hold up no other task."""
 
 import asyncio
+import gc
 import logging
 import subprocess
 import sys
+import sysconfig
 import traceback
 
 import pytest
@@ -15,6 +17,10 @@ from towline import launch, parallel_map
 from towline.executors.pool import pool_state
 
 LARGE = 1 << 20
+needs_gil_build = pytest.mark.skipif(
+    bool(sysconfig.get_config_var("Py_GIL_DISABLED")),
+    reason="a free-threaded Python finalizes an object on the thread that made it: this test's",
+)
 
 
 class SlowToDie:
@@ -38,6 +44,7 @@ def check_serves(pool):
     assert isinstance(late.exception(PATIENCE), TimeoutError)
 
 
+@needs_gil_build
 @pytest.mark.parametrize("size", [0, LARGE])
 @pytest.mark.parametrize("ending", ["result", "error", "crash", "timeout", "timeout while queued"])
 def test_an_arguments_finalizer_that_waits_holds_up_nothing(
@@ -57,6 +64,7 @@ def test_an_arguments_finalizer_that_waits_holds_up_nothing(
     check_serves(pool)
 
 
+@needs_gil_build
 def test_a_finalizer_after_a_timeout_holds_up_no_other_timer(pool_factory, make_gate):
     pool, dying, running = pool_factory("thread"), make_gate(), make_gate()
     launch.options(on=pool)(running.hold)
@@ -195,5 +203,5 @@ def test_a_traceback_has_none_of_towlines_frames(pool, run, fn, how):
 def test_an_unseen_error_is_logged_with_the_tasks_own_frames(caplog):
     with caplog.at_level(logging.ERROR, "towline"):
         launch(inner)
-        until(lambda: caplog.records)
+        until(lambda: gc.collect() < 0 or caplog.records)
     assert files_of(caplog.records[0].exc_info[1]) == [__file__]
