@@ -20,7 +20,7 @@ if sys.version_info < (3, 14):
 else:
 
     class _Lock(_thread.RLock):
-        """Here Ctrl-C can strike once `with` has taken a plain lock, and before the block begins."""
+        """Here Ctrl-C can come between a plain lock's `__enter__` and the `with` block."""
 
         def __enter__(self) -> bool:
             try:
