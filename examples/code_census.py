@@ -27,6 +27,7 @@ from towline import DaskPool, ProcessPool, parallel_map  # Now, so that they sta
 request_id: ContextVar[str] = ContextVar("request_id", default="(none)")
 counts = towline.ThreadDataRegistry(Counter[str], name="census")
 
+TICK = 0.005  # seconds
 KINDS = {
     "functions": ("FunctionDef", "AsyncFunctionDef"),
     "classes": ("ClassDef",),
@@ -66,10 +67,10 @@ def serial_run(paths: list[Path]) -> tuple[Counter[str], float]:
 
 
 async def watch_loop(stalls: list[float]) -> None:
-    """Record how late the event loop runs a 1 ms timer."""
+    """Record how late the event loop runs a timer. A faster one would slow the workers."""
     while True:
-        due = time.perf_counter() + 0.001
-        await asyncio.sleep(0.001)
+        due = time.perf_counter() + TICK
+        await asyncio.sleep(TICK)
         stalls.append(time.perf_counter() - due)
 
 
@@ -80,14 +81,14 @@ async def census(folder: Path, paths: list[Path], pool: ProcessPool | DaskPool) 
     watcher = asyncio.create_task(watch_loop(stalls))
     await asyncio.sleep(0)  # Let the watcher start, so that it sees the launch too.
 
-    start = time.perf_counter()
-    async with towline.Runtime({"census": pool}):
+    async with towline.Runtime({"census": pool}):  # which starts the workers
+        start = time.perf_counter()
         results = await parallel_map(
             tally, paths, on="census", progress=True, return_exceptions=True
         )
         parallel = time.perf_counter() - start
         totals = counts.total()  # Exact as soon as the loop has been awaited.
-    await asyncio.sleep(0.002)  # A stall is recorded only after it ends.
+    await asyncio.sleep(2 * TICK)  # A stall is recorded only after it ends.
     watcher.cancel()
 
     requests, workers, skipped = set(), set(), 0
@@ -115,7 +116,9 @@ async def census(folder: Path, paths: list[Path], pool: ProcessPool | DaskPool) 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description="Take a census of a folder's Python code.")
-    parser.add_argument("folder", nargs="?", type=Path, help="default: the standard library")
+    parser.add_argument(
+        "folder", nargs="?", type=Path, help="default: the standard library, less its tests"
+    )
     parser.add_argument("--retire-every", type=int, default=50, metavar="TASKS", help="default: 50")
     parser.add_argument(
         "--cluster",
@@ -133,8 +136,8 @@ def main() -> None:
         parser.error(f"{folder} {'is not a folder' if folder.exists() else 'does not exist'}")
     paths: list[Path] = []
     for parent, subfolders, names in os.walk(folder):
-        if not named and "site-packages" in subfolders:
-            subfolders.remove("site-packages")
+        if not named and parent == str(folder):
+            subfolders[:] = set(subfolders) - {"site-packages", "test"}
         paths += [Path(parent, name) for name in names if name.endswith(".py")]
     if not paths:
         parser.error(f"{folder} holds no .py files")

@@ -12,6 +12,7 @@ two do the same work.
 from __future__ import annotations
 
 import importlib
+import os
 import sys
 import threading
 from contextvars import Context, ContextVar
@@ -27,6 +28,7 @@ Location = tuple[str, Path]
 Reduction = tuple[Any, tuple[Any, ...]]
 
 _KINDS = ContextVar, threading.local
+_OWN_MODULES = __name__.partition(".")[0] + "."
 _MOST_REMEMBERED = 1024
 _FREE_SECONDS, _SHARE = 0.5, 0.01  # for full searches: at first, and then of the time that passes
 
@@ -68,11 +70,14 @@ def locate(target: ContextVar[Any] | threading.local) -> Location | None:
 def _search(target: object, again: set[str]) -> Location | None:
     """Search the modules that are new, have gained or lost a global, or are in `again`."""
     crawler = Crawler(_KINDS)
+    # For a script's own variable this saves most of the search, which may stall an event loop.
+    in_script = id(target) in map(id, attributes(sys.modules.get("__main__")).copy().values())
+    skipped = {"__main__", "__mp_main__", *(_not_the_applications() if in_script else ())}
     # A module moves to the end of `sys.modules` when its import ends, so the module that defines
     # an object comes before those that import it.
     for name, module in sys.modules.copy().items():
         size = len(attributes(module))
-        if (_sizes.get(name) == size and name not in again) or name in ("__main__", "__mp_main__"):
+        if name in skipped or (_sizes.get(name) == size and name not in again):
             continue
         for path, value in crawler.search(name):
             known = _locations.get(id(value))
@@ -82,6 +87,20 @@ def _search(target: object, again: set[str]) -> Location | None:
         if (known := _locations.get(id(target))) and follow(*known) is target:
             return known
     return None
+
+
+def _not_the_applications() -> list[str]:
+    """towline's modules and the standard library's, whose names an application may use too."""
+    folder = os.path.dirname(os.__file__)
+    return [
+        name
+        for name, module in sys.modules.copy().items()
+        if name.startswith(_OWN_MODULES)
+        or (
+            name.partition(".")[0] in sys.stdlib_module_names
+            and str(attributes(module).get("__file__", folder)).startswith(folder)
+        )
+    ]
 
 
 def has_token(var: ContextVar[Any]) -> bool:
