@@ -185,12 +185,12 @@ class Soak(logging.Handler):
         def on_signal(*_):
             self.signalled.append(towline.launch.options(on="process", retries=9)(abs, -1))
 
-        def drive(lane):
+        def drive(index):
             try:
-                for first in range(lane * ROUND, self.tasks, LOOPS * ROUND):
+                for first in range(index * ROUND, self.tasks, LOOPS * ROUND):
                     if not errors:
                         self.round(first)
-                    if lane == 0:
+                    if index == 0:
                         self.check_signalled()
                         memory.append(memory_used())
             except BaseException as error:

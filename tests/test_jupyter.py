@@ -78,7 +78,7 @@ def test_a_redefined_class_goes_out_and_comes_back_as_itself(cell):
         assert shown["text/plain"] == f"({5 * factor}, True)"
 
 
-def test_a_cells_variable_travels_and_its_error_class_comes_home(cell):
+def test_a_cells_variable_travels_and_its_error_class_comes_back(cell):
     cell("""
         from contextvars import ContextVar
         user = ContextVar("user")

@@ -68,16 +68,6 @@ current = _Current()
 os.register_at_fork(after_in_child=lambda: vars(current).clear())
 
 
-def as_service(action: Callable[[], Any]) -> Any:
-    """Call `action` in the role of a service thread."""
-    role = current.role
-    try:
-        current.role = SERVICE
-        return action()
-    finally:
-        current.role = role
-
-
 def cancelled() -> bool:
     """Whether the task that this code runs in has been cancelled or has timed out.
 

@@ -142,7 +142,7 @@ def speak():
     warnings.warn("careful", stacklevel=1)
 
 
-def test_logs_and_warnings_come_home(remote, caplog):
+def test_logs_and_warnings_are_forwarded(remote, caplog):
     warned = pytest.warns(UserWarning, match="careful")
     with caplog.at_level(logging.INFO, "app"), work.bound(work.request, "r1"), warned:
         work.call(remote, speak)

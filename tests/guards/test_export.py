@@ -27,7 +27,7 @@ def test_a_value_changed_in_place_travels_as_it_is_now(processes):
             assert work.call(processes, work.get_request) == values
 
 
-def test_a_variable_with_no_home_does_not_fail_the_task(processes):
+def test_a_variable_in_no_module_does_not_fail_the_task(processes):
     with work.bound(contextvars.ContextVar("homeless"), 1), work.bound(work.request, "r1"):
         assert work.call(processes, work.get_request) == "r1"
 
