@@ -26,7 +26,9 @@ from towline.executors.core.timers import Timer
 from towline.executors.loops.interface import Action
 from towline.guards.locks import new_lock
 
-_PATIENCE = 0.25  # seconds before the limit is first raised; each further raise takes this longer
+_RAISE_AFTER = (
+    0.25  # seconds before the limit is first raised; each further raise takes this longer
+)
 
 
 class Nesting:
@@ -96,7 +98,7 @@ class Nesting:
             self._watch_later(None)
 
     def _watch_later(self, oldest: float | None) -> None:
-        Timer(_PATIENCE * (self._extra + 1), lambda: self._watch(oldest))
+        Timer(_RAISE_AFTER * (self._extra + 1), lambda: self._watch(oldest))
 
     def _watch(self, oldest_before: float | None) -> None:
         oldest = min(map(attrgetter("created"), self._queue.calls()), default=None)

@@ -48,9 +48,9 @@ except RuntimeError:  # in an exit handler it cannot register its own, which we 
         threading._SHUTTING_DOWN = True  # type: ignore[attr-defined]
 
 _INLINE_DEPTH = 8  # beyond it a spare thread takes over, and brings a fresh stack
-_RESUME_PATIENCE = 1.0  # seconds
+_RESUME_TIMEOUT = 1.0  # seconds
 
-_StartReports = SimpleQueue[BaseException | None]
+_StartResults = SimpleQueue[BaseException | None]
 
 
 # `ThreadPoolExecutor` is a base only because `loop.set_default_executor` checks for it.
@@ -88,7 +88,7 @@ class ThreadPool(Pool, ThreadPoolExecutor):  # type: ignore[override]
         settings = WorkerSettings(idle_timeout, max_tasks_per_worker, initializer, initargs)
         state = PoolState(
             type(self).__name__,
-            lambda pool: ThreadBackend(pool, pool.queue, pool.size, settings, Worker),
+            lambda pool: ThreadBackend(pool, pool.queue, pool.size, settings, ThreadWorker),
             optional_count("max_workers", max_workers) or max(32, usable_cpus() + 4),
             sized_by_user=max_workers is not None,
             max_queued=max_queued,
@@ -103,17 +103,17 @@ class ThreadBackend(Backend):
         queue: CallQueue,
         size: int,
         settings: WorkerSettings,
-        make_worker: Callable[[ThreadBackend], Worker],
+        make_worker: Callable[[ThreadBackend], ThreadWorker],
     ) -> None:
         self.pool, self.queue, self.settings = pool, queue, settings
         self._size, self._make_worker = size, make_worker
         self._nesting = Nesting(queue, size, self.wake)
         self._slots: deque[None] = deque([None] * size)
-        self._idle: list[Worker] = []
-        self._resuming: list[Worker] = []
-        self._workers: set[Worker] = set()
-        self._active: set[Worker] = set()  # those that are not waiting or exiting
-        self._joining = new_lock()  # a new thread counts `_active` under it
+        self._idle: list[ThreadWorker] = []
+        self._resuming: list[ThreadWorker] = []
+        self._workers: set[ThreadWorker] = set()
+        self._not_waiting: set[ThreadWorker] = set()  # those that are not waiting or exiting
+        self._adding = new_lock()  # a new thread counts `_not_waiting` under it
 
     def submit(self, call: Call) -> None:
         self.queue.add(call)
@@ -132,7 +132,7 @@ class ThreadBackend(Backend):
         while self._slots:
             resuming, idle = self._resuming, self._idle
             if not (resuming or idle):
-                if len(self._active) < self._size and self._nesting.has_work():
+                if len(self._not_waiting) < self._size and self._nesting.has_work():
                     self._start_thread(None)
                 return
             try:
@@ -143,47 +143,47 @@ class ThreadBackend(Backend):
                 alarm.put(None)
             return
 
-    def _start_thread(self, reports: _StartReports | None) -> None:
+    def _start_thread(self, results: _StartResults | None) -> None:
         # A daemon, so that a hung task cannot keep the interpreter from exiting. The empty context
         # is for builds whose threads inherit their starter's.
-        main = partial(Context().run, self._run_thread, reports)
+        main = partial(Context().run, self._run_thread, results)
         try:
             threading.Thread(target=main, name=f"towline-{self.pool.name}", daemon=True).start()
         except RuntimeError as error:  # out of threads, or the interpreter is exiting
-            self._could_not_start(error, reports)
+            self._could_not_start(error, results)
 
-    def _run_thread(self, reports: _StartReports | None) -> None:
+    def _run_thread(self, results: _StartResults | None) -> None:
         current.role, worker = WORKER, self._make_worker(self)
-        with self._joining:
+        with self._adding:
             # Several launches may each have started a thread for the same free slot.
-            if wanted := len(self._active) < self._size and worker._take_slot():
-                self._active.add(worker)
+            if wanted := len(self._not_waiting) < self._size and worker._take_slot():
+                self._not_waiting.add(worker)
                 self._workers.add(worker)
         if not wanted:
-            if reports:
-                reports.put(None)
+            if results:
+                results.put(None)
             return
         try:
             self.wake()  # an initializer may be slow, so the threads run theirs side by side
             worker.prepare()
         except BaseException as error:
-            worker._leave_slot()
-            self._could_not_start(error, reports)
+            worker._make_room()
+            self._could_not_start(error, results)
         else:
             current.worker, worker.is_ready = worker, True
-            if reports:
-                reports.put(None)
+            if results:
+                results.put(None)
             try:
                 worker._serve()
             finally:
                 current.worker = None
-                worker._leave_slot()
+                worker._make_room()
                 self.wake()
         finally:
             worker.close()
             self._workers.discard(worker)
 
-    def _could_not_start(self, cause: BaseException, reports: _StartReports | None) -> None:
+    def _could_not_start(self, cause: BaseException, results: _StartResults | None) -> None:
         def failure() -> WorkerCrashed:
             error = WorkerCrashed(
                 f"pool {self.pool.name!r} cannot start a worker: {describe(cause)}"
@@ -191,10 +191,10 @@ class ThreadBackend(Backend):
             error.__cause__ = cause
             return error
 
-        if reports:
-            reports.put(failure())
+        if results:
+            results.put(failure())
         # A thread that is at work will get to the queue. One that waits for it never would.
-        if not any(worker.is_ready for worker in self._active.copy()):
+        if not any(worker.is_ready for worker in self._not_waiting.copy()):
             while call := self.queue.take():
                 call.fail(failure())
 
@@ -206,11 +206,11 @@ class ThreadBackend(Backend):
 
     def start(self) -> None:
         wanted = self._size if self.pool.sized_by_user and self.settings.initializer else 1
-        reports: _StartReports = SimpleQueue()
+        results: _StartResults = SimpleQueue()
         starts = range(wanted - len(self._workers))
         for _ in starts:
-            self._start_thread(reports)
-        for error in filter(None, [reports.get() for _ in starts]):
+            self._start_thread(results)
+        for error in filter(None, [results.get() for _ in starts]):
             raise error
 
     def stop(self) -> None:
@@ -224,7 +224,7 @@ class ThreadBackend(Backend):
                 worker.thread.join(None if deadline is None else max(deadline - monotonic(), 0))
 
 
-class Worker:
+class ThreadWorker:
     """One thread of a pool. Other threads only read its fields and ring its alarm."""
 
     def __init__(self, backend: ThreadBackend) -> None:
@@ -296,9 +296,9 @@ class Worker:
             self._has_slot = False
             self.backend._slots.append(None)
 
-    def _leave_slot(self) -> None:
+    def _make_room(self) -> None:
         """Make room for another thread."""
-        self.backend._active.discard(self)
+        self.backend._not_waiting.discard(self)
         self._return_slot()
 
     def _sleep(self) -> bool:
@@ -326,13 +326,14 @@ class Worker:
             task.promote(self.calls[-1].depth + 1)
         self._waits += 1
         if self._waits == 1:
+            # A wait that is not for a task, as in `on_loop`, may need any queued call to run.
             if task is not None and self.calls:
                 self._waiting_depth = self.calls[0].depth
                 self.backend._nesting.count_waiting(self._waiting_depth, 1)
-            self._leave_slot()
+            self._make_room()
         self.backend.wake()
 
-    def end_wait(self, patient: bool) -> None:
+    def end_wait(self, wait_for_slot: bool) -> None:
         self._waits -= 1
         if self._waits:
             return
@@ -340,13 +341,13 @@ class Worker:
         backend._resuming.append(self)
         # The slots' holders may be blocked on a lock that this task holds. So in the end it goes
         # on without one.
-        deadline = monotonic() + _RESUME_PATIENCE
+        deadline = monotonic() + _RESUME_TIMEOUT
         try:
-            while not self._take_slot() and patient:
+            while not self._take_slot() and wait_for_slot:
                 self.alarm.get(timeout=max(deadline - monotonic(), 0))
         except Empty:
             pass
-        backend._active.add(self)
+        backend._not_waiting.add(self)
         backend._resuming.remove(self)
         if self._waiting_depth is not None:
             backend._nesting.count_waiting(self._waiting_depth, -1)

@@ -144,7 +144,7 @@ async def _off_loop(action: Callable[[], None]) -> None:
         ended.notify()
 
     background.submit(run_action)
-    await ended.until(lambda: bool(errors), patient=True)
+    await ended.until(lambda: bool(errors), defer_cancel=True)
     if errors[0] is not None:
         raise errors.pop()  # type: ignore[misc]
 

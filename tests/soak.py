@@ -136,7 +136,7 @@ class Soak(logging.Handler):
 
     def kill_one(self, rng):
         workers, pick = (
-            list(pool_state(self.pools["process"]).backend.supervisor.children),
+            list(pool_state(self.pools["process"]).backend.supervisor.handles),
             rng.random(),
         )
         if workers:

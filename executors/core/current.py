@@ -49,8 +49,8 @@ class Worker(Protocol):
     def begin_wait(self, task: Any) -> None:
         """The job is about to wait: for this `TaskState`, or for something else if `None`."""
 
-    def end_wait(self, patient: bool) -> None:
-        """With `patient` false, go on at once even if no slot is free."""
+    def end_wait(self, wait_for_slot: bool) -> None:
+        """With `wait_for_slot` false, go on at once even if no slot is free."""
 
     def run_inline(self, task: Any) -> None:
         """Run the calls that `task` waits for on this thread, if that is possible."""

@@ -173,6 +173,7 @@ class TaskState:
 
     def _move(self, moves: tuple[int, ...], outcome: object) -> tuple[int, object]:
         """The one completion path. Returns the phase that was left, and the dropped references."""
+        failed = type(outcome) is Failure
         try:
             with _lock:
                 before = self.phase
@@ -182,11 +183,10 @@ class TaskState:
                 counts = self.counts
                 if after == DONE and counts is not None and self in counts.unfinished:
                     del counts.unfinished[self]
-                    final = self.outcome
-                    if type(final) is not Failure:
-                        counts.ended["done"] += 1
+                    if failed or before > RUNNING:
+                        counts.ended["cancelled" if self.outcome.cancelled else "failed"] += 1
                     else:
-                        counts.ended["cancelled" if final.cancelled else "failed"] += 1
+                        counts.ended["done"] += 1
             return before, self._run_effects(after) if after > before else None
         except BaseException:
             interrupts.recover(self.repair)

@@ -119,15 +119,15 @@ class Signal:
 
     @coroutine
     def until(
-        self, condition: Callable[[], bool], patient: bool = False
+        self, condition: Callable[[], bool], defer_cancel: bool = False
     ) -> Generator[Any, Any, None]:
-        """With `patient`, a cancellation is raised only once the condition holds."""
+        """With `defer_cancel`, a cancellation is raised only once the condition holds."""
         target = _Condition(self, condition)
         try:
             while not condition():
                 yield from suspend(target, self.task)
         except BaseException as error:
-            while patient and not isinstance(error, GeneratorExit) and not condition():
+            while defer_cancel and not isinstance(error, GeneratorExit) and not condition():
                 yield from suspend(target, self.task, shield=True)
             raise
 

@@ -20,7 +20,7 @@ from towline.executors.core.outcome import Failure
 from towline.executors.core.queue import CallQueue
 from towline.executors.cuda import placement
 from towline.executors.pool import Pool, WorkerSettings
-from towline.executors.threads import ThreadBackend, Worker
+from towline.executors.threads import ThreadBackend, ThreadWorker
 from towline.guards.context.carriers import Carrier
 from towline.guards.context.snapshot import Snapshot, active_carriers
 from towline.guards.cuda import devices
@@ -190,7 +190,7 @@ def _streams_on(driver: Devices, state: Snapshot, index: int) -> list[Any]:
     return streams
 
 
-class _StreamWorker(Worker):
+class _StreamWorker(ThreadWorker):
     def __init__(
         self, backend: ThreadBackend, driver: Devices, index: int, spare_streams: deque[Any]
     ) -> None:

@@ -14,7 +14,7 @@ class Phase(enum.Enum):
     STARTING = enum.auto()
     SERVING = enum.auto()
     LOADING = enum.auto()  # reserved, while a large call is copied into shared memory
-    STOPPING = enum.auto()  # its call was cancelled: it gets no other until that one ends
+    CANCELLING = enum.auto()  # its call was cancelled: it gets no other until that one ends
     LEAVING = enum.auto()  # the last phase, which ends with its death
 
 
@@ -31,15 +31,15 @@ class WorkerState:
         self.stalled = False  # in a long call, so nothing more is sent ahead to it
         self.kill_at: float | None = None
         self.trim_at: float | None = None
-        self.child: Any = None  # the supervisor's own record of the process
+        self.handle: Any = None  # the supervisor's own record of the process
 
 
 class ProcessRequest(Request):
-    __slots__ = ("crashes", "ending", "false_starts")
+    __slots__ = ("crashes", "deaths_before_start", "ending")
 
     def __init__(self) -> None:
         self.crashes = 0  # workers that died in it
-        self.false_starts = 0  # workers that died just before it would have begun
+        self.deaths_before_start = 0  # workers that died just before it would have begun
         self.ending = False  # its outcome is known, and is on its way to the call
 
 

@@ -27,7 +27,7 @@ class Limits(NamedTuple):
     kill_after: float | None
 
 
-def depth(cost: float) -> int:
+def most_sent(cost: float) -> int:
     """How many calls a worker may hold. Short ones go in batches, to share a write and a wake."""
     return max(1, min(MOST_AHEAD, int(AHEAD / max(cost, 1e-9))))
 

@@ -52,20 +52,20 @@ class Poller:
         return [key.data for key, _ in events if key.data]
 
     def watch_exit(self, worker: WorkerState, wanted: bool) -> None:
-        if (fd := worker.child.exit_fd) is not None:
+        if (fd := worker.handle.exit_fd) is not None:
             self._all.register(fd, EVENT_READ, worker) if wanted else self._all.unregister(fd)
 
     def watch_channel(self, worker: WorkerState) -> None:
-        """Bring what is watched into line with the child's state."""
-        child, events = worker.child, 0
-        if child.connected:
-            events = (0 if child.on_hold else EVENT_READ) | (
-                EVENT_WRITE if child.channel.unsent else 0
+        """Bring what is watched into line with the handle's state."""
+        handle, events = worker.handle, 0
+        if handle.connected:
+            events = (0 if handle.on_hold else EVENT_READ) | (
+                EVENT_WRITE if handle.channel.unsent else 0
             )
-        if child.channel.socket in self._channels.get_map():
-            self._channels.unregister(child.channel.socket)
+        if handle.channel.socket in self._channels.get_map():
+            self._channels.unregister(handle.channel.socket)
         if events:
-            self._channels.register(child.channel.socket, events, worker)
+            self._channels.register(handle.channel.socket, events, worker)
 
     def ready_channels(self) -> list[tuple[Any, int]]:
         return self._channels.select(0)

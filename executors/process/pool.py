@@ -139,7 +139,7 @@ class ProcessBackend(Backend):
             supervisor = self.supervisor or self._supervise()
             if back_channel.before_launch:  # what workers are told must be ahead of this call
                 back_channel.run_before_launch()
-                supervisor.act(supervisor.run_posted, dispatch=False)
+                supervisor.run_event(supervisor.run_posted, dispatch=False)
             request.pack(call, call.snapshot, _working_directory(bool(queue)), False)
         except Exception as error:
             call.fail(deliverable(error))
@@ -147,9 +147,9 @@ class ProcessBackend(Backend):
         call.request, scheduler = request, supervisor.scheduler
         queue.add(call)
         if call.options.priority > 0:
-            supervisor.act(scheduler.outranked, wait=False)
+            supervisor.run_event(scheduler.outranked, wait=False)
         elif scheduler.idle:
-            supervisor.act(None, wait=False)
+            supervisor.run_event(None, wait=False)
         elif len(scheduler.workers) < self._pool.size:
             supervisor.post(None)
 
@@ -174,11 +174,11 @@ class ProcessBackend(Backend):
     def signal(self, call: Call) -> None:
         if supervisor := self.supervisor:
             # Dispatching is left to the supervisor, as many cancellations tend to come together.
-            supervisor.act(partial(supervisor.scheduler.flag_changed, call), dispatch=False)
+            supervisor.run_event(partial(supervisor.scheduler.flag_changed, call), dispatch=False)
 
     def recall(self, call: Call) -> None:
         if (supervisor := self.supervisor) and not is_held_here(supervisor.lock):
-            supervisor.act(partial(supervisor.scheduler.withdraw, call), dispatch=False)
+            supervisor.run_event(partial(supervisor.scheduler.withdraw, call), dispatch=False)
 
     def expect_waiter(self, loop: EventLoop | None) -> None:
         if self.supervisor:
@@ -209,7 +209,7 @@ class ProcessBackend(Backend):
             with supervisor.lock:
                 return scheduler.is_warm()
 
-        supervisor.act(partial(scheduler.warm_up, self._pool.size))
+        supervisor.run_event(partial(scheduler.warm_up, self._pool.size))
         __import__("cloudpickle")  # while the workers boot, or a first launch would stall its loop
         self._pool.changed.block_until(is_warm)
         if scheduler.start_problem:
@@ -223,7 +223,7 @@ class ProcessBackend(Backend):
             supervisor.join()
             if back_channel.sender() is None:  # an event would be waiting for itself
                 deadline = None if timeout is None else monotonic() + timeout
-                self._pool.changed.block_until(lambda: not supervisor.unsettled, deadline)
+                self._pool.changed.block_until(lambda: not supervisor.dead_with_events, deadline)
 
     def after_fork(self) -> None:
         supervisor, self.supervisor = self.supervisor, None

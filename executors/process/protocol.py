@@ -1,7 +1,8 @@
 """The messages between a process pool and its workers.
 
 They are tuples of built-in values, so reading one is quick and runs no users' code. Users' values
-are inside them, as a `Wire`. A *ticket* is the number under which one worker was sent one call.
+are inside them, as a `Wire`. A *ticket* is the number under which one worker was sent one call, and
+its permission to start that call: see `worker_handle`.
 """
 
 from __future__ import annotations
@@ -26,7 +27,7 @@ RELEASED: Final = 7  # in both directions
 
 ToWorker = (
     # ticket, function (or the key that it is kept under), the caller's state, arguments, whether
-    # to send STARTED, and the `Recording` if there is one
+    # to send START_CLOCK, and the `Recording` if there is one
     tuple[Literal[0], int, bytes | int | None, bytes, list[Any] | Wire, bool, Any]
     | tuple[Literal[1], dict[str, Any], bytes | None]  # settings, initializer
     | tuple[Literal[2], int, Wire]  # key, a function that many calls will use
@@ -40,12 +41,12 @@ ToWorker = (
 # From the worker. A kind and a wire are an outcome, as `remote/reply.py` packs it.
 
 REPLY: Final = 8
-STARTED: Final = 9
+START_CLOCK: Final = 9
 REPORT: Final = 10
 EVENTS: Final = 11
 READY: Final = 12
 INIT_FAILED: Final = 13
-LEAVING: Final = 14
+LIMIT_REACHED: Final = 14
 
 FromWorker = (
     tuple[Literal[8], int, int, Any, float, float]  # ticket, kind, wire, start and end times

@@ -16,11 +16,11 @@ from towline.executors.core.outcome import deliverable
 from towline.executors.core.state import NO_SNAPSHOT
 from towline.executors.loops.interface import Action
 from towline.executors.process import policy, protocol
-from towline.executors.process.child import Child
 from towline.executors.process.commands import Phase, WorkerState
 from towline.executors.process.poller import Poller
 from towline.executors.process.protocol import FromWorker
 from towline.executors.process.scheduler import Scheduler
+from towline.executors.process.worker_handle import WorkerHandle
 from towline.executors.remote import reply
 from towline.executors.remote.pickling import Payload
 from towline.executors.remote.reply import PICKLED, PLAIN, Reply
@@ -38,9 +38,9 @@ class Owner(Protocol):
 
     effects: list[Effect]
 
-    def act(self, event: Action) -> None: ...
+    def run_event(self, event: Action) -> None: ...
     def post(self, event: Action) -> None: ...
-    def obey(self) -> None: ...
+    def run_commands(self) -> None: ...
     def notify(self) -> None: ...
 
 
@@ -56,8 +56,8 @@ class Receiver:
         if not (
             worker
             and alone
-            and worker.child.connected
-            and not worker.child.on_hold
+            and worker.handle.connected
+            and not worker.handle.on_hold
             and self.read(worker)
         ):
             self.read_all()
@@ -68,35 +68,35 @@ class Receiver:
             if mask & EVENT_READ:
                 self.read(worker)
             else:
-                worker.child.channel.flush_or_drop()
-                if not worker.child.channel.unsent:
+                worker.handle.channel.flush_or_drop()
+                if not worker.handle.channel.unsent:
                     self._poller.watch_channel(worker)
 
     def read(self, worker: WorkerState) -> bool:
         """False if there was nothing to read."""
-        child = worker.child
+        handle = worker.handle
         try:
-            messages = child.channel.receive()
+            messages = handle.channel.receive()
             if messages is None:
                 self.disconnect(worker)
                 return False
             self._receive(worker, messages)
             if worker.sent:
-                self._scheduler.check_depth(worker)
+                self._scheduler.check_sent_ahead(worker)
         except BlockingIOError:
             return False
         except BaseException as error:
             # A part of what it said is lost, so nothing more that it says can be relied on.
-            child.fault = error
+            handle.fault = error
             self._scheduler.kill(worker)
             self.disconnect(worker)
             raise
         if self._scheduler.commands:
-            self._owner.obey()
+            self._owner.run_commands()
         return True
 
     def disconnect(self, worker: WorkerState) -> None:
-        worker.child.connected = False
+        worker.handle.connected = False
         self._poller.watch_channel(worker)
         self._scheduler.leaving(worker)
 
@@ -105,7 +105,7 @@ class Receiver:
         fault = None
         for message in messages:
             if message[0] != protocol.REPLY:
-                self._hear(worker, message)
+                self._take_message(worker, message)
                 continue
             try:
                 self._take_reply(worker, *message[1:])
@@ -117,7 +117,7 @@ class Receiver:
     def _take_reply(
         self, worker: WorkerState, ticket: int, kind: int, wire: Any, began: float, ended: float
     ) -> None:
-        call, child = worker.sent[ticket], worker.child
+        call, handle = worker.sent[ticket], worker.handle
         request, call.started, outcome = call.request, began, wire
         # An error is opened now, to be counted and logged. Shared memory is to be freed at once.
         urgent = type(request.arguments) is Payload
@@ -126,32 +126,32 @@ class Receiver:
             origin = call.options.name or call.fn, call.site, debug.info_in(call.snapshot[0])
             outcome = Reply((kind, self._mapped(worker, kind, wire)), origin, request.classes)
         effect = in_background(_end_opened, call, outcome) if urgent else (Call.end, call, outcome)
-        if child.events.serial.actions:
-            self.after_events(child, effect)
+        if handle.events.serial.actions:
+            self.after_events(handle, effect)
         else:
             self._owner.effects.append(effect)
-        if child.flagged:
-            child.unflag(ticket)
+        if handle.flagged:
+            handle.unflag(ticket)
         self._scheduler.replied(worker, ticket, ended - began)
 
     def _mapped(self, worker: WorkerState, kind: int, wire: Any) -> Any:
         if kind != PICKLED or type(wire) is bytes:
             return wire
         self._scheduler.used_shared_memory(worker)
-        return worker.child.channel.segments().read(wire)
+        return worker.handle.channel.segments().read(wire)
 
-    def _hear(self, worker: WorkerState, message: FromWorker) -> None:
-        scheduler, child = self._scheduler, worker.child
+    def _take_message(self, worker: WorkerState, message: FromWorker) -> None:
+        scheduler, handle = self._scheduler, worker.handle
         if message[0] == protocol.EVENTS:
-            call, child.events.used = worker.sent.get(message[1]), True
+            call, handle.events.used = worker.sent.get(message[1]), True
             state = call.snapshot if call else NO_SNAPSHOT
-            self.queue_event(child, partial(child.events.run_under, state, message[2]))
-            backlog = len(child.events.serial.actions) > policy.BACKLOG
-            if backlog and not child.on_hold and worker.phase is not Phase.LEAVING:
-                child.on_hold = True  # read no more until these have run, so that none pile up
+            self.queue_event(handle, partial(handle.events.run_under, state, message[2]))
+            backlog = len(handle.events.serial.actions) > policy.BACKLOG
+            if backlog and not handle.on_hold and worker.phase is not Phase.LEAVING:
+                handle.on_hold = True  # read no more until these have run, so that none pile up
                 self._poller.watch_channel(worker)
-                self.queue_event(child, partial(self._owner.post, partial(self.resume, worker)))
-        elif message[0] == protocol.STARTED:
+                self.queue_event(handle, partial(self._owner.post, partial(self.resume, worker)))
+        elif message[0] == protocol.START_CLOCK:
             worker.sent[message[1]].start_clock()
         elif message[0] == protocol.REPORT:
             part: Any = worker.sent[message[1]]
@@ -159,9 +159,9 @@ class Receiver:
                 partial(reply.unpack, message[2], self._mapped(worker, *message[2:]))
             )
         elif message[0] == protocol.RELEASED:
-            child.channel.segments().released(message[1])
-        elif message[0] == protocol.LEAVING:
-            scheduler.retiring(worker)
+            handle.channel.segments().released(message[1])
+        elif message[0] == protocol.LIMIT_REACHED:
+            scheduler.limit_reached(worker)
         elif message[0] == protocol.READY:
             scheduler.ready(worker)
             self._owner.notify()
@@ -170,21 +170,21 @@ class Receiver:
             self._owner.notify()
 
     def resume(self, worker: WorkerState) -> None:
-        if worker.child.on_hold:
-            worker.child.on_hold = False
+        if worker.handle.on_hold:
+            worker.handle.on_hold = False
             self._poller.watch_channel(worker)
 
-    def queue_event(self, child: Child, action: Action) -> None:
-        serial = child.events.serial
+    def queue_event(self, handle: WorkerHandle, action: Action) -> None:
+        serial = handle.events.serial
         serial.actions.append(action)
         if len(serial.actions) == 1:
             self._owner.effects.append((background.submit, serial.run))
 
-    def after_events(self, child: Child | None, effect: Effect) -> None:
+    def after_events(self, handle: WorkerHandle | None, effect: Effect) -> None:
         """Note an effect that must follow the events which the worker has sent so far."""
-        if child and child.events.serial.actions:
+        if handle and handle.events.serial.actions:
             self.queue_event(
-                child, partial(self._owner.act, lambda: self._owner.effects.append(effect))
+                handle, partial(self._owner.run_event, lambda: self._owner.effects.append(effect))
             )
         else:
             self._owner.effects.append(effect)

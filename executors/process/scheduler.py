@@ -1,6 +1,6 @@
 """The scheduler: which worker gets which call, when workers start and stop, and crash recovery.
 
-It does no I/O, takes no lock of its own, and runs no users' code. Each public method is an event.
+It does no I/O, takes no lock of its own, and runs no users' code. Events come in as method calls.
 The answer is in `commands`, which the supervisor carries out before it brings another event, and
 `review` is due at `next_review`.
 
@@ -42,7 +42,7 @@ from towline.executors.remote.pickling import Payload
 from towline.executors.remote.request import SharedFunction
 from towline.guards.errors import TowlineError, WorkerCrashed, describe
 
-STARTING, SERVING, LOADING, STOPPING, LEAVING = Phase
+STARTING, SERVING, LOADING, CANCELLING, LEAVING = Phase
 
 
 class Scheduler:
@@ -75,20 +75,20 @@ class Scheduler:
     def dispatch(self) -> None:
         """Calls have been queued, or workers have come free."""
         queue, idle, size = self._queue, self.idle, self._limits.size
-        depth = policy.depth(self._cost)
+        limit = policy.most_sent(self._cost)
         while idle and (waiting := len(queue)):
-            self._feed(worker := idle.pop(), min(depth, -(-waiting // size)))
+            self._feed(worker := idle.pop(), min(limit, -(-waiting // size)))
             if waiting == 1 and worker.sent:  # whoever has queued another since then dispatches too
                 return
         if not queue:
             return
         if len(self.workers) < size:
             self.review_at(self._no_starts_before)
-        if depth > 1:
+        if limit > 1:
             for worker in self.workers:
                 held = len(worker.sent)
-                if 0 < held <= depth // 2 and worker.phase is SERVING and not worker.stalled:
-                    self._feed(worker, min(depth - held, len(queue) // size))
+                if 0 < held <= limit // 2 and worker.phase is SERVING and not worker.stalled:
+                    self._feed(worker, min(limit - held, len(queue) // size))
 
     def _feed(self, worker: WorkerState, most: int) -> None:
         calls: list[Call] = []
@@ -180,7 +180,7 @@ class Scheduler:
             call,
             Problem(TowlineError, f"{text} ({describe(error)})", error) if error else None,
         )
-        self._rest(worker)
+        self._mark_idle(worker)
 
     def used_shared_memory(self, worker: WorkerState) -> None:
         worker.trim_at = self._clock() + policy.TRIM_AFTER
@@ -202,17 +202,17 @@ class Scheduler:
         self._cost = policy.next_cost(self._cost, seconds)
         worker.progress, worker.stalled = self._clock(), False
         if not worker.sent:
-            self._rest(worker)
+            self._mark_idle(worker)
 
-    def check_depth(self, worker: WorkerState) -> None:
+    def check_sent_ahead(self, worker: WorkerState) -> None:
         """After some replies: calls may have become too long to wait behind each other."""
-        if len(worker.sent) > 2 * policy.depth(self._cost):
+        if len(worker.sent) > 2 * policy.most_sent(self._cost):
             self.commands.append(Recall(worker))
 
-    def _rest(self, worker: WorkerState) -> None:
+    def _mark_idle(self, worker: WorkerState) -> None:
         """The worker owes nothing any more."""
         worker.stalled = False
-        if worker.phase is STOPPING:
+        if worker.phase is CANCELLING:
             worker.phase, worker.kill_at = SERVING, None
         if worker.phase is SERVING:
             self.idle.append(worker)
@@ -242,14 +242,14 @@ class Scheduler:
         self._requeue([worker.sent.pop(ticket) for ticket in tickets], withdrawn)
         if not worker.sent:
             if tickets:
-                self._rest(worker)
+                self._mark_idle(worker)
             return
         # All that are left have started, so all but the last are over.
         ticket, call = next(reversed(worker.sent.items()))
         if call.phase > RUNNING:
             self.commands.append(Flag(worker, ticket, STOP))
             if worker.phase is SERVING:
-                worker.phase = STOPPING
+                worker.phase = CANCELLING
             kill_after = self._limits.kill_after
             if call.options.kill and kill_after is not None and worker.kill_at is None:
                 worker.kill_at = self._clock() + kill_after
@@ -305,7 +305,7 @@ class Scheduler:
         self._failed_starts = 0
         if worker.phase is STARTING:
             worker.phase = SERVING
-            self._rest(worker)
+            self._mark_idle(worker)
 
     def init_failed(self, worker: WorkerState, error: Any) -> None:
         self.leaving(worker)
@@ -329,7 +329,7 @@ class Scheduler:
         self.closed = True
         self.review_at(0)
 
-    def retiring(self, worker: WorkerState) -> None:
+    def limit_reached(self, worker: WorkerState) -> None:
         """It has reached a limit, and takes no more calls."""
         self.leaving(worker)
         self.commands.append(Recall(worker))
@@ -404,8 +404,8 @@ class Scheduler:
         started, worker.sent = list(worker.sent.values()), {}
         self.wanted += bool(started)
         if waiting and not started and (request := waiting[0].request):
-            request.false_starts += 1  # perhaps it died of reading this call
-            if request.false_starts >= policy.TRIES:
+            request.deaths_before_start += 1  # perhaps it died of reading this call
+            if request.deaths_before_start >= policy.TRIES:
                 lose(waiting.pop(0))
         self._requeue(waiting)
         for call in reversed(started):

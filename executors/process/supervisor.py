@@ -3,10 +3,10 @@
     launcher --> queue --> scheduler --commands--> supervisor --> channel --> worker
     waiter <---- call <--- effects <---------------- receiver <-- channel <-----'
 
-One lock guards the scheduler and the children, and a task's lock is taken inside it. The
-supervisor's thread takes it for each turn. Other threads take it through `act`, so that a call can
-go straight to an idle worker. Nothing that blocks, and none of the users' code, runs under it. Such
-work is noted as an *effect*, which runs after the release, or on a background thread.
+One lock guards the scheduler and the handles, and a task's lock is taken inside it. The
+supervisor's thread takes it for each turn. Other threads take it through `run_event`, so that a
+call can go straight to an idle worker. Nothing that blocks, and none of the users' code, runs under
+it. Such work is noted as an *effect*, which runs after the release, or on a background thread.
 """
 
 from __future__ import annotations
@@ -26,12 +26,12 @@ from towline.executors.core.current import SERVICE, current
 from towline.executors.loops.interface import Action, EventLoop
 from towline.executors.loops.running import running_loop
 from towline.executors.process import commands, policy, protocol
-from towline.executors.process.child import Child, no_fork
 from towline.executors.process.commands import Phase, Problem, ProcessRequest, WorkerState
 from towline.executors.process.poller import TICK, Poller
 from towline.executors.process.protocol import ToWorker
 from towline.executors.process.receiver import Effect, Receiver, in_background
 from towline.executors.process.scheduler import Scheduler
+from towline.executors.process.worker_handle import WorkerHandle, no_fork
 from towline.executors.remote import reply
 from towline.executors.remote.pickling import Payload
 from towline.executors.remote.request import SharedFunction
@@ -55,8 +55,8 @@ class Supervisor:
         self.poller = Poller()
         self.receiver = Receiver(self, self.scheduler, self.poller)
         self.lock = new_lock()
-        self.children: set[Child] = set()  # from before their descriptors could be inherited
-        self.unsettled: set[Child] = set()  # dead, but with events still to run
+        self.handles: set[WorkerHandle] = set()  # from before their descriptors could be inherited
+        self.dead_with_events: set[WorkerHandle] = set()  # that are still to run
         self._thread: threading.Thread | None = None
         self._permit = [None]  # taken for good by the first thread that starts
         self._begun = threading.Event()
@@ -70,7 +70,7 @@ class Supervisor:
             commands.Send: self._send,
             commands.Load: partial(self._off_thread, self._load),
             commands.Recall: self._recall,
-            commands.Flag: lambda worker, ticket, value: worker.child.flag(ticket, value),
+            commands.Flag: lambda worker, ticket, value: worker.handle.flag(ticket, value),
             commands.Trim: self._trim,
             commands.Kill: self._kill,
             commands.Drop: self._garbage.append,
@@ -97,7 +97,7 @@ class Supervisor:
             self._posted.append(event)
         self.poller.wake()
 
-    def act(self, event: Action | None, wait: bool = True, dispatch: bool = True) -> None:
+    def run_event(self, event: Action | None, wait: bool = True, dispatch: bool = True) -> None:
         """Handle `event` and dispatch: here and now if the lock can be had, else by `post`."""
         lock, scheduler, role = self.lock, self.scheduler, current.role
         if is_held_here(lock):  # this is a signal handler or a finalizer
@@ -113,10 +113,10 @@ class Supervisor:
             if event:
                 event()
                 if scheduler.commands:
-                    self.obey()
+                    self.run_commands()
             if dispatch and self._pool.queue:
                 scheduler.dispatch()
-                self.obey()
+                self.run_commands()
             if effects:
                 scheduler.discard(dropped)
             must_wake = scheduler.next_review < review or not dispatch
@@ -133,7 +133,7 @@ class Supervisor:
         finally:
             current.role = role
 
-    def obey(self) -> None:
+    def run_commands(self) -> None:
         """Carry out the scheduler's commands."""
         pending = self.scheduler.commands
         while pending:
@@ -148,13 +148,13 @@ class Supervisor:
         if scheduler.commands and scheduler.commands[0] is command:
             if isinstance(command, commands.Send | commands.Recall | commands.Load):
                 scheduler.commands.popleft()  # these cannot be done twice
-                command.worker.child.fault = error
+                command.worker.handle.fault = error
                 scheduler.kill(command.worker)
             elif isinstance(error, Exception):  # it would only fail again
                 scheduler.commands.popleft()
-        self.obey()
+        self.run_commands()
         scheduler.repair(self._pool.counts.unfinished.copy(), error)
-        self.obey()
+        self.run_commands()
 
     def _off_thread(self, action: Callable[..., object], *args: object) -> None:
         self.effects.append(in_background(action, *args))
@@ -175,7 +175,7 @@ class Supervisor:
         while scheduler.workers or not scheduler.closed:
             exited = self.poller.wait(scheduler.next_review - monotonic())
             try:
-                self.act(partial(self._turn, exited))
+                self.run_event(partial(self._turn, exited))
             except Exception as error:
                 text = f"the supervisor of pool {self._pool.name!r} failed, and has recovered"
                 background.submit(partial(log().error, text, exc_info=error))
@@ -196,19 +196,19 @@ class Supervisor:
             self._died(worker)
         self.run_posted()
         scheduler.dispatch()
-        self.obey()
+        self.run_commands()
         if scheduler.next_review > (now := monotonic()):
             return
         if scheduler.wanted:
             self.notify()
         scheduler.review()
-        self.obey()
-        for worker in [worker for worker in scheduler.workers if worker.child]:
+        self.run_commands()
+        for worker in [worker for worker in scheduler.workers if worker.handle]:
             if worker.phase is Phase.LEAVING:
                 self.receiver.resume(worker)  # it has only so long to say the rest
-            if worker.child.exit_fd is None and worker.child.process.poll() is not None:
+            if worker.handle.exit_fd is None and worker.handle.process.poll() is not None:
                 self._died(worker)
-            elif worker.child.exit_fd is None and worker not in scheduler.idle:
+            elif worker.handle.exit_fd is None and worker not in scheduler.idle:
                 scheduler.review_at(now + _POLL)
         if poller.reader and poller.reader.asked:
             poller.reader.asked = False
@@ -220,7 +220,7 @@ class Supervisor:
         while self._posted:
             self.scheduler.discard(event := self._posted.popleft())
             event()
-            self.obey()
+            self.run_commands()
 
     # Who reads the replies.
 
@@ -228,7 +228,7 @@ class Supervisor:
         reader = self.poller.reader
         if reader is None:
             if loop and loop.takes_readers:
-                self.act(partial(self._hand_to, loop))
+                self.run_event(partial(self._hand_to, loop))
         elif reader.loop is loop:
             reader.asked = True
         elif loop is None:  # the reader's loop may be what is about to block
@@ -242,7 +242,7 @@ class Supervisor:
     def _read_on_loop(self) -> None:
         if reader := self.poller.reader:
             reader.asked = True
-            self.act(self.receiver.read_expected)
+            self.run_event(self.receiver.read_expected)
 
     # Commands.
 
@@ -250,19 +250,19 @@ class Supervisor:
         """On a background thread."""
         try:
             with no_fork:
-                child = Child(self._environment(worker.index), partial(self._tell, worker))
-                self.children.add(child)
+                handle = WorkerHandle(self._environment(worker.index), partial(self._tell, worker))
+                self.handles.add(handle)
         except Exception as error:
-            self.act(partial(self._not_spawned, worker, error))
+            self.run_event(partial(self._not_spawned, worker, error))
         else:
-            self.act(partial(self._spawned, worker, child))
+            self.run_event(partial(self._spawned, worker, handle))
 
     def _not_spawned(self, worker: WorkerState, error: Exception) -> None:
         self.scheduler.spawn_failed(worker, error)
         self.notify()
 
-    def _spawned(self, worker: WorkerState, child: Child) -> None:
-        worker.child = child
+    def _spawned(self, worker: WorkerState, handle: WorkerHandle) -> None:
+        worker.handle = handle
         self.poller.watch_exit(worker, True)
         self.poller.watch_channel(worker)
         self._send(worker, [], [self._setup])
@@ -272,21 +272,21 @@ class Supervisor:
         self.post(partial(self._send, worker, [], [(protocol.TELL, wire)]))
 
     def _send(self, worker: WorkerState, tickets: list[int], messages: list[ToWorker]) -> None:
-        child = worker.child
+        handle = worker.handle
         if tickets:
-            child.issue(tickets)
+            handle.issue(tickets)
             self.receiver.last_sent_to = worker
-        if child.exit_fd is None:
+        if handle.exit_fd is None:
             self.scheduler.review_at(monotonic() + _POLL)
         try:
-            child.channel.send(messages)
+            handle.channel.send(messages)
         except OSError:  # it has died, and `_died` will recover the calls
             return
-        if child.channel.unsent:
+        if handle.channel.unsent:
             self.poller.watch_channel(worker)
 
     def _recall(self, worker: WorkerState, withdrawn: Call | None) -> None:
-        self.scheduler.recalled(worker, worker.child.recall() if worker.sent else [], withdrawn)
+        self.scheduler.recalled(worker, worker.handle.recall() if worker.sent else [], withdrawn)
 
     def _load(
         self, worker: WorkerState, request: ProcessRequest, shared: SharedFunction | None
@@ -294,61 +294,61 @@ class Supervisor:
         """On a background thread."""
         function = arguments = error = None
         try:
-            segments = worker.child.channel.segments()
+            segments = worker.handle.channel.segments()
             if shared:
                 function = segments.write(shared.payload)
             if isinstance(request.arguments, Payload):
                 arguments = segments.write(request.arguments)
         except Exception as cause:
             error = cause
-        self.act(partial(self.scheduler.loaded, worker, function, arguments, error))
+        self.run_event(partial(self.scheduler.loaded, worker, function, arguments, error))
 
     def _kill(self, worker: WorkerState) -> None:
-        if worker.child:  # else `spawned` will ask again
-            self.effects.append((worker.child.kill,))
+        if worker.handle:  # else `spawned` will ask again
+            self.effects.append((worker.handle.kill,))
 
     def _trim(self, worker: WorkerState) -> None:
-        self.effects.append((worker.child.channel.segments().forget().clear,))
+        self.effects.append((worker.handle.channel.segments().forget().clear,))
         self._send(worker, [], [(protocol.TRIM,)])
 
     def _end_unanswered(
         self, worker: WorkerState | None, call: Call, problem: Problem | None
     ) -> None:
         self.receiver.after_events(
-            worker.child if worker else None, in_background(_end, call, problem)
+            worker.handle if worker else None, in_background(_end, call, problem)
         )
 
     # Workers that have exited.
 
     def _died(self, worker: WorkerState) -> None:
-        child = worker.child
-        child.reap()
-        while not child.fault and self.receiver.read(worker):
+        handle = worker.handle
+        handle.reap()
+        while not handle.fault and self.receiver.read(worker):
             pass  # what it wrote before it died
         self.receiver.disconnect(worker)
-        self.obey()
-        how = child.cause_of_death()  # up to here, a failure only means another try
+        self.run_commands()
+        how = handle.cause_of_death()  # up to here, a failure only means another try
         self.poller.watch_exit(worker, False)
-        self.children.discard(child)
-        self.unsettled.add(child)
+        self.handles.discard(handle)
+        self.dead_with_events.add(handle)
         try:
-            self.scheduler.died(worker, child.recall(), how, child.fault)
+            self.scheduler.died(worker, handle.recall(), how, handle.fault)
         finally:
-            child.close()
-        self.obey()
-        if child.events.used:
-            self.receiver.queue_event(child, child.events.exited)
-        self.receiver.after_events(child, (self._settled, child))
+            handle.close()
+        self.run_commands()
+        if handle.events.used:
+            self.receiver.queue_event(handle, handle.events.exited)
+        self.receiver.after_events(handle, (self._events_have_run, handle))
 
-    def _settled(self, child: Child) -> None:
-        self.unsettled.discard(child)
+    def _events_have_run(self, handle: WorkerHandle) -> None:
+        self.dead_with_events.discard(handle)
         self._pool.changed.notify()
 
     def after_fork(self) -> None:
         """In a forked child, whose copies of the descriptors would keep the workers alive."""
-        for child in self.children:
-            child.close()
-            child.process.returncode = 0  # not this process's child to wait for
+        for handle in self.handles:
+            handle.close()
+            handle.process.returncode = 0  # not this process's child to wait for
         self.poller.close()
 
 

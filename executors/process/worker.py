@@ -31,7 +31,7 @@ from towline.guards.locks import new_lock
 _MOST_FUNCTIONS = 256
 
 
-class Worker:
+class ProcessWorker:
     def __init__(self, socket: int, passing: int, tickets: int, page: int) -> None:
         self.back_channel = back_channel.BackChannel(pickling.dumps, self._flush)
         self._flags = memoryview(mmap.mmap(page, FLAG_PAGE))
@@ -56,7 +56,7 @@ class Worker:
     def run_inline(self, task: object) -> None:
         pass
 
-    def end_wait(self, patient: bool) -> None:
+    def end_wait(self, wait_for_slot: bool) -> None:
         runner.restorer.catch_up()  # the subtask may have imported something
 
     # Reading.
@@ -90,10 +90,10 @@ class Worker:
             raise EOFError
         for message in messages:
             if message[0] == protocol.RUN:
-                _, ticket, function, state, arguments, timed, recording = message
+                _, ticket, function, state, arguments, has_item_timeout, recording = message
                 known = self._functions.get(function) or self._new_function(function)
                 arguments = arguments if type(arguments) is list else self._mapped(arguments)
-                self._inbox.append((ticket, known, state, arguments, timed, recording))
+                self._inbox.append((ticket, known, state, arguments, has_item_timeout, recording))
             elif message[0] == protocol.KEEP:
                 self._functions[message[1]] = runner.Function(self._mapped(message[2]))
             elif message[0] == protocol.FORGET:
@@ -161,11 +161,17 @@ class Worker:
         if self._calls_left and not (self._max_memory and _memory_used() > self._max_memory):
             self._send(answer)
         else:
-            self._send((protocol.LEAVING,), answer)
+            self._send((protocol.LIMIT_REACHED,), answer)
             raise EOFError
 
     def _call(
-        self, ticket: int, function: Any, wire: bytes, arguments: Any, timed: bool, recording: Any
+        self,
+        ticket: int,
+        function: Any,
+        wire: bytes,
+        arguments: Any,
+        has_item_timeout: bool,
+        recording: Any,
     ) -> Any:
         state = self._state
         if state is None or state.wire != wire:
@@ -176,10 +182,12 @@ class Worker:
             sys.path[:] = state.path
         if state.folder:
             os.chdir(state.folder)
-        return runner.run(function, arguments, state, recording, self._started if timed else None)
+        return runner.run(
+            function, arguments, state, recording, self._started if has_item_timeout else None
+        )
 
     def _started(self, context: Context) -> None:
-        self._send((protocol.STARTED, self._ticket))
+        self._send((protocol.START_CLOCK, self._ticket))
 
     def _report(self, result: object, error: BaseException | None) -> None:
         try:
@@ -245,7 +253,7 @@ def main() -> None:
     system.die_with_parent(lifeline)
     os.lseek(page, FLAG_PAGE, os.SEEK_SET)
     faulthandler.enable(page)
-    worker = current.worker = Worker(socket, passing, tickets, page)
+    worker = current.worker = ProcessWorker(socket, passing, tickets, page)
     back_channel.connect(worker.back_channel)
     atexit.register(worker.retire)  # the first, so it runs last: after the subtasks have drained
     try:

@@ -19,7 +19,7 @@ class _KeyGuard(Guard):
         self._names = frozenset(str(getattr(key, "name", key)) for key in keys)
 
     def take_effect(self, undos: list[Undo]) -> None:
-        holds.own_variables()
+        holds.unshare_variables()
         included, excluded = variables.keys.get() or NONE
         if self._includes:
             included |= self._names

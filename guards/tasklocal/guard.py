@@ -137,7 +137,7 @@ class DebugInfoGuard(Guard):
         self._info = self._all = info
 
     def take_effect(self, undos: list[Undo]) -> None:
-        holds.own_variables()
+        holds.unshare_variables()
         self._all = {**dict(variables.debug_info.get() or ()), **self._info}
         undos.append(holds.set_variable(variables.debug_info, tuple(self._all.items())))
 

@@ -18,7 +18,7 @@ from towline.guards.tasklocal.stepping import EVERYTHING, Stepper, stepper_of, t
 from towline.guards.tasklocal.variables import held
 
 
-def own_variables() -> None:
+def unshare_variables() -> None:
     """Call before a guard reads or sets one of towline's variables, in case it shares a context."""
     if (task := running_task()) and stepper_of(task).shared is not None:
         loop_hooks.open_step(task, asyncio_loop())
@@ -74,8 +74,8 @@ class Hold:
         stepper = thread.stepper
         if stepper and stepper.unwatch and not stepper.base and stepper.shared is None:
             stepper.close()  # watching slows the rest of the step
-        if self._stepper and self._stepper.is_lost:
-            self._stepper.is_lost = False
+        if self._stepper and self._stepper.missed_suspension:
+            self._stepper.missed_suspension = False
             raise TowlineError(
                 "this guard missed its task's first suspension, so other tasks may have run under "
                 "it. Something replaced the trace or profile hook inside the block, or the task is "
@@ -87,7 +87,7 @@ class Hold:
         if not _reset(token):
             return False
         task = running_task()
-        stepper = loop_hooks.open_stepper(task) if task else None
+        stepper = loop_hooks.active_stepper(task) if task else None
         base = stepper.base if stepper else dict(values)
         if EVERYTHING in self.originals and EVERYTHING not in self._before:
             for late in base.keys() - self._before.keys():

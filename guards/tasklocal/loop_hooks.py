@@ -98,7 +98,7 @@ def _trio_instrument() -> Any:
                 task.context.run(lambda: stepper_of(task).open())
 
         def after_task_step(self, task: trio.lowlevel.Task) -> None:
-            if stepper := open_stepper(task):
+            if stepper := active_stepper(task):
                 task.context.run(stepper.close)
 
         def task_spawned(self, task: trio.lowlevel.Task) -> None:
@@ -109,7 +109,7 @@ def _trio_instrument() -> Any:
     return Instrument()
 
 
-def open_stepper(task: object) -> Stepper | None:
+def active_stepper(task: object) -> Stepper | None:
     """The stepper of `task`, if its step is open."""
     stepper = thread.stepper
     return stepper if stepper and stepper.task() is task else None
@@ -117,7 +117,7 @@ def open_stepper(task: object) -> Stepper | None:
 
 def open_step(task: Any, loop: Any, watch: bool = True) -> Stepper:
     """Open the running task's step, if it is not open. Without `watch`, the caller closes it."""
-    if stepper := open_stepper(task):
+    if stepper := active_stepper(task):
         return stepper
     stale = thread.stepper
     if stale and stale.unwatch and (not _HAS_EAGER_TASKS or stale.task().done()):
@@ -143,7 +143,7 @@ def _close_unnoticed(stepper: Stepper, unwatch: object) -> None:
         task = stepper.task()
         # A task that runs a nested event loop has not suspended.
         is_running = task and getattr(task.get_coro(), "cr_running", False)
-        stepper.is_lost = not (task is None or task.done() or is_running)
+        stepper.missed_suspension = not (task is None or task.done() or is_running)
         stepper.close(save=False)
 
 
@@ -151,7 +151,7 @@ def _close_unnoticed(stepper: Stepper, unwatch: object) -> None:
 def stepped(coro: Coroutine[Any, Any, T]) -> Generator[Any, Any, T]:
     """Await `coro`, which is going to enter a guard. Seeing it suspend from here saves a watch."""
     loop, task = asyncio_loop(), running_task()
-    is_seen = loop is None or open_stepper(task)
+    is_seen = loop is None or active_stepper(task)
     work: Any = coro if is_seen else closing_step(open_step(task, loop, watch=False), coro)
     return (yield from work)  # type: ignore[no-any-return]
 

@@ -58,7 +58,9 @@ thread = _Thread()
 class Stepper:
     """Opens and closes the steps of one task."""
 
-    is_lost = False  # a step ended unnoticed, so other tasks may have seen this one's state
+    missed_suspension = (
+        False  # a step ended unnoticed, so other tasks may have seen this one's state
+    )
     saved: Values | None = None  # what `save` last put in the context
     _context_id = 0  # an owner's context
     _sharers: weakref.WeakKeyDictionary[Any, Stepper] | None = None

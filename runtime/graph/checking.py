@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import Any
 
+from towline.containers import leaves, map_leaves
 from towline.graph.schedule import Schedule
 from towline.guards.errors import note
 from towline.kernels import DispatchKey, DispatchKeySet, MetaArray, Operator, arrays
 from towline.kernels.operators import dispatcher_of
 from towline.kernels.schema import schema_of
-from towline.nested import leaves, map_leaves
 
 UNKNOWN = object()
 _META_ONLY = DispatchKeySet([DispatchKey.Meta])

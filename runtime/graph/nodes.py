@@ -7,11 +7,11 @@ from collections.abc import Callable
 from operator import attrgetter
 from typing import Any, NamedTuple
 
+from towline.containers import CONTAINERS, leaves, map_leaves
 from towline.executors.core.invoke import name_of
 from towline.executors.core.options import Options
 from towline.executors.core.outcome import Site, describe_site
 from towline.executors.pool import Pool
-from towline.nested import CONTAINERS, leaves, map_leaves
 
 _NO_EDGES = set, frozenset, deque
 _CONTAINERS = *CONTAINERS, *_NO_EDGES

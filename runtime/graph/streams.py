@@ -12,6 +12,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+from towline.containers import map_leaves
 from towline.executors.core import background
 from towline.executors.core.admission import PoolState
 from towline.executors.core.options import Options
@@ -21,7 +22,6 @@ from towline.executors.cuda.pool import DeviceBackend, DeviceRequest
 from towline.graph.nodes import NodeSpec, is_operator
 from towline.graph.values import Values
 from towline.guards.cuda import devices
-from towline.nested import map_leaves
 from towline.parallel.group import Group
 
 _AHEAD = 16  # nodes that may be queued ahead of the GPU; each keeps its arguments' memory

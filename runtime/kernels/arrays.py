@@ -7,12 +7,12 @@ import weakref
 from collections.abc import Callable, Iterable
 from typing import Any
 
+from towline.containers import leaves
 from towline.guards.cuda import devices
 from towline.kernels import keys
 from towline.kernels.keys import CPU_BIT, CUDA_BIT, NAMED_BIT, DispatchError, DispatchKey, Tier
 from towline.kernels.symbols import MetaArray
 from towline.kernels.tables import Registration, Table
-from towline.nested import leaves
 
 KeyRule = DispatchKey | Callable[[Any], DispatchKey]
 Rule = int | Callable[[Any], int]  # a type's keys as a mask, or how to get them from a value

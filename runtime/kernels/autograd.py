@@ -6,9 +6,9 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
+from towline.containers import leaves, map_leaves
 from towline.kernels.keys import DispatchKeySet, Tier, tier_of
 from towline.kernels.schema import OperatorBase, Schema, accepts, schema_of
-from towline.nested import leaves, map_leaves
 
 _SLOT = object()  # where a tensor goes
 

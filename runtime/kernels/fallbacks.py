@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from typing import Any
 
+from towline.containers import leaves, map_leaves
 from towline.executors.core.invoke import recorded
 from towline.guards.cuda import devices
 from towline.kernels.arrays import arrays_in, to_device, to_host
 from towline.kernels.functions import KernelFunction
 from towline.kernels.keys import DispatchKey, DispatchKeySet, to_mask
 from towline.kernels.operators import Operator, dispatcher_of, register_fallback
-from towline.nested import leaves, map_leaves
 
 
 def install() -> None:

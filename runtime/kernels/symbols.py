@@ -8,8 +8,8 @@ from collections import Counter
 from collections.abc import Iterable
 from typing import Any
 
+from towline.containers import map_leaves
 from towline.kernels.keys import DispatchError
-from towline.nested import map_leaves
 
 # A polynomial in normal form, so that `n + n` and `2 * n` are the same: {factors: coefficient}.
 # A factor is a symbol, or a quotient that does not divide evenly, as (text, value if known).

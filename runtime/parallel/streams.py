@@ -181,9 +181,9 @@ class Stream(Generic[T]):
         try:
             if self._stop_reading:
                 self._stop_reading()
-                await self._stopped_reading.until(lambda: not self._is_reading, patient=True)
+                await self._stopped_reading.until(lambda: not self._is_reading, defer_cancel=True)
         finally:
-            await self._task.changed.until(self._task.is_done, patient=True)
+            await self._task.changed.until(self._task.is_done, defer_cancel=True)
 
     def __aiter__(self) -> Self:
         return self

@@ -25,7 +25,7 @@ import towline
 from towline import TowlineError, WorkerCrashed, launch, parallel_map
 from towline.executors.core.task import state_of
 from towline.executors.pool import pool_state
-from towline.executors.process import channel, child, policy, receiver, scheduler
+from towline.executors.process import channel, policy, receiver, scheduler, worker_handle
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 LARGE = 1 << 20
@@ -117,7 +117,7 @@ def test_a_large_task_whose_worker_goes_while_it_is_copied_runs_elsewhere(sturdy
 
 
 def test_tasks_sent_ahead_to_a_worker_that_dies_run_elsewhere_once(sturdy, gate, monkeypatch):
-    monkeypatch.setattr(policy, "depth", lambda cost: 64)
+    monkeypatch.setattr(policy, "most_sent", lambda cost: 64)
     monkeypatch.setattr(policy, "STALL", PATIENCE)
     pool = sturdy()
     pid, worker = stopped_worker(pool)
@@ -365,7 +365,7 @@ def test_a_failure_inside_the_supervisor_ends_the_task(sturdy, monkeypatch, owne
 
 
 def test_a_failure_during_crash_recovery_ends_the_task(sturdy, monkeypatch):
-    fail_once(monkeypatch, child.Child, "cause_of_death")
+    fail_once(monkeypatch, worker_handle.WorkerHandle, "cause_of_death")
     with pytest.raises(WorkerCrashed, match="SIGKILL"):
         work.call(sturdy(), work.die)
 
@@ -404,9 +404,9 @@ def test_a_worker_that_logs_faster_than_the_handlers_is_held_back(sturdy, caplog
     task = launch.options(on=pool)(job)
     try:
         (worker,) = until(
-            lambda: [w for w in scheduler_of(pool).workers if w.child and w.child.on_hold]
+            lambda: [w for w in scheduler_of(pool).workers if w.handle and w.handle.on_hold]
         )
-        assert len(worker.child.events.serial.actions) < 2 * policy.BACKLOG
+        assert len(worker.handle.events.serial.actions) < 2 * policy.BACKLOG
     finally:
         release.set()
         log.filters.clear()

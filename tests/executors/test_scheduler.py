@@ -57,11 +57,11 @@ class World:
 
     def recall(self, call):
         self.scheduler.withdraw(call)
-        self.obey()
+        self.run_commands()
 
     # As the supervisor.
 
-    def obey(self):
+    def run_commands(self):
         while self.scheduler.commands:
             command = self.scheduler.commands.popleft()
             self.seen[type(command).__name__] += 1
@@ -69,19 +69,19 @@ class World:
                 case commands.Start(worker):
                     self.later.append(lambda worker=worker: self.spawn(worker))
                 case commands.Send(worker, tickets, messages):
-                    worker.child.tickets += tickets
-                    worker.child.doomed |= (protocol.EXIT,) in messages
+                    worker.handle.tickets += tickets
+                    worker.handle.doomed |= (protocol.EXIT,) in messages
                 case commands.Load(worker):
                     error = self.maybe(OSError("full")) or self.maybe(ConnectionError())
                     manifest = None if error else (1, 0, (), [], [])
                     parts = worker, None, manifest, error
                     self.later.append(lambda parts=parts: self.scheduler.loaded(*parts))
                 case commands.Recall(worker, withdrawn):
-                    tickets = list(worker.child.tickets)
-                    worker.child.tickets.clear()
+                    tickets = list(worker.handle.tickets)
+                    worker.handle.tickets.clear()
                     self.scheduler.recalled(worker, tickets, withdrawn)
-                case commands.Kill(worker) if worker.child:
-                    worker.child.doomed = True
+                case commands.Kill(worker) if worker.handle:
+                    worker.handle.doomed = True
                 case commands.End(_, call, problem):
                     self.end_later(call, problem and Failure(problem.kind(problem.text)))
 
@@ -92,7 +92,7 @@ class World:
         if error := self.maybe(OSError("no")):
             self.scheduler.spawn_failed(worker, error)
         else:
-            worker.child = Process()
+            worker.handle = Process()
             self.scheduler.spawned(worker)
 
     def end_later(self, call, outcome):
@@ -106,8 +106,8 @@ class World:
         self.later.append(end)
 
     def read(self, worker):
-        while worker.child.said:
-            kind, ticket = worker.child.said.popleft()
+        while worker.handle.said:
+            kind, ticket = worker.handle.said.popleft()
             if kind == "reply":
                 self.end_later(worker.sent[ticket], "result")
                 self.scheduler.replied(worker, ticket, self.rng.choice(self.seconds))
@@ -115,17 +115,17 @@ class World:
                 self.scheduler.init_failed(worker, ("Error",))
             else:
                 getattr(self.scheduler, kind)(worker)
-        self.scheduler.check_depth(worker)
+        self.scheduler.check_sent_ahead(worker)
 
     def died(self, worker):
         self.read(worker)
-        self.obey()
-        self.scheduler.died(worker, list(worker.child.tickets), "it died", None)
+        self.run_commands()
+        self.scheduler.died(worker, list(worker.handle.tickets), "it died", None)
 
     # As a worker.
 
     def work(self, worker):
-        process = worker.child
+        process = worker.handle
         if process.retired or process.doomed:
             self.died(worker)
         elif not process.booted:
@@ -134,7 +134,7 @@ class World:
         elif process.running:
             if self.maybe(True):
                 process.retired = True
-                process.said.append(("retiring", None))
+                process.said.append(("limit_reached", None))
             process.said.append(("reply", process.running))
             process.running = None
         elif process.tickets:
@@ -164,7 +164,7 @@ class World:
 
     def disturb(self):
         rng, call = self.rng, self.rng.choice(self.calls[-12:])
-        workers = [worker for worker in self.scheduler.workers if worker.child]
+        workers = [worker for worker in self.scheduler.workers if worker.handle]
         action = rng.choice(
             ["cancel", "withdraw", "time_out", "abandon", "repair", "crash", "drop"]
         )
@@ -186,7 +186,7 @@ class World:
     def proceed(self):
         """One of the things that happen by themselves."""
         rng, kind = self.rng, self.rng.random()
-        workers = [worker for worker in self.scheduler.workers if worker.child]
+        workers = [worker for worker in self.scheduler.workers if worker.handle]
         if kind < 0.3 and self.later:
             self.later.pop(rng.randrange(len(self.later)))()
         elif kind < 0.7 and workers:
@@ -200,9 +200,9 @@ class World:
 
     def step(self, event):
         event()
-        self.obey()
+        self.run_commands()
         self.scheduler.dispatch()
-        self.obey()
+        self.run_commands()
         self.check()
 
     def check(self):
@@ -266,7 +266,7 @@ def test_no_order_of_events_loses_or_doubles_a_task_or_a_slot():
     assert set(ended) == {"done", "failed", "cancelled"}
 
 
-@pytest.mark.parametrize("event", ["_requeue", "_rest", "_end"])
+@pytest.mark.parametrize("event", ["_requeue", "_mark_idle", "_end"])
 def test_the_checks_notice_a_scheduler_that_forgets(monkeypatch, event):
     monkeypatch.setattr(Scheduler, event, lambda *_: None)
     with pytest.raises(AssertionError, match="lost"):

@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 import towline
+from towline.containers import leaves, map_leaves
 from towline.kernels import DispatchKey, define_op
-from towline.nested import leaves, map_leaves
 
 Pair = collections.namedtuple("Pair", "left right")
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from towline.containers import leaves, map_leaves
 from towline.fusion.analysis import schedulers
 from towline.fusion.analysis.domain import Lowering
 from towline.fusion.analysis.partition import Stage, is_fused, partition
@@ -13,7 +14,6 @@ from towline.fusion.execution.segment import Backend, Segment
 from towline.fusion.frontend.calls import Mismatch
 from towline.fusion.frontend.ir import Kind, Value
 from towline.fusion.frontend.tracing import Trace
-from towline.nested import leaves, map_leaves
 
 Shortcut = Callable[[Any], Any]
 

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
+from towline.containers import leaves, map_leaves
 from towline.fusion.frontend.ir import Value
-from towline.nested import leaves, map_leaves
 
 
 class Mismatch(Exception):

@@ -11,9 +11,9 @@ from typing import Any, NoReturn, Protocol
 import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
 
+from towline.containers import leaves
 from towline.fusion.errors import FusionError
 from towline.fusion.frontend.ir import DType, Extent, Value
-from towline.nested import leaves
 
 _AS_FUNCTIONS = {"sum", "mean", "max", "min", "var", "std", "any", "all"}
 _IN_PLACE = {"fill", "sort", "partition", "put", "resize", "setflags", "setfield"}

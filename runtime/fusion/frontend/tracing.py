@@ -17,6 +17,7 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
+from towline.containers import leaves, map_leaves
 from towline.fusion.errors import FusionError
 from towline.fusion.frontend import calls, ir, operations
 from towline.fusion.frontend.cache_keys import fingerprint, is_constant
@@ -24,7 +25,6 @@ from towline.fusion.frontend.calls import Call, is_array, is_number
 from towline.fusion.frontend.ir import Extent, Graph, Kind, Value
 from towline.fusion.frontend.operations import Unfusable, supported
 from towline.fusion.frontend.proxies import Array, Number, Proxy, has_proxies, refuse_write
-from towline.nested import leaves, map_leaves
 
 _REDUCTIONS = {"sum", "mean", "max", "min", "amax", "amin", "var", "std", "any", "all"}
 _WRITERS = {"copyto", "put", "place", "putmask", "put_along_axis", "fill_diagonal"}

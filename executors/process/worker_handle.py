@@ -1,4 +1,4 @@
-"""`Child`: the application's handle on one worker process, with its descriptors.
+"""`WorkerHandle`: the application's handle on one worker process, with its descriptors.
 
 Each call that is sent comes with a ticket, written to a pipe that both sides can read. The worker
 must read the ticket before it starts the call, and the application can read the tickets back. The
@@ -35,7 +35,7 @@ _BOOT = (
 no_fork = new_fork_blocking_lock()
 
 
-class Child:
+class WorkerHandle:
     def __init__(self, env: Mapping[str, str], tell: Callable[[bytes], object]) -> None:
         self.connected = True  # its channel is still to be read
         self.on_hold = False
@@ -53,11 +53,11 @@ class Child:
             socket, our_socket = pair(_socket_pair())
             passing, our_passing = pair(_socket_pair())
             lifeline, self._lifeline = pair(os.pipe())
-            self._tickets, self._issue = (own(ours, fd) for fd in os.pipe())
-            os.set_blocking(self._tickets, False)
+            self._ticket_reader, self._ticket_writer = (own(ours, fd) for fd in os.pipe())
+            os.set_blocking(self._ticket_reader, False)
             # The flags, followed by whatever `faulthandler` writes.
             self._page = own(ours, system.memory_file(FLAG_PAGE))
-            fds = socket, passing, lifeline, self._tickets, self._page
+            fds = socket, passing, lifeline, self._ticket_reader, self._page
             flags = subprocess._args_from_interpreter_flags()  # type: ignore[attr-defined]
             path = [entry or os.curdir for entry in sys.path if isinstance(entry, str)]
             self.process = subprocess.Popen(
@@ -73,13 +73,15 @@ class Child:
         self.events = EventQueue(self.process.pid, tell)
 
     def issue(self, tickets: list[int]) -> None:
-        os.write(self._issue, struct.pack(f"{len(tickets)}Q", *tickets))
+        os.write(self._ticket_writer, struct.pack(f"{len(tickets)}Q", *tickets))
 
     def recall(self) -> list[int]:
         """Take back the tickets of the calls that the worker has not started."""
         try:
             tickets = (
-                memoryview(os.read(self._tickets, TICKET_BYTES * FLAG_PAGE)).cast("Q").tolist()
+                memoryview(os.read(self._ticket_reader, TICKET_BYTES * FLAG_PAGE))
+                .cast("Q")
+                .tolist()
             )
         except BlockingIOError:
             return []
@@ -138,7 +140,13 @@ class Child:
     def close(self) -> None:
         self.events.write = None
         self.channel.close()
-        for fd in (self._lifeline, self._tickets, self._issue, self._page, self.exit_fd):
+        for fd in (
+            self._lifeline,
+            self._ticket_reader,
+            self._ticket_writer,
+            self._page,
+            self.exit_fd,
+        ):
             if fd is not None:
                 os.close(fd)
 
