@@ -222,8 +222,7 @@ def test_variables_in_arguments_do_not_pile_up(processes):
     for _ in range(200):
         defaults.add(default := Default())
         work.call(processes, type, [contextvars.ContextVar("made for one call", default=default)])
-    gc.collect()
-    assert len(defaults) < 50
+    assert until(lambda: gc.collect() is None or len(defaults) < 50)
 
 
 @pytest.mark.parametrize("make", [threading.local, lambda: contextvars.ContextVar("per request")])

@@ -203,5 +203,5 @@ def test_a_traceback_has_none_of_towlines_frames(pool, run, fn, how):
 def test_an_unseen_error_is_logged_with_the_tasks_own_frames(caplog):
     with caplog.at_level(logging.ERROR, "towline"):
         launch(inner)
-        until(lambda: gc.collect() < 0 or caplog.records)
+        until(lambda: gc.collect() is None or caplog.records)
     assert files_of(caplog.records[0].exc_info[1]) == [__file__]
