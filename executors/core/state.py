@@ -177,7 +177,7 @@ class TaskState:
         try:
             with _lock:
                 before = self.phase
-                after = self.phase = moves[before]
+                after = moves[before]
                 if before <= RUNNING < after:
                     self.outcome = outcome
                 counts = self.counts
@@ -187,6 +187,7 @@ class TaskState:
                         counts.ended["cancelled" if self.outcome.cancelled else "failed"] += 1
                     else:
                         counts.ended["done"] += 1
+                self.phase = after  # last, since readers take no lock
             return before, self._run_effects(after) if after > before else None
         except BaseException:
             interrupts.recover(self.repair)

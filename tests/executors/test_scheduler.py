@@ -6,6 +6,7 @@ After each event it checks that no task is lost, doubled or left without a slot.
 
 import os
 import random
+import sys
 from collections import Counter, deque
 from types import SimpleNamespace
 
@@ -264,6 +265,25 @@ def test_no_order_of_events_loses_or_doubles_a_task_or_a_slot():
         ended += Counter(result.ended)
     assert set(seen) == {command.__name__ for command in commands.Command.__args__}
     assert set(ended) == {"done", "failed", "cancelled"}
+
+
+def test_a_task_looks_done_only_once_its_outcome_and_its_count_are_in_place():
+    """Without a GIL, another thread may look between any two lines of a transition."""
+    world, views = World(0), set()
+    world.launch()
+    (call,) = world.calls
+
+    def look(*_):
+        views.add((call.is_done(), call.outcome, bool(world.counts.unfinished)))
+        return look
+
+    tracer = sys.gettrace()
+    sys.settrace(look)
+    try:
+        call.end("result")
+    finally:
+        sys.settrace(tracer)
+    assert {view for view in views if view[0]} == {(True, "result", False)}
 
 
 @pytest.mark.parametrize("event", ["_requeue", "_mark_idle", "_end"])
