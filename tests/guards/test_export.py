@@ -219,10 +219,15 @@ class Default:
 
 def test_variables_in_arguments_do_not_pile_up(processes):
     defaults = weakref.WeakSet()
-    for _ in range(200):
+
+    def launch_one():
         defaults.add(default := Default())
         work.call(processes, type, [contextvars.ContextVar("made for one call", default=default)])
-    assert until(lambda: gc.collect() is None or len(defaults) < 50)
+
+    for _ in range(200):
+        launch_one()
+    # A pool keeps its latest calls for a moment, and their variables go when later ones come.
+    assert until(lambda: launch_one() or gc.collect() is None or len(defaults) < 50)
 
 
 @pytest.mark.parametrize("make", [threading.local, lambda: contextvars.ContextVar("per request")])
