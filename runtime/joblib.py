@@ -104,7 +104,7 @@ class _Reopened:
 
 
 def _shared(value: Any) -> Any:
-    is_mapped = isinstance(value, sys.modules["numpy"].memmap) and value.filename
+    is_mapped = isinstance(value, getattr(sys.modules["numpy"], "memmap", ())) and value.filename
     return _Reopened(value) if is_mapped else value
 
 

@@ -41,8 +41,8 @@ def deliverable(error: BaseException) -> BaseException:
     while traceback and traceback.tb_frame.f_globals.get("__name__", "").startswith(_OWN_MODULES):
         traceback = traceback.tb_next
     BaseException.with_traceback(error, traceback)
-    asyncio = sys.modules.get("asyncio")
-    if isinstance(error, _CONTROL_FLOW) or (asyncio and isinstance(error, asyncio.CancelledError)):
+    cancelled = getattr(sys.modules.get("asyncio"), "CancelledError", ())
+    if isinstance(error, (_CONTROL_FLOW, cancelled)):
         wrapper = RuntimeError(f"the task raised {type(error).__name__}")
         wrapper.__cause__ = error
         return wrapper

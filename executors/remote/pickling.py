@@ -180,8 +180,7 @@ def is_importable(obj: Any) -> bool:
     name = getattr(obj, "__module__", None)
     if name in (None, "__main__") or name not in sys.modules:
         return False
-    cloud = sys.modules.get("cloudpickle")
-    for root in cloud.list_registry_pickle_by_value() if cloud else ():
+    for root in getattr(sys.modules.get("cloudpickle"), "list_registry_pickle_by_value", list)():
         if f"{name}.".startswith(f"{root}."):
             return False
     found: object = sys.modules[name]

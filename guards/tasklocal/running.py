@@ -13,13 +13,16 @@ def asyncio_loop() -> Any:
     asyncio = _modules.get("asyncio")
     if asyncio is None or ("trio" in _modules and in_trio()):  # trio may be a guest of asyncio
         return None
-    return asyncio._get_running_loop()
+    try:
+        return asyncio._get_running_loop()
+    except AttributeError:  # another thread is still importing it
+        return None
 
 
 def in_trio() -> bool:
     try:
-        return bool(_modules["trio"].lowlevel.in_trio_task())
-    except (KeyError, AttributeError):  # not imported, or not yet to the end
+        return "trio" in _modules and bool(_modules["trio"].lowlevel.in_trio_task())
+    except AttributeError:  # as above
         return False
 
 

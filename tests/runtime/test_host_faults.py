@@ -254,3 +254,14 @@ def test_launch_from_a_finalizer_as_the_interpreter_ends_is_refused_and_does_not
         timeout=PATIENCE,
     )
     assert "interpreter is shutting down" in done.stdout
+
+
+@pytest.mark.parametrize("library", ["asyncio", "trio", "cloudpickle"])
+def test_launch_works_while_another_thread_is_importing_a_library(script, kind, library):
+    done = script(f"""
+        import sys, types, towline
+
+        sys.modules[{library!r}] = types.ModuleType({library!r})  # as at the start of its import
+        print(repr(towline.launch.options(on={kind!r})(divmod, 1, 0).exception(20))[:17])
+    """)
+    assert done.stdout == "ZeroDivisionError\n"
