@@ -104,8 +104,8 @@ class _Reopened:
 
 
 def _shared(value: Any) -> Any:
-    is_mapped = isinstance(value, getattr(sys.modules["numpy"], "memmap", ())) and value.filename
-    return _Reopened(value) if is_mapped else value
+    kind: Any = getattr(sys.modules["numpy"], "memmap", ())
+    return _Reopened(value) if isinstance(value, kind) and value.filename else value
 
 
 def _callers_site() -> Site:

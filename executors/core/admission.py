@@ -171,15 +171,7 @@ class PoolState:
 
     def hold_shutdown(self) -> Action | None:
         """For a done callback. As with the standard pools, those of thread tasks are waited for."""
-        if not self.backend.in_process:
-            return None
-
-        def release() -> None:
-            self.callback_ran(token)
-
-        # Weak, so that a callback which Ctrl-C has lost holds up nothing.
-        self.callbacks.add(token := weakref.ref(release, self.callback_ran))
-        return release
+        return _ShutdownHold(self) if self.backend.in_process else None
 
     def callback_ran(self, token: object) -> None:
         self.callbacks.discard(token)
@@ -240,6 +232,17 @@ class PoolState:
             task.outcome = failure = Failure(RuntimeClosed("this task is the parent process's"))
             task.phase, failure.seen = DONE, True
         self._reset()
+
+
+class _ShutdownHold:
+    """The pool refers to it weakly, so that a callback which Ctrl-C has lost holds up nothing."""
+
+    def __init__(self, pool: PoolState) -> None:
+        self._pool = pool
+        pool.callbacks.add(weakref.ref(self, pool.callback_ran))
+
+    def __call__(self) -> None:
+        self._pool.callback_ran(weakref.ref(self))
 
 
 def _after_fork() -> None:

@@ -7,7 +7,7 @@ from functools import partial
 from time import monotonic
 from typing import Any, Protocol
 
-from towline.executors.core import interrupts
+from towline.executors.core import background, interrupts
 from towline.executors.core.current import SPLIT, STOP, current
 from towline.executors.core.invoke import NO_KEYWORDS, invoke, name_of, recorded
 from towline.executors.core.options import Options
@@ -122,7 +122,8 @@ class Call(TaskState):
         self.pool.backend.signal(self)
         if actions := self._on_stop:
             for action in actions.copy():
-                action()
+                # Cancelling a subtask comes back here, so a long chain needs fresh stacks.
+                background.submit(action) if self.depth % 16 == 15 else action()
                 actions.pop(action, None)
 
     def when_stopped(self, action: Action) -> Action:

@@ -138,7 +138,7 @@ class Task(Generic[T]):
                 if future := _future_for(state):
                     yield future
                 else:
-                    unfollow = _follow_parent(state)
+                    unfollow = follow_parent(state)
                     yield from waiting.suspend(state, state)
             except GeneratorExit:
                 state.cancel()
@@ -214,7 +214,7 @@ def state_of(task: Task[Any]) -> TaskState:
 def block_on(task: TaskState, timeout: float | None, observed: bool = True) -> None:
     """Block until `task` is done, in a way that cannot deadlock a pool."""
     timeout = seconds("timeout", timeout)
-    unfollow = _follow_parent(task)
+    unfollow = follow_parent(task)
     try:
         if observed:
             waiting.tell_observer(task)
@@ -242,7 +242,7 @@ def _future_for(task: TaskState) -> Any:
     return loop.future_for(task)
 
 
-def _follow_parent(task: TaskState) -> Action | None:
+def follow_parent(task: TaskState) -> Action | None:
     """While a task waits for its own subtask, cancelling it cancels the subtask."""
     job = current.job
     return job.when_stopped(task.cancel) if job is not None and job is task.parent else None

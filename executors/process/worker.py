@@ -95,7 +95,7 @@ class ProcessWorker:
                 arguments = arguments if type(arguments) is list else self._mapped(arguments)
                 self._inbox.append((ticket, known, state, arguments, has_item_timeout, recording))
             elif message[0] == protocol.KEEP:
-                self._functions[message[1]] = runner.Function(self._mapped(message[2]))
+                self._functions[message[1]] = runner.Function(self._mapped(message[2]), True)
             elif message[0] == protocol.FORGET:
                 del self._functions[message[1]]
             elif message[0] == protocol.RELEASED:

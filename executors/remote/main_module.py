@@ -36,7 +36,12 @@ class Script:
         self._loading: list[str] = []
         self._lock = new_lock()
 
-    def update(self, table: Table) -> None:
+    def values(self, table: Table) -> dict[str, tuple[int, Any]]:
+        """The globals of `table` as they are now, for `update` to go back to."""
+        space, digests = namespace(), self._digests
+        return {n: (digests[n], space[n]) for n in table if n in space and n in digests}
+
+    def update(self, table: Table, earlier: dict[str, tuple[int, Any]] | None = None) -> None:
         digests = self._digests
         for name, (digest, data) in table.items():
             if digests.get(name) != digest or (digest is None and data):
@@ -44,6 +49,9 @@ class Script:
         else:
             return
         with self._lock:
+            for name, (digest, value) in (earlier or {}).items():
+                if table.get(name, UNBOUND)[0] == digest != digests.get(name):
+                    namespace()[name], digests[name] = value, digest
             self._pending.update(table)
             try:
                 for name in table:
@@ -97,16 +105,6 @@ def current() -> Script:
 def namespace() -> dict[str, Any]:
     stand_in = current().stand_in if back_channel.any_per_task else None
     return stand_in or vars(sys.modules["__main__"])
-
-
-def frozen_globals(earlier: dict[str, Any] | None) -> dict[str, Any]:
-    """A copy of the script's globals. Or `earlier`, renewed where its functions assign."""
-    live = namespace()
-    if earlier is None:
-        return live.copy()
-    functions = [f for f in earlier.values() if type(f) is FunctionType and f.__globals__ is live]
-    names = {name for function in functions for name in facts(function.__code__).assigned}
-    return earlier | {name: live[name] for name in names if name in live}
 
 
 def lookup(name: str, version: object = None) -> Any:

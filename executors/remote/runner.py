@@ -56,8 +56,10 @@ class Job:
 class Function:
     """A function that many requests use. It is unpickled once, but its globals are kept."""
 
-    def __init__(self, wire: bytes | Mapped) -> None:
+    def __init__(self, wire: bytes | Mapped, of_loop: bool = False) -> None:
         self.wire = wire
+        # A loop's globals as its last chunk left them, in case other work brings others meanwhile.
+        self.globals: dict[str, tuple[int, Any]] | None = {} if of_loop else None
         self._loaded: tuple[object, Any, Table] = None, None, {}
 
     def load(self) -> tuple[object, Any, Table]:
@@ -111,7 +113,7 @@ def run(
             fn, table = fn if function else own, own_table | table
         context, captured = state.snapshot()
         if table:  # last, since earlier tasks, hooks and the state may all have brought others
-            main_module.current().update(table)
+            main_module.current().update(table, function.globals if function else None)
     except Exception as error:
         lost = getattr(arguments, "error", None)
         problem = "taken from shared memory" if lost else "unpickled"
@@ -125,7 +127,11 @@ def run(
         fn, args, kwargs = recorded, [name, launch, fn, args, kwargs], NO_KEYWORDS
     if before_call:
         before_call(context)
-    return invoke(context, captured, fn, args, kwargs)
+    try:
+        return invoke(context, captured, fn, args, kwargs)
+    finally:
+        if table and function and function.globals is not None:
+            function.globals = main_module.current().values(table)
 
 
 def unpack_quietly(wire: bytes | Mapped) -> tuple[Any, Table]:

@@ -103,6 +103,7 @@ class Run(Group):
             elif ready and self._may_grow and not self._watchdog:
                 self.update(self._start_watching)
             fn: Any = node.fn
+            self.script_globals = None  # since this node may set a global for a later one
             try:
                 if simple[index] and not records.ceiling:  # `run_to_end` in line
                     value = (inner := fresh()).run(fn, *[values[i] for i in reads[index]])
@@ -163,13 +164,13 @@ class Run(Group):
             if on is None:
                 on = "cuda" if self._streams.wants_device(node, options, args, kwargs) else "thread"
             pool, request = self._table.find(on), None
+            if pool.backend.in_process:
+                self.script_globals = None  # as for a runner's node
             if self._streams.start(self, index, pool, args, kwargs, options):
                 return
             if pool.backend.on_cluster:
                 self._cluster = self._cluster or Cluster(self._values, self._table)
                 args, kwargs, request = self._cluster.prepare(index, pool)
-            if not pool.backend.in_process:  # an earlier node may have set a global for this one
-                self.freeze_globals()
             self.spawn(index, pool, node.fn, args, kwargs, options, request)
         except Exception as error:
             self.locate(index, error)

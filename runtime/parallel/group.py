@@ -79,7 +79,7 @@ class Group(TaskState):
         """Calls that are packed later are to see the script's globals as they are now."""
         from towline.executors.remote import main_module
 
-        self.script_globals = main_module.frozen_globals(self.script_globals)
+        self.script_globals = main_module.namespace().copy()
 
     def spawn(
         self,

@@ -12,7 +12,7 @@ from towline.executors.core.invoke import name_of
 from towline.executors.core.options import check_callable, count
 from towline.executors.core.outcome import Failure
 from towline.executors.core.state import RUNNING
-from towline.executors.core.task import block_on
+from towline.executors.core.task import block_on, follow_parent
 from towline.executors.loops.interface import Action
 from towline.parallel.options import Plan, StreamOptions
 from towline.parallel.stream_task import StreamTask
@@ -73,6 +73,7 @@ class Stream(Generic[T]):
         self._entered = False
         self._raised = False
         self._room = waiting.Signal()
+        self._unfollow: Action | None = None
         self._stop_reading: Action | None = None
         self._is_reading = self._reading is None  # of an async source
         self._stopped_reading = waiting.Signal()
@@ -81,7 +82,9 @@ class Stream(Generic[T]):
         if self._entered:
             raise RuntimeError("a stream can be entered only once; call towline.stream again")
         self._task.begin()
-        waiting.tell_observer(self._task)  # the consumer waits for it from the start
+        # The consumer waits for it from the start.
+        waiting.tell_observer(self._task)
+        self._unfollow = follow_parent(self._task)
         self._entered = True
 
     def _has_room(self) -> bool:
@@ -141,6 +144,12 @@ class Stream(Generic[T]):
         self._raised, self._reading = True, None
         self._task.cancel()
         self._task.out.clear()
+        if self._unfollow:
+            self._unfollow()
+
+    def __del__(self) -> None:
+        if (task := getattr(self, "_task", None)) and task.phase == RUNNING:
+            task.cancel()  # Ctrl-C has kept `__exit__` from doing so
 
     def __enter__(self) -> Self:
         if self._reading is None:

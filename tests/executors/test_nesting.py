@@ -77,3 +77,28 @@ def test_deep_and_wide_nesting_on_one_slot(pool_factory):
     assert work.call(pool, work.descend, pool, 100) == 100
     assert work.call(pool, work.count_leaves, pool, 5) == 3**5
     assert towline.launch.options(on=pool)(work.async_descend, pool, 20).result(PATIENCE) == 20
+
+
+def test_cancelling_a_long_chain_of_subtasks_reaches_the_last(pool_factory, gate):
+    go = launch.options(on=pool_factory("thread", 2))
+
+    def descend(depth):
+        return go(descend, depth - 1).result() if depth else work.until_cancelled(gate)
+
+    task = go(descend, 600)
+    gate.reached()
+    assert task.cancel()
+    assert gate.reached(2)
+
+
+def test_cancelling_a_task_cancels_the_stream_that_it_reads(pool_factory, gate):
+    pool = pool_factory("thread", 2)
+
+    def read():
+        with towline.stream(lambda _: work.until_cancelled(gate), "a", on=pool) as results:
+            list(results)
+
+    task = launch.options(on=pool)(read)
+    gate.reached()
+    task.cancel()
+    assert gate.reached(2)

@@ -5,7 +5,7 @@ import signal
 import pytest
 
 PREAMBLE = """
-import itertools, logging, random, signal, sys, towline
+import gc, itertools, logging, random, signal, sys, towline
 from support.sync import PATIENCE, Gate, until
 
 logging.disable()
@@ -15,6 +15,10 @@ runtime = towline.Runtime({{"thread": pool}} if "{pool}" == "ThreadPool" else {{
 runtime.__enter__()
 go, graph = towline.launch.options(on=pool), towline.TaskGraph()
 node = graph.options(on=pool)(abs, graph.add(abs, -1))
+
+def read_stream():
+    with towline.stream(abs, range(2), on=pool) as results:
+        list(results)
 
 def cancel():
     task = go(abs, 1)
@@ -26,6 +30,7 @@ uses = {{
     "large": lambda: go(len, bytes(300_000)).exception(),
     "timeout": lambda: towline.launch.options(on=pool, timeout=60, priority=1)(int).exception(),
     "cancel": cancel,
+    "stream": read_stream,
     "submit": lambda: pool.submit(abs, 1).cancel(),
     "loop": lambda: towline.parallel_map(abs, range(4), on=pool).exception(),
     "graph": lambda: graph.run(node).exception(),
@@ -40,10 +45,11 @@ for use in uses.values():
     use()
 """
 POOLS = ["ThreadPool", "ProcessPool"]
+USES = ["launch", "large", "timeout", "cancel", "submit", "loop", "stream", "graph"]
 
 
 @pytest.mark.parametrize("pool", POOLS)
-@pytest.mark.parametrize("use", ["launch", "large", "timeout", "cancel", "submit", "loop", "graph"])
+@pytest.mark.parametrize("use", USES)
 def test_an_interrupt_at_each_call_in_turn(script, pool, use):
     """Python runs signal handlers as a function begins, and after a call into C."""
     source = f"""
@@ -61,7 +67,7 @@ for chosen in itertools.count():
         pass
     finally:
         sys.setprofile(None)
-    until(lambda: not runtime.tasks())
+    until(lambda: not runtime.tasks() or gc.collect() is None)
     assert go(abs, -1).result(PATIENCE) == 1, chosen
     if next(calls) <= chosen:
         break

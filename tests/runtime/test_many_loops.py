@@ -66,12 +66,13 @@ def test_a_graphs_process_node_sees_a_global_that_an_earlier_node_has_set(script
 
         MODEL = None
 
-        def load():
-            global MODEL
-            MODEL = "loaded"
+        class Loader:
+            def load(self):
+                global MODEL
+                MODEL = "loaded"
 
         graph = towline.TaskGraph()
-        first = graph.add(lambda: load())
+        first = graph.add(Loader().load)
         print(graph.run(graph.options(on="process", after=[first])(lambda: MODEL)).result())
     """)
     assert done.stdout == "loaded\n"
@@ -115,3 +116,32 @@ def test_ten_times_the_loops_make_about_ten_times_the_calls(script):
         print(calls_for(1500) / calls_for(150))
     """)
     assert float(done.stdout) < 15
+
+
+def test_loops_that_take_turns_on_a_worker_each_keep_their_globals_there(script):
+    done = script("""
+        import towline
+        from support.sync import Gate
+
+        model = None
+
+        class Counted:
+            def __reduce__(self):
+                return Gate(".").mark, ("new",)
+
+        def load():
+            global model
+            model = "loaded"
+
+        def read(item):
+            return Gate(".").hold() and model if item == "hold" else model
+
+        gate, options = Gate("."), {"grain": 1, "on": towline.ProcessPool(1, initializer=load)}
+        first = towline.parallel_map(read, ["hold", *range(5)], **options)
+        gate.reached()
+        model = Counted()
+        second = towline.parallel_map(read, range(5), **options)
+        gate.open()
+        print(set(first.result()), set(second.result()), gate.marks.count("new"))
+    """)
+    assert done.stdout == "{'loaded'} {'new'} 1\n"
