@@ -51,9 +51,12 @@ def survey(path: Path) -> Counter[str]:
     return found
 
 
-def tally(path: Path) -> tuple[str, int]:
+def tally(path: Path) -> tuple[str, int] | Exception:
     """Add one file to the census, and say for which request and in which process."""
-    counts.add(survey(path))
+    try:
+        counts.add(survey(path))
+    except Exception as error:  # `return_exceptions=True` would also survive a crash, at a cost.
+        return error
     return request_id.get(), os.getpid()
 
 
@@ -83,9 +86,7 @@ async def census(folder: Path, paths: list[Path], pool: ProcessPool | DaskPool) 
 
     async with towline.Runtime({"census": pool}):  # which starts the workers
         start = time.perf_counter()
-        results = await parallel_map(
-            tally, paths, on="census", progress=True, return_exceptions=True
-        )
+        results = await parallel_map(tally, paths, on="census", progress=True)
         parallel = time.perf_counter() - start
         totals = counts.total()  # Exact as soon as the loop has been awaited.
     await asyncio.sleep(2 * TICK)  # A stall is recorded only after it ends.
