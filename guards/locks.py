@@ -11,6 +11,7 @@ import os
 import sys
 import threading
 import weakref
+from collections.abc import Callable
 from typing import Any
 
 _locks: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
@@ -47,9 +48,8 @@ def new_fork_blocking_lock() -> threading.RLock:
     return lock  # type: ignore[no-any-return]
 
 
-def is_held_here(lock: Any) -> bool:
-    """Whether the current thread holds `lock`."""
-    return bool(lock._is_owned())
+# Whether the current thread holds a lock.
+is_held_here: Callable[[Any], bool] = _thread.RLock._is_owned  # type: ignore[attr-defined]
 
 
 def _free_in_child() -> None:

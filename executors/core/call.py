@@ -26,6 +26,9 @@ class CallPool(Protocol):
 
     counts: Counts
     backend: Any
+    phase: int
+    observers: Any
+    changed: Any
 
     def retire(self, call: Call) -> None: ...
 
@@ -136,7 +139,9 @@ class Call(TaskState):
         return partial(self._on_stop.pop, action, None)
 
     def retire(self) -> object:
-        self.pool.retire(self)
+        pool = self.pool
+        if pool.observers or pool.changed.watchers or pool.phase or not self.started:
+            pool.retire(self)  # which otherwise has nothing to do
         references = self.args, self.kwargs, self.snapshot, self.request
         self.args, self.kwargs = (), NO_KEYWORDS
         self.snapshot, self.request = NO_SNAPSHOT, None

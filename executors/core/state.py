@@ -45,6 +45,7 @@ _END =              DONE,   DONE,      DONE,      DONE,      DONE
 # fmt: on
 
 NO_SNAPSHOT: Snapshot = Context(), ()
+_NO_WAITERS: list[Action] = []
 _lock = new_fork_blocking_lock()
 
 
@@ -85,7 +86,7 @@ class TaskState:
         self.counts = counts
         self.phase = QUEUED
         self.outcome: Any = None
-        self.waiters: list[Action] = []
+        self.waiters = _NO_WAITERS  # many tasks end before anyone waits, which saves a list
         self.timer: Timer | None = None
         self.needed = False  # a task that holds a thread is waiting for this one
         self.parent = parent = current.job
@@ -252,7 +253,12 @@ class TaskState:
 
     def subscribe(self, wake: Action) -> None:
         """Have `wake` called once the task is done: by any thread, and perhaps twice."""
-        self.waiters.append(wake)
+        own = [wake]
+        with _lock:
+            if self.waiters is _NO_WAITERS:
+                self.waiters = own
+            else:
+                self.waiters += own
         if self.phase >= ABANDONED:
             self.unsubscribe(wake)
             wake()

@@ -381,7 +381,8 @@ class Scheduler:
         if self.garbage and due(self._garbage_due):
             self.commands.append(Drop(self.garbage))
             self.garbage = []
-        self._start_workers(now)
+        if len(self.workers) < self._limits.size or self.wanted:
+            self._start_workers(now)
 
     # Crash recovery.
 

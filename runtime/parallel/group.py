@@ -98,7 +98,7 @@ class Group(TaskState):
 
     def adopt(self, tag: Any, call: TaskState, start: Action) -> None:
         # Subscribed first and recorded last, so that after Ctrl-C no call is waited for in vain.
-        call.waiters.append(partial(self.update_soon, partial(self._reap, call)))
+        call.subscribe(partial(self.update_soon, partial(self._reap, call)))
         start()
         self.calls[call] = tag
 

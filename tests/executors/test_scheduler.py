@@ -17,6 +17,7 @@ from towline.executors.core.options import Options
 from towline.executors.core.outcome import Failure
 from towline.executors.core.queue import CallQueue
 from towline.executors.core.state import ABANDONED, DONE, NO_SNAPSHOT, QUEUED, RUNNING, Counts
+from towline.executors.core.waiting import Signal
 from towline.executors.process import commands, policy, protocol
 from towline.executors.process.commands import Phase, ProcessRequest
 from towline.executors.process.scheduler import Scheduler
@@ -49,6 +50,8 @@ class World:
         self.faults = True
 
     # As a call's pool and backend.
+
+    observers, phase, changed = (), 0, Signal()
 
     def retire(self, call):
         pass
