@@ -15,8 +15,10 @@ import operator
 import threading
 from collections import deque
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from functools import partial
 from itertools import starmap
+from queue import Empty, SimpleQueue
 from time import monotonic
 
 from towline.executors.core import background, interrupts
@@ -38,6 +40,7 @@ from towline.executors.remote.request import SharedFunction
 from towline.guards.errors import log
 from towline.guards.locks import is_held_here, new_lock
 
+_FIRST_SPAWN = 0.005  # seconds
 _POLL = 0.05  # seconds between looks at a process, where its exit cannot be waited for
 
 
@@ -60,6 +63,7 @@ class Supervisor:
         self._thread: threading.Thread | None = None
         self._permit = [None]  # taken for good by the first thread that starts
         self._begun = threading.Event()
+        self._has_spawned: SimpleQueue[None] = SimpleQueue()
         self._posted: deque[Action] = deque()
         self.effects: list[Effect] = []
         self._command: commands.Command | None = None  # the one being carried out
@@ -82,6 +86,9 @@ class Supervisor:
         """Ctrl-C may cut this short, so it can be called again."""
         if self._permit:
             threading.Thread(target=self._run, name="towline-supervisor", daemon=True).start()
+            # Else packing the first call would keep the GIL from the thread that spawns.
+            with suppress(Empty):
+                self._has_spawned.get(timeout=_FIRST_SPAWN)
 
     def join(self) -> None:
         """Until the workers of a closed pool have gone. Those that are slow to exit are killed."""
@@ -256,6 +263,8 @@ class Supervisor:
             self.run_event(partial(self._not_spawned, worker, error))
         else:
             self.run_event(partial(self._spawned, worker, handle))
+        if self._has_spawned.empty():
+            self._has_spawned.put(None)
 
     def _not_spawned(self, worker: WorkerState, error: Exception) -> None:
         self.scheduler.spawn_failed(worker, error)
