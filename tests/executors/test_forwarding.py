@@ -16,11 +16,11 @@ from towline import launch, parallel_map
 from towline.executors.process.policy import thread_limits
 from towline.guards.context import back_channel
 
-log = logging.getLogger("app.test")
+log = logging.getLogger("home.test")
 
 
 def say(level, *args, **kwargs):
-    logging.getLogger("app.test").log(level, *args, **kwargs)
+    logging.getLogger("home.test").log(level, *args, **kwargs)
 
 
 def test_a_record_is_handled_under_its_tasks_context_before_the_task_is_done(processes, caplog):
@@ -46,10 +46,10 @@ def test_a_record_is_handled_under_its_tasks_context_before_the_task_is_done(pro
 def test_a_task_has_the_log_levels_of_its_call(processes, caplog):
     def job():
         say(logging.DEBUG, "detail")
-        return logging.getLogger("app.test").isEnabledFor(logging.DEBUG)
+        return logging.getLogger("home.test").isEnabledFor(logging.DEBUG)
 
     assert not work.call(processes, job)
-    with caplog.at_level(logging.DEBUG, "app"):
+    with caplog.at_level(logging.DEBUG, "home"):
         assert work.call(processes, job)
         logging.disable(logging.INFO)
         assert not work.call(processes, job)
