@@ -8,7 +8,9 @@ from __future__ import annotations
 from collections.abc import Callable, Generator, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
+from math import inf
 from queue import Empty, SimpleQueue
+from threading import get_ident, main_thread
 from time import monotonic
 from types import MethodType, coroutine
 from typing import Any, Protocol
@@ -20,6 +22,7 @@ from towline.executors.loops.running import running_loop
 from towline.guards.context import carriers
 
 _LONGEST_WAIT = 1e9  # seconds; the system refuses much more
+_SIGNAL_CHECK = 0.25  # seconds
 
 
 class WaitObserver(Protocol):
@@ -77,10 +80,7 @@ def block(target: Waitable, task: TaskState | None, timeout: float | None) -> bo
         if loop:
             loop.is_blocked = True
         target.subscribe(wake)
-        wakes.get(timeout=timeout and min(timeout, _LONGEST_WAIT))
-        woken = True
-    except Empty:
-        pass
+        woken = _sleep(wakes, timeout)
     finally:
         if loop:
             loop.is_blocked = was_blocked
@@ -89,6 +89,21 @@ def block(target: Waitable, task: TaskState | None, timeout: float | None) -> bo
         if worker:
             worker.end_wait(woken)
     return woken
+
+
+def _sleep(wakes: SimpleQueue[object], timeout: float | None) -> bool:
+    # A Ctrl-C that comes just as the main thread falls asleep, or that the system gives to another
+    # thread, does not wake it. So it wakes now and then, and Python runs the handler.
+    step = _SIGNAL_CHECK if get_ident() == main_thread().ident else _LONGEST_WAIT
+    left = inf if timeout is None else timeout
+    deadline = monotonic() + left
+    while True:
+        try:
+            wakes.get(timeout=min(left, step))
+            return True
+        except Empty:
+            if (left := deadline - monotonic()) <= 0:
+                return False
 
 
 @contextmanager

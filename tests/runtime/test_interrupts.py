@@ -99,3 +99,26 @@ raise KeyboardInterrupt
 """
     done = script(PREAMBLE.format(pool=pool) + source, returncode=-signal.SIGINT)
     assert done.stdout == "served\n"
+
+
+@pytest.mark.parametrize("timeout", [None, 600])
+def test_ctrl_c_ends_a_wait_though_the_signal_does_not_wake_the_main_thread(script, timeout):
+    source = f"""
+        import signal, sys, threading, towline
+        from support.sync import until
+
+        def is_asleep(thread):
+            with open(f"/proc/self/task/{{thread.native_id}}/stat") as stat:
+                state = stat.read().rpartition(") ")[2][0]
+            frame = sys._current_frames()[thread.ident]
+            return state == "S" and frame.f_code.co_filename.endswith("waiting.py")
+
+        def press():
+            until(lambda: is_asleep(threading.main_thread()))
+            signal.pthread_kill(threading.get_ident(), signal.SIGINT)
+            threading.Event().wait()
+
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        towline.launch(press).result({timeout})
+    """
+    assert script(source, returncode=-signal.SIGINT, timeout=20).stderr.endswith("Interrupt\n")

@@ -1,11 +1,16 @@
 """Meeting points that work alike between threads and between processes."""
 
+import threading
 import time
 from pathlib import Path
 
 # Only a failing test waits this long: it turns a hang into an error.
 PATIENCE = 20
 POLL = 0.002
+
+# Without a GIL, the main thread frees a `Thread` that has ended, and Python drops a Ctrl-C that
+# lands in that finalizer. Scripts press Ctrl-C from a thread that has waited at a gate.
+_kept_threads = set()
 
 
 def until(condition):
@@ -64,6 +69,7 @@ class Gate:
         return label
 
     def reached(self, count=1):
+        _kept_threads.add(threading.current_thread())
         return until(lambda: len(self.marks) >= count)
 
     async def async_reached(self, count=1):
