@@ -25,6 +25,7 @@ from typing import Any
 
 from towline.executors.core.admission import CLOSED, PoolState
 from towline.executors.core.backend import Backend
+from towline.executors.core.background import start_thread
 from towline.executors.core.call import Call
 from towline.executors.core.cpus import usable_cpus
 from towline.executors.core.current import WORKER, current
@@ -144,11 +145,8 @@ class ThreadBackend(Backend):
             return
 
     def _start_thread(self, results: _StartResults | None) -> None:
-        # A daemon, so that a hung task cannot keep the interpreter from exiting. The empty context
-        # is for builds whose threads inherit their starter's.
-        main = partial(Context().run, self._run_thread, results)
         try:
-            threading.Thread(target=main, name=f"towline-{self.pool.name}", daemon=True).start()
+            start_thread(f"towline-{self.pool.name}", partial(self._run_thread, results))
         except RuntimeError as error:  # out of threads, or the interpreter is exiting
             self._could_not_start(error, results)
 

@@ -8,6 +8,7 @@ is no lock, and `submit` may be repeated or interrupted at any point.
 from __future__ import annotations
 
 import os
+import sys
 import threading
 from collections.abc import Callable
 from contextvars import Context
@@ -21,6 +22,21 @@ from towline.guards.errors import log
 _EAGER = 8  # threads that start without delay
 _STUCK = 0.005  # seconds in which some action should have been taken
 _IDLE_TIMEOUT = 2.0
+
+
+def start_thread(name: str, main: Action) -> None:
+    """Raises `RuntimeError` only if there are no more threads, or the interpreter is exiting."""
+    # A daemon, so that a hung task cannot keep the interpreter from exiting. The empty context is
+    # for builds whose threads inherit their starter's.
+    thread = threading.Thread(None, Context().run, name, (main,), daemon=True)
+    handling = sys.exception()
+    try:
+        thread.start()
+    except RuntimeError as error:
+        # Ctrl-C while `start` waits for the thread can come out as "release unlocked lock".
+        if error.__context__ is None or error.__context__ is handling:
+            raise
+        raise error.__context__ from None
 
 
 class Threads:
@@ -59,7 +75,7 @@ class Threads:
 
     def _start(self, target: Action) -> None:
         try:
-            threading.Thread(None, Context().run, self._name, (target,), daemon=True).start()
+            start_thread(self._name, target)
         except RuntimeError:  # out of threads, or the interpreter is exiting
             while not self._idle and self._run_next(0):  # here is better than never
                 pass

@@ -9,7 +9,6 @@ from __future__ import annotations
 import heapq
 import math
 import os
-import threading
 from collections import deque
 from queue import Empty, SimpleQueue
 from time import monotonic
@@ -51,7 +50,7 @@ class _Clock:
         if timer._when < self._wakes_at or len(self._inbox) % 1024 == 0:
             self._wake.put(None)
         if self._permit:
-            threading.Thread(target=self._run, name="towline-timers", daemon=True).start()
+            background.start_thread("towline-timers", self._run)
 
     def _run(self) -> None:
         try:

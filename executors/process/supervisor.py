@@ -85,7 +85,7 @@ class Supervisor:
     def start(self) -> None:
         """Ctrl-C may cut this short, so it can be called again."""
         if self._permit:
-            threading.Thread(target=self._run, name="towline-supervisor", daemon=True).start()
+            background.start_thread("towline-supervisor", self._run)
             # Else packing the first call would keep the GIL from the thread that spawns.
             with suppress(Empty):
                 self._has_spawned.get(timeout=_FIRST_SPAWN)

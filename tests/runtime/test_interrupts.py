@@ -122,3 +122,33 @@ def test_ctrl_c_ends_a_wait_though_the_signal_does_not_wake_the_main_thread(scri
         towline.launch(press).result({timeout})
     """
     assert script(source, returncode=-signal.SIGINT, timeout=20).stderr.endswith("Interrupt\n")
+
+
+@pytest.mark.parametrize("pool", POOLS)
+def test_an_interrupt_while_a_thread_starts_reaches_the_caller(script, pool):
+    """`Thread.start` can turn one into a `RuntimeError`, as if there were no more threads."""
+    source = f"""
+        import itertools, sys, towline
+        from support.sync import PATIENCE
+
+        def interrupt(frame, event, _):
+            if event == "call" and frame.f_code.co_name == "_acquire_restore":
+                if next(calls) == chosen:
+                    sent.append(chosen)
+                    raise KeyboardInterrupt
+
+        sent, caught, choices = [], [], itertools.cycle([1, 0])
+        while len(sent) < 6:  # a thread may start before its starter waits for it
+            calls, chosen = itertools.count(), next(choices)
+            with towline.{pool}(1) as pool:
+                try:
+                    sys.setprofile(interrupt)
+                    towline.launch.options(on=pool, timeout=60)(abs, -1)
+                except KeyboardInterrupt:
+                    caught.append(chosen)
+                finally:
+                    sys.setprofile(None)
+                assert towline.launch.options(on=pool)(abs, -1).result(PATIENCE) == 1
+        assert caught == sent
+    """
+    script(source)
