@@ -31,6 +31,7 @@ _SWAPPED = held, device, debug_info, keys
 _owner: ContextVar[Stepper | None] = ContextVar("towline.owner", default=None)
 carriers.never_exported.add(_owner)
 OF_ONE_TASK = held, _owner  # these must not be copied from one task's context into another's
+_get_held = held.get  # on an imported name, `held.get()` makes a bound method at each call
 
 
 class _Everything(Settable):
@@ -195,7 +196,7 @@ def inherited_in(context: Context) -> Values:
 
 def run_step(callback: Any, args: tuple[object, ...]) -> None:
     """Call a method of an asyncio task as one of its steps."""
-    stepper, values = _owner.get(), held.get()
+    stepper, values = _owner.get(), _get_held()
     if stepper is None or stepper.task() is not callback.__self__:
         stepper = stepper_of(callback.__self__)
     elif values and len(values) == 1 and EVERYTHING not in values and thread.stepper is None:
@@ -210,7 +211,7 @@ def run_step(callback: Any, args: tuple[object, ...]) -> None:
             try:
                 return callback(*args)  # type: ignore[no-any-return]
             finally:
-                if held.get() is not values or thread.stepper is not stepper:
+                if _get_held() is not values or thread.stepper is not stepper:
                     stepper.close()
                 else:
                     thread.stepper = None
