@@ -13,6 +13,7 @@ from towline.executors.core.current import current
 from towline.executors.core.outcome import Failure
 from towline.executors.core.task import block_on
 from towline.guards.errors import log
+from towline.guards.locks import Condition
 
 T = TypeVar("T")
 
@@ -29,7 +30,15 @@ def submit_future(pool: PoolState, call: Call) -> Future[Any]:
     return future
 
 
-class CallFuture(Future[T]):
+class InterruptibleFuture(Future[T]):
+    """Other threads can still set it after Ctrl-C has struck in one of its methods."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._condition = Condition()
+
+
+class CallFuture(InterruptibleFuture[T]):
     """As with the standard pools, the callbacks of a thread's future run on that thread."""
 
     def __init__(self, pool: PoolState, call: Call) -> None:

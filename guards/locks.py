@@ -12,6 +12,7 @@ import sys
 import threading
 import weakref
 from collections.abc import Callable
+from operator import attrgetter
 from typing import Any
 
 _locks: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
@@ -46,6 +47,32 @@ def new_fork_blocking_lock() -> threading.RLock:
         before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release
     )
     return lock  # type: ignore[no-any-return]
+
+
+class Condition(threading.Condition):
+    """Ctrl-C can leave the standard one locked for ever, since it is entered and left in Python."""
+
+    _lock: Any
+    __enter__: Any = property(attrgetter("_lock.__enter__"))
+    __exit__: Any = property(attrgetter("_lock.__exit__"))
+
+    def __init__(self) -> None:
+        super().__init__(_Lock())
+
+    def wait(self, timeout: float | None = None) -> bool:
+        try:
+            return super().wait(timeout)
+        except BaseException:
+            if not is_held_here(self._lock):  # or `with` would replace the error by its own
+                self.acquire()
+            raise
+
+
+def new_event() -> threading.Event:
+    """An event that still works after Ctrl-C has cut a wait short."""
+    event: Any = threading.Event()
+    event._cond = Condition()
+    return event  # type: ignore[no-any-return]
 
 
 # Whether the current thread holds a lock.

@@ -20,6 +20,7 @@ from joblib.parallel import (
 
 from towline.executors.core.outcome import Site
 from towline.executors.core.waiting import slot_released
+from towline.executors.future import InterruptibleFuture
 from towline.parallel.batches import Batches
 from towline.pools import pool_for
 
@@ -66,7 +67,7 @@ class TowlineSession(TowlineBackend):
         self._batches = Batches(pool_for("process"), self._limit, "joblib", _callers_site())
 
     def submit(self, func: Any, callback: Any = None) -> Future[Any]:
-        future: Future[Any] = Future()
+        future: Future[Any] = InterruptibleFuture()
         if callback is not None:
             future.add_done_callback(callback)
         if "numpy" in sys.modules and not self._batches.pool.backend.in_process:

@@ -38,7 +38,7 @@ from towline.executors.remote import reply
 from towline.executors.remote.pickling import Payload
 from towline.executors.remote.request import SharedFunction
 from towline.guards.errors import log
-from towline.guards.locks import is_held_here, new_lock
+from towline.guards.locks import is_held_here, new_event, new_lock
 
 _FIRST_SPAWN = 0.005  # seconds
 _POLL = 0.05  # seconds between looks at a process, where its exit cannot be waited for
@@ -62,7 +62,7 @@ class Supervisor:
         self.dead_with_events: set[WorkerHandle] = set()  # that are still to run
         self._thread: threading.Thread | None = None
         self._permit = [None]  # taken for good by the first thread that starts
-        self._begun = threading.Event()
+        self._begun = new_event()
         self._has_spawned: SimpleQueue[None] = SimpleQueue()
         self._posted: deque[Action] = deque()
         self.effects: list[Effect] = []

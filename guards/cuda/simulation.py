@@ -18,7 +18,7 @@ from towline.guards.context.carriers import Carrier, Setter, Undo
 from towline.guards.cuda import devices
 from towline.guards.cuda.devices import CurrentDevice, Devices
 from towline.guards.errors import DeviceError, describe
-from towline.guards.locks import new_lock
+from towline.guards.locks import new_event, new_lock
 
 _LATENCY = 0.001  # seconds before an idle stream starts, so that a missing wait shows
 
@@ -26,7 +26,7 @@ _LATENCY = 0.001  # seconds before an idle stream starts, so that a missing wait
 class Event:
     def __init__(self, stream: Stream) -> None:
         self._stream = stream
-        self._reached = threading.Event()
+        self._reached = new_event()
 
     def synchronize(self) -> None:
         self._reached.wait()

@@ -25,6 +25,11 @@ def cancel():
     task.add_done_callback(id)
     task.cancel()
 
+def read_future():
+    future = pool.submit(abs, -1)
+    future.add_done_callback(id)
+    future.done(), future.result()
+
 uses = {{
     "launch": lambda: go(abs, -1).exception(),
     "large": lambda: go(len, bytes(300_000)).exception(),
@@ -32,6 +37,7 @@ uses = {{
     "cancel": cancel,
     "stream": read_stream,
     "submit": lambda: pool.submit(abs, 1).cancel(),
+    "future": read_future,
     "loop": lambda: towline.parallel_map(abs, range(4), on=pool).exception(),
     "graph": lambda: graph.run(node).exception(),
 }}
@@ -45,7 +51,7 @@ for use in uses.values():
     use()
 """
 POOLS = ["ThreadPool", "ProcessPool"]
-USES = ["launch", "large", "timeout", "cancel", "submit", "loop", "stream", "graph"]
+USES = ["launch", "large", "timeout", "cancel", "submit", "future", "loop", "stream", "graph"]
 
 
 @pytest.mark.parametrize("pool", POOLS)
@@ -53,8 +59,10 @@ USES = ["launch", "large", "timeout", "cancel", "submit", "loop", "stream", "gra
 def test_an_interrupt_at_each_call_in_turn(script, pool, use):
     """Python runs signal handlers as a function begins, and after a call into C."""
     source = f"""
+MODULES = "towline", "threading", "concurrent.futures"
+
 def interrupt(frame, event, _):
-    if event in ("call", "c_return") and frame.f_globals["__name__"].startswith("towline"):
+    if event in ("call", "c_return") and frame.f_globals["__name__"].startswith(MODULES):
         if next(calls) == chosen:
             raise KeyboardInterrupt
 
@@ -76,6 +84,38 @@ runtime.__exit__(None, None, None)
 print(chosen > 10)
 """
     assert script(PREAMBLE.format(pool=pool) + source).stdout == "True\n"
+
+
+@pytest.mark.parametrize("pool", POOLS)
+def test_a_shutdown_that_is_interrupted_at_each_call_in_turn_can_be_repeated(script, pool):
+    source = f"""
+        import itertools, sys, threading, towline
+
+        def interrupt(frame, event, _):
+            module = frame.f_globals["__name__"]
+            if event in ("call", "c_return") and module.startswith(("towline", "threading")):
+                if next(calls) == chosen:
+                    raise KeyboardInterrupt
+
+        sys.unraisablehook = lambda _: None
+        for chosen in itertools.count():
+            calls, pool = itertools.count(), towline.{pool}(1)
+            assert pool.submit(abs, -1).result() == 1
+            try:
+                sys.setprofile(interrupt)
+                pool.shutdown()
+            except KeyboardInterrupt:
+                pass
+            finally:
+                sys.setprofile(None)
+            other = threading.Thread(target=pool.shutdown)  # which cannot re-enter a lock
+            other.start()
+            other.join()
+            if next(calls) <= chosen:
+                break
+        print(chosen > 10)
+    """
+    assert script(source).stdout == "True\n"
 
 
 @pytest.mark.parametrize("pool", POOLS)
