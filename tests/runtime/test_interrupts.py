@@ -121,17 +121,23 @@ def test_a_shutdown_that_is_interrupted_at_each_call_in_turn_can_be_repeated(scr
 @pytest.mark.parametrize("pool", POOLS)
 def test_real_signals_at_random_moments(script, pool):
     source = """
-signal.signal(signal.SIGALRM, signal.default_int_handler)
+def interrupt(*_):
+    if armed:  # the timer repeats, in case an interrupt is lost, and must not strike the test
+        raise KeyboardInterrupt
+
+signal.signal(signal.SIGALRM, interrupt)
 rng = random.Random(1)
 for _ in range(300):
-    use = uses[rng.choice(["launch", "timeout", "cancel", "submit", "loop", "graph"])]
+    use = uses[rng.choice(["launch", "timeout", "cancel", "submit", "future", "loop", "graph"])]
     try:
+        armed = True
         signal.setitimer(signal.ITIMER_REAL, rng.uniform(1e-5, 3e-4), 0.05)
         for _ in range(20):
             use()
-        signal.setitimer(signal.ITIMER_REAL, 0)
+        armed = False
     except KeyboardInterrupt:
-        signal.setitimer(signal.ITIMER_REAL, 0)
+        armed = False
+    signal.setitimer(signal.ITIMER_REAL, 0)
     until(lambda: not runtime.tasks())
 check_both_slots_serve()
 print("served")
