@@ -13,7 +13,7 @@ from towline.executors.core.current import current
 from towline.executors.core.outcome import Failure
 from towline.executors.core.task import block_on
 from towline.guards.errors import log
-from towline.guards.locks import Condition
+from towline.guards.locks import new_condition
 
 T = TypeVar("T")
 
@@ -35,7 +35,7 @@ class InterruptibleFuture(Future[T]):
 
     def __init__(self) -> None:
         super().__init__()
-        self._condition = Condition()
+        self._condition = new_condition()
 
 
 class CallFuture(InterruptibleFuture[T]):

@@ -15,7 +15,8 @@ from collections.abc import Callable
 from operator import attrgetter
 from typing import Any
 
-_locks: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+# Not a `WeakSet`, which drops an entry in Python code, where Ctrl-C would be lost.
+_locks: set[weakref.ref[Any]] = set()
 
 if sys.version_info < (3, 14):
     _Lock = threading.RLock
@@ -36,7 +37,7 @@ else:
 def new_lock() -> threading.RLock:
     """A lock that a forked child finds free, even if what it guards was being changed."""
     lock = _Lock()
-    _locks[id(lock)] = lock
+    _locks.add(weakref.ref(lock, _locks.discard))
     return lock
 
 
@@ -49,15 +50,12 @@ def new_fork_blocking_lock() -> threading.RLock:
     return lock  # type: ignore[no-any-return]
 
 
-class Condition(threading.Condition):
+class _Condition(threading.Condition):
     """Ctrl-C can leave the standard one locked for ever, since it is entered and left in Python."""
 
     _lock: Any
     __enter__: Any = property(attrgetter("_lock.__enter__"))
     __exit__: Any = property(attrgetter("_lock.__exit__"))
-
-    def __init__(self) -> None:
-        super().__init__(_Lock())
 
     def wait(self, timeout: float | None = None) -> bool:
         try:
@@ -68,10 +66,15 @@ class Condition(threading.Condition):
             raise
 
 
+def new_condition() -> threading.Condition:
+    """A condition that Ctrl-C does not leave locked, and that a forked child finds free."""
+    return _Condition(new_lock())
+
+
 def new_event() -> threading.Event:
     """An event that still works after Ctrl-C has cut a wait short."""
     event: Any = threading.Event()
-    event._cond = Condition()
+    event._cond = new_condition()
     return event  # type: ignore[no-any-return]
 
 
@@ -80,7 +83,7 @@ is_held_here: Callable[[Any], bool] = _thread.RLock._is_owned  # type: ignore[at
 
 
 def _free_in_child() -> None:
-    for reference in _locks.valuerefs():
+    for reference in _locks.copy():
         if (lock := reference()) is not None and not is_held_here(lock):
             lock._at_fork_reinit()
 

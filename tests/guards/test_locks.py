@@ -8,6 +8,7 @@ LOCKS = {
     "grad mode": "grad_mode._lock",
     "devices": "devices._lock",
     "a simulated stream": "stream._lock",
+    "a future": "future._condition",
     "a registry": "registry._shards._lock",
     "a thread's value": "registry._shards.local.shard.lock",
     "sys.monitoring's tool": "getattr(suspension, '_lock', carriers._lock)",
@@ -28,6 +29,8 @@ def test_a_forked_child_finds_the_lock_free(script, lock):
         registry.add([1])
         with simulated_devices(1) as sim:
             stream = sim.stream()
+        future = towline.ThreadPool(1).submit(abs, -1)
+        future.result()
         taken, forked = threading.Event(), threading.Event()
 
         def hold(lock):
@@ -40,6 +43,7 @@ def test_a_forked_child_finds_the_lock_free(script, lock):
 
             with simulated_devices(2), towline.CUDAGuard(1), towline.no_grad():
                 stream.synchronize()
+                assert future.result() == 1
                 registry.add([2])
                 assert await towline.launch(registry.total) == [1, 2]
 
