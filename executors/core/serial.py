@@ -31,7 +31,9 @@ class Serial:
                     actions.popleft()
                 lock.release()
         except BaseException:
-            if is_held_here(lock):
+            try:  # without asking first, since a second Ctrl-C could strike at that call
                 lock.release()
+            except RuntimeError:  # it was not held
+                pass
             interrupts.recover(self.run)
             raise

@@ -111,9 +111,11 @@ class Supervisor:
             return self.post(event)
         effects: list[Effect] = []
         dropped: list[object] = [effects]
+        changing = False
         try:
             if not lock.acquire(wait):
                 return self.post(event)
+            changing = True
             current.role, self.effects, review = SERVICE, effects, scheduler.next_review
             if self._cut_short:
                 self._repair(self._cut_short)
@@ -127,14 +129,18 @@ class Supervisor:
             if effects:
                 scheduler.discard(dropped)
             must_wake = scheduler.next_review < review or not dispatch
+            changing = False
             lock.release()
             if must_wake and threading.current_thread() is not self._thread:
                 self.poller.wake()
             dropped += starmap(operator.call, effects)
         except BaseException as error:
-            if is_held_here(lock):
+            if changing:
                 self._cut_short = error
+            try:  # without asking first, since a second Ctrl-C could strike at that call
                 lock.release()
+            except RuntimeError:  # it was not held
+                pass
             interrupts.recover(partial(_run_apart, [*effects, (self.poller.wake,)]))
             raise
         finally:

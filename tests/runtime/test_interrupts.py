@@ -86,6 +86,34 @@ print(chosen > 10)
     assert script(PREAMBLE.format(pool=pool) + source).stdout == "True\n"
 
 
+@pytest.mark.parametrize("use", ["serial.run()", "supervisor.run_event(first)"])
+def test_a_second_interrupt_just_after_the_first_leaves_no_lock_held(script, use):
+    source = f"""
+        import sys, towline
+        from towline.executors.core.serial import Serial
+        from towline.guards.locks import is_held_here
+
+        def first():
+            sys.setprofile(second)
+            raise KeyboardInterrupt("first")
+
+        def second(frame, event, _):
+            if event in ("call", "c_return") and frame.f_globals["__name__"].startswith("towline"):
+                raise KeyboardInterrupt("second")
+
+        pool, serial = towline.ProcessPool(1), Serial()
+        pool.submit(int).result()
+        supervisor = pool._state.backend.supervisor
+        serial.actions.append(first)
+        try:
+            {use}
+        except KeyboardInterrupt as error:
+            print(error, is_held_here(serial._lock), is_held_here(supervisor.lock))
+        print(pool.submit(abs, -1).result())
+    """
+    assert script(source).stdout == "second False False\n1\n"
+
+
 @pytest.mark.parametrize("pool", POOLS)
 def test_a_shutdown_that_is_interrupted_at_each_call_in_turn_can_be_repeated(script, pool):
     source = f"""
