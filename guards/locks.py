@@ -29,8 +29,10 @@ else:
             try:
                 return self.acquire()
             except BaseException:
-                if is_held_here(self):  # else it was still waiting
+                try:  # without asking first, since a second Ctrl-C could strike at that call
                     self.release()
+                except RuntimeError:  # it was still waiting
+                    pass
                 raise
 
 

@@ -1,6 +1,7 @@
 """Ctrl-C in the middle of towline's own code loses no slot, no task and no shutdown."""
 
 import signal
+import sys
 
 import pytest
 
@@ -112,6 +113,32 @@ def test_a_second_interrupt_just_after_the_first_leaves_no_lock_held(script, use
         print(pool.submit(abs, -1).result())
     """
     assert script(source).stdout == "second False False\n1\n"
+
+
+@pytest.mark.skipif(sys.version_info < (3, 14), reason="entering a lock cannot be interrupted")
+def test_two_interrupts_while_a_lock_is_entered_leave_it_free(script):
+    source = """
+        import sys
+        from towline.guards.locks import is_held_here, new_lock
+
+        class Interrupted(type(new_lock())):
+            def acquire(self):
+                super().acquire()
+                sys.setprofile(second)
+                raise KeyboardInterrupt("first")
+
+        def second(frame, event, _):
+            if event in ("call", "c_return") and frame.f_globals["__name__"].startswith("towline"):
+                raise KeyboardInterrupt("second")
+
+        lock = Interrupted()
+        try:
+            with lock:
+                pass
+        except KeyboardInterrupt as error:
+            print(error, is_held_here(lock))
+    """
+    assert script(source).stdout == "second False\n"
 
 
 @pytest.mark.parametrize("pool", POOLS)
