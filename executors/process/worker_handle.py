@@ -16,6 +16,7 @@ import subprocess
 import sys
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack, suppress
+from typing import Any
 
 from towline.executors.process import system
 from towline.executors.process.channel import Channel
@@ -33,6 +34,12 @@ _BOOT = (
 # Held while a worker's descriptors are open but not on its pool's list. A child forked then would
 # keep them: the worker would outlive its parent, and `Popen` would wait for that child to exit.
 no_fork = new_fork_blocking_lock()
+
+
+class _Reaped(subprocess.Popen[bytes]):
+    """It may be freed on the main thread, where Ctrl-C would be lost in a Python `__del__`."""
+
+    __del__: Callable[[], Any] = object  # a call into C that does nothing
 
 
 class WorkerHandle:
@@ -114,6 +121,7 @@ class WorkerHandle:
         """It has exited. Its children go first, while it still holds the group's number."""
         self._kill_group()
         self.process.wait()
+        self.process.__class__ = _Reaped
 
     def _kill_group(self) -> None:
         try:

@@ -97,6 +97,31 @@ def test_a_pool_survives_ctrl_c_at_any_moment_of_a_launch(script):
     assert done.stdout == "served\n"
 
 
+def test_freeing_a_dead_worker_runs_no_finalizer_in_which_ctrl_c_would_be_lost(script):
+    done = script("""
+        import gc, os, sys, weakref, towline
+        from support.sync import until
+
+        def note(frame, event, _):
+            if event == "call" and frame.f_code.co_name == "__del__":
+                print(frame.f_code.co_qualname)
+
+        pool = towline.ProcessPool(1)
+        pool.submit(int).result()
+        kept = [handle.process for handle in pool._state.backend.supervisor.handles]
+        process = weakref.ref(kept[0])
+        assert pool.submit(os._exit, 1).exception()
+        pool.submit(int).result()
+        until(lambda: gc.collect() >= 0 and sys.getrefcount(kept[0]) == 2)
+        sys.setprofile(note)
+        kept.clear()
+        gc.collect()  # a free-threaded build frees another thread's object late
+        sys.setprofile(None)
+        print(process())
+    """)
+    assert done.stdout == "None\n"
+
+
 def test_a_hung_thread_does_not_keep_the_interpreter_from_exiting(script):
     done = script(
         """
