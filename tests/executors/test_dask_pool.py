@@ -172,6 +172,7 @@ def test_a_task_that_waits_behind_someone_elses_is_cancelled_too(remote, gate):
     gate.open()
     client_of(remote).gather(theirs)
     assert gate.marks == ["held", "held"]
+    theirs.clear()  # the task's error keeps this frame, and so them on the shared cluster
 
 
 class Tracked:
