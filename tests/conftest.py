@@ -13,7 +13,7 @@ from pathlib import Path
 
 import pytest
 from support import cluster
-from support.cuda import gpu, gpus, sim  # noqa: F401
+from support.cuda import gpu, gpus, real_gpu, real_gpus, sim, stand_in_rules  # noqa: F401
 from support.sync import Gate
 
 import towline
