@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import sys
 
 import towline
 from towline.testing import simulated_devices
@@ -9,17 +10,20 @@ from towline.testing import simulated_devices
 
 @contextlib.contextmanager
 def two_devices():
-    """Yields a description of the devices, and the CUDA driver's functions to get and set one."""
+    """Yields a description of the devices, and a CUDA library's functions to get and set one."""
     try:
         with towline.CUDAGuard(1):
             pass
     except towline.DeviceError:
         with simulated_devices(2) as simulation:
             yield "two simulated devices", simulation.current, simulation.set
+        return
+    if cupy := sys.modules.get("cupy"):  # the guard has loaded CuPy, or else torch
+        yield "two real devices", cupy.cuda.runtime.getDevice, cupy.cuda.runtime.setDevice
     else:
-        from cupy.cuda import runtime
+        import torch
 
-        yield "two real devices", runtime.getDevice, runtime.setDevice
+        yield "two real devices", torch.cuda.current_device, torch.cuda.set_device
 
 
 async def main():

@@ -21,10 +21,18 @@ from joblib.parallel import (
 from towline.executors.core.outcome import Site
 from towline.executors.core.waiting import slot_released
 from towline.executors.future import InterruptibleFuture
+from towline.guards.context import compatibility
 from towline.parallel.batches import Batches
 from towline.pools import pool_for
 
 __all__: list[str] = []
+
+_reduce_memmap: Any = None
+with compatibility.checking("joblib", "its back end `towline` will copy memory maps, or fail"):
+    from joblib import _memmapping_reducer
+
+    _reduce_memmap = _memmapping_reducer.reduce_array_memmap_backward
+compatibility.report()
 
 
 class TowlineBackend(AutoBatchingMixin, ParallelBackendBase):  # type: ignore[misc]
@@ -99,14 +107,13 @@ class _Reopened:
         self._array = array
 
     def __reduce__(self) -> Any:
-        from joblib._memmapping_reducer import reduce_array_memmap_backward
-
-        return reduce_array_memmap_backward(self._array)
+        return _reduce_memmap(self._array)
 
 
 def _shared(value: Any) -> Any:
     kind: Any = getattr(sys.modules["numpy"], "memmap", ())
-    return _Reopened(value) if isinstance(value, kind) and value.filename else value
+    is_mapped = isinstance(value, kind) and value.filename
+    return _Reopened(value) if is_mapped and _reduce_memmap else value
 
 
 def _callers_site() -> Site:

@@ -7,14 +7,13 @@ alive, and the slot taken, for as long as the GPU uses them.
 
 from __future__ import annotations
 
-from collections import deque
 from collections.abc import Iterable
 from functools import partial
 from typing import Any
 
 from towline.executors.core.admission import PoolState
 from towline.executors.core.backend import Backend
-from towline.executors.core.call import Call
+from towline.executors.core.call import Call, Part
 from towline.executors.core.options import count
 from towline.executors.core.outcome import Failure
 from towline.executors.core.queue import CallQueue
@@ -22,10 +21,12 @@ from towline.executors.cuda import placement
 from towline.executors.pool import Pool, WorkerSettings
 from towline.executors.threads import ThreadBackend, ThreadWorker
 from towline.guards.context.carriers import Carrier
-from towline.guards.context.snapshot import Snapshot, active_carriers
+from towline.guards.context.snapshot import active_carriers
 from towline.guards.cuda import devices
-from towline.guards.cuda.devices import Devices
-from towline.guards.cuda.snapshots import value_in, with_values
+from towline.guards.cuda.driver import Driver, Event, indices_in
+from towline.guards.cuda.library import Stream
+from towline.guards.cuda.reuse import Allocations
+from towline.guards.cuda.snapshots import with_values
 from towline.guards.errors import DeviceError
 
 
@@ -69,18 +70,18 @@ class DeviceRequest:
 
     __slots__ = ("after", "event", "index", "recorded", "synchronize")
 
-    def __init__(self, after: Iterable[Any] = (), synchronize: bool = True) -> None:
+    def __init__(self, after: Iterable[Event] = (), synchronize: bool = True) -> None:
         self.index: int | None = None
-        self.after = list(after)  # events
-        self.recorded: int | None = None  # the device whose queued work `after` already covers
+        self.after = list(after)
+        self.recorded: list[int] = []  # the devices whose queued work `after` already covers
         self.synchronize = synchronize  # else the launcher takes `event`, and waits for it itself
-        self.event: Any = None
+        self.event: Event | None = None
 
 
 class DeviceBackend(Backend):
     places_calls = True
 
-    def __init__(self, pool: PoolState, driver: Devices, indices: list[int], streams: int) -> None:
+    def __init__(self, pool: PoolState, driver: Driver, indices: list[int], streams: int) -> None:
         self.driver, self._pool = driver, pool
         pool.observers += (self._retire,)
         self._calls: dict[int, set[Call]] = {index: set() for index in indices}  # unfinished
@@ -90,8 +91,7 @@ class DeviceBackend(Backend):
                 CallQueue(),
                 streams,
                 WorkerSettings(),
-                # Streams outlive their workers, because CuPy's pool keeps memory for each stream.
-                partial(_StreamWorker, driver=driver, index=index, spare_streams=deque()),
+                partial(_StreamWorker, driver=driver, index=index),
             )
             for index in indices
         }
@@ -107,15 +107,14 @@ class DeviceBackend(Backend):
                 f"the task needs cuda:{index}, but pool {self._pool.name!r} has {mine}"
             )
         request = call.request = call.request or DeviceRequest()
-        request.index, selected = index, driver.get_device()
-        # Now, so that it does not wait for later work too. Another device is left to the worker,
-        # since selecting it may block for as long as it takes to make its context.
-        if selected is not None and selected == value_in(state, driver.device):
-            try:
-                request.after.extend(map(driver.record, _streams_on(driver, state, selected)))
-                request.recorded = selected
-            except Exception:  # the device has failed, which the worker will report
-                pass
+        request.index, values = index, dict(state[1])
+        # Now, so that it does not wait for later work too. A device that may have no context yet
+        # is left to the worker. A group may start its parts on any thread.
+        for device in indices_in(values.get(driver.device)) | indices_in(index):
+            if driver.is_quick_to_bind(device):
+                streams = driver.streams_on(values, device, here=not isinstance(call, Part))
+                request.after += _record(driver, streams)
+                request.recorded.append(device)
 
     def submit(self, call: Call) -> None:
         if request := call.request:  # or a shutdown has cancelled it already
@@ -166,8 +165,10 @@ class DeviceBackend(Backend):
         return {"devices": len(self._threads), "failed_devices": failed}
 
 
-def _resolve(given: Any) -> tuple[Devices, list[int]]:
+def _resolve(given: Any) -> tuple[Driver, list[int]]:
     driver = devices.driver()
+    if devices.is_real():
+        devices.load("cupy")  # so that it has the worker's stream in a task that imports it
     if given is None:
         given = range(driver.count())
     elif isinstance(given, str) or not isinstance(given, Iterable):
@@ -178,95 +179,96 @@ def _resolve(given: Any) -> tuple[Devices, list[int]]:
     return driver, indices
 
 
-def _streams_on(driver: Devices, state: Snapshot, index: int) -> list[Any]:
-    """The caller's current streams on a device: CuPy's, and torch's if that is another."""
-    own = dict(value_in(state, driver.streams, ())).get(index)
-    streams = [own or driver.default_stream(index)]
-    if carrier := devices.torch_streams_of(driver):
-        theirs = carrier.stream_on(value_in(state, carrier, ()), index)
-        found = theirs and driver.as_stream(theirs)
-        if found and found[1] != streams[0]:
-            streams.append(found[1])
-    return streams
+def _record(driver: Driver, streams: set[Stream]) -> list[Event]:
+    """A device that has failed has no work to wait for."""
+    try:
+        return [*map(driver.record, streams)]
+    except DeviceError:
+        if any(stream.device in driver.broken for stream in streams):
+            return []
+        raise
 
 
 class _StreamWorker(ThreadWorker):
-    def __init__(
-        self, backend: ThreadBackend, driver: Devices, index: int, spare_streams: deque[Any]
-    ) -> None:
+    def __init__(self, backend: ThreadBackend, driver: Driver, index: int) -> None:
         super().__init__(backend)
-        self.driver, self.index, self.spare_streams = driver, index, spare_streams
-        self.stream: Any = None
+        self.driver, self.index = driver, index
+        self._stream: Stream | None = None
+        self._in_use: list[object] = []  # the arguments of tasks whose end could not be waited for
+
+    def prepare(self) -> None:
+        try:
+            self._own_stream()
+        except DeviceError:  # each task will say so
+            pass
+
+    def _own_stream(self) -> Stream:
+        if self.index in self.driver.broken:
+            self._in_use.clear()
+            self.driver.check(self.index)
+        if self._stream is None:
+            self.driver.set_device(self.index)
+            self._stream = self.driver.take_stream(self.index)
+        return self._stream
 
     def close(self) -> None:
         super().close()
-        if self.stream:
-            self.spare_streams.append(self.stream)
-
-    def prepare(self) -> None:
-        if self.index not in self.driver.broken:
-            self.driver.set_device(self.index)
-            try:
-                self.stream = self.spare_streams.pop()
-            except IndexError:
-                self.stream = self.driver.new_stream()
+        if self._stream:
+            self.driver.return_stream(self._stream)
 
     def execute(self, call: Call) -> object:
-        outcome: object = None
-        if self.index not in self.driver.broken:
-            try:
-                outcome = self._queue_work(call)
-            except Exception as error:
-                outcome = call.failure(error)
-            try:
-                request = call.request
-                request.event = self.driver.record(self.stream)
-                if request.synchronize or type(outcome) is Failure:
-                    request.event.synchronize()
-            except Exception as error:  # only a fault of the device fails these
-                self.driver.broken.setdefault(self.index, error)
-        if self.index in self.driver.broken:
+        try:
+            stream = self._own_stream()
+        except DeviceError as error:
+            return call.failure(error)
+        try:
+            outcome = self._queue_work(call, stream)
+        except Exception as error:
+            outcome = call.failure(error)
+        try:
+            self._finish(call, stream, wait=call.request.synchronize or type(outcome) is Failure)
+        except DeviceError as error:
             if type(outcome) is Failure:
-                outcome.take()
-            outcome = call.failure(devices.fault(self.driver, self.index))
+                error.__context__ = outcome.take()
+            outcome = call.failure(error)
         try:
             return outcome
         finally:
             del call, outcome  # as in `Call.run`
 
-    def _queue_work(self, call: Call) -> object:
-        driver, index, stream = self.driver, self.index, self.stream
-        request, caller = call.request, call.snapshot
-        theirs = value_in(caller, driver.device)
-        for device in {index, theirs} - {request.recorded, None}:
-            if device not in driver.broken:
-                with driver.on(device):
-                    request.after += map(driver.record, _streams_on(driver, caller, device))
+    def _queue_work(self, call: Call, stream: Stream) -> object:
+        driver, index, libraries = self.driver, self.index, self.driver.libraries
+        request, caller = call.request, dict(call.snapshot[1])
+        for device in indices_in(caller.get(driver.device)) | {index}:
+            if device not in request.recorded and driver.has_context(device):
+                request.after += _record(driver, driver.streams_on(caller, device))
         for event in request.after:
-            stream.wait_event(event)
-        streams = value_in(caller, driver.streams, ())
-        values: dict[Carrier, Any] = {
-            driver.device: index,
-            driver.streams: devices.with_stream(streams, index, stream),
-        }
-        if torch_streams := devices.torch_streams_of(driver):
-            handles = value_in(caller, torch_streams, ())
-            values[torch_streams] = torch_streams.including(handles, index, stream)
-        call.snapshot = with_values(caller, index, values)
-        consumers = _streams_on(driver, caller, index)
-        with driver.allocating(partial(_order_reuse, driver, index, stream, consumers)):
+            driver.wait_event(stream, event)
+        values: dict[Carrier, Any] = {driver.device: index}
+        for carrier in [library.streams for library in libraries]:
+            values[carrier] = carrier.including(caller.get(carrier, ()), stream)
+        call.snapshot = with_values(call.snapshot, index, values)
+        allocations, outcome = Allocations(driver, stream, driver.streams_on(caller, index)), None
+        try:
             outcome = call.run()
-        if torch_streams:
-            torch_streams.lend(placement.leaves([outcome]), handles)
-        elif active_carriers() and devices.torch_streams_of(driver):
-            # The task has just imported torch, which therefore used the default stream.
-            stream.wait_event(driver.record(driver.default_stream(index)))
+        finally:
+            allocations.hand_over(placement.leaves([outcome]))
+        if active_carriers() and driver.libraries is not libraries:
+            # The task has just imported a library, which therefore used its default stream.
+            for event in _record(driver, driver.current_streams(index)):
+                driver.wait_event(stream, event)
         return outcome
 
-
-def _order_reuse(driver: Devices, index: int, owner: Any, consumers: list[Any]) -> None:
-    """A result is being freed: its stream must not write there until its readers have finished."""
-    if index not in driver.broken:
-        with driver.on(index):
-            for stream in {*consumers, driver.get_stream(index)} - {owner}:
-                owner.wait_event(driver.record(stream))
+    def _finish(self, call: Call, stream: Stream, wait: bool) -> None:
+        self._in_use.append((call.args, call.kwargs))
+        try:
+            event = self.driver.record(stream)
+        except DeviceError:  # the task has left it capturing a graph, say
+            self._stream = None
+            raise
+        if wait:
+            self.driver.synchronize(event)
+            self._in_use.clear()
+        else:
+            self._in_use.pop()
+        call.request.event = event

@@ -17,6 +17,7 @@ from typing import Any
 from towline.executors.remote import main_module, reducers
 from towline.executors.remote.main_module import Table
 from towline.guards.context import back_channel, references
+from towline.guards.context.carriers import Captured
 from towline.guards.errors import describe
 
 LARGE = 256 * 1024  # from here on, shared memory is quicker than the socket
@@ -49,10 +50,13 @@ class Payload:
         "pieces",
         "script_globals",
         "size",
+        "state",
     )
 
-    def __init__(self, limit: int | None, in_band: bool, script_globals: dict[str, Any]) -> None:
-        self.script_globals = script_globals
+    def __init__(
+        self, limit: int | None, in_band: bool, script_globals: dict[str, Any], state: Captured = ()
+    ) -> None:
+        self.script_globals, self.state = script_globals, state
         self.in_band = in_band  # large buffers are not set apart
         self.pieces: list[Any] = []
         self.size = 0
@@ -117,6 +121,10 @@ class _Pickler(pickle.Pickler):
             return self._shared_view(obj) or NotImplemented
         if kind.__name__ == "builtin_function_or_method":
             return NotImplemented
+        if hasattr(kind, "__cuda_array_interface__"):
+            from towline.guards.cuda import transfer
+
+            return transfer.reduce(obj, self._payload.state)
         import cloudpickle
 
         reducer = cloudpickle.Pickler.dispatch_table.get(kind)
@@ -194,9 +202,13 @@ def pack(
     limit: int | None = None,
     in_band: bool = False,
     script_globals: dict[str, Any] | None = None,
+    state: Captured = (),
 ) -> Payload:
-    """`script_globals` is an earlier copy of `__main__`'s globals, to send in their place."""
-    payload = Payload(limit, in_band, script_globals or main_module.namespace())
+    """`script_globals` is an earlier copy of `__main__`'s globals, to send in their place.
+
+    `state` is the caller's, whose CUDA streams may still be writing the value.
+    """
+    payload = Payload(limit, in_band, script_globals or main_module.namespace(), state)
     _Pickler(payload, payload).dump(value)
     # A worker sends no globals, since the application's `__main__` is the original.
     if payload.globals and not back_channel.current():

@@ -55,7 +55,7 @@ class Request:
         if self.function and not kwargs and all(map(is_plain, args)):
             self.arguments: list[Any] | bytes | Payload = [*args]
         else:
-            payload = _pack_call(None if self.function else fn, args, kwargs, in_band, space)
+            payload = _pack_call(None if self.function else fn, call, in_band)
             self.arguments, self.classes = payload.wire(), payload.classes
         self.recording: Recording | None = None
         if records.ceiling and (callbacks := record_callbacks.pack(call.snapshot[0])):
@@ -64,9 +64,11 @@ class Request:
         self.state = _pack_state(state, folder)
 
 
-def _pack(value: object, what: str, in_band: bool, space: Globals | None = None) -> Payload:
+def _pack(value: object, what: str, in_band: bool, call: Call | None = None) -> Payload:
     try:
-        return pickling.pack(value, None, in_band, space)
+        if call is None:
+            return pickling.pack(value, None, in_band)
+        return pickling.pack(value, None, in_band, call.script_globals, call.snapshot[1])
     except Exception as error:
         raise TowlineError(
             f"{what} cannot be pickled for a worker process ({describe(error)}); "
@@ -74,16 +76,15 @@ def _pack(value: object, what: str, in_band: bool, space: Globals | None = None)
         ) from error
 
 
-def _pack_call(
-    fn: object, args: tuple[Any, ...], kwargs: dict[str, Any], in_band: bool, space: Globals | None
-) -> Payload:
+def _pack_call(fn: object, call: Call, in_band: bool) -> Payload:
+    args, kwargs = call.args, call.kwargs
     try:
-        return _pack((fn, args, kwargs), "the function or an argument", in_band, space)
+        return _pack((fn, args, kwargs), "the function or an argument", in_band, call)
     except TowlineError as error:
         whole = error
-    _pack(fn, f"the function {name_of(fn)!r}", in_band, space)  # to name the culprit
+    _pack(fn, f"the function {name_of(fn)!r}", in_band, call)  # to name the culprit
     for name, value in (*enumerate(args, 1), *kwargs.items()):
-        _pack(value, f"argument {name!r}", in_band, space)
+        _pack(value, f"argument {name!r}", in_band, call)
     raise whole
 
 

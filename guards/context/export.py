@@ -138,6 +138,7 @@ class Exporter:
     def judge(self, state: Snapshot) -> Iterator[tuple[object, Decision]]:
         """Each value in `state`, with what becomes of it."""
         context, captured = state
+        libraries.wake_for_export()
         if self._kept_count != len(_kept):
             self._decisions, self._last, self._kept_count = {}, None, len(_kept)
         sources: tuple[tuple[Any, Any], ...] = (*context.items(), *captured)

@@ -12,6 +12,7 @@ from collections.abc import Callable
 from contextvars import Context, ContextVar
 from typing import Any
 
+from towline.guards.context import compatibility
 from towline.guards.context.carriers import Setter
 from towline.guards.locks import new_lock
 
@@ -40,6 +41,21 @@ def wake(just_imported: str = "", table: dict[str, Callable[[], None]] = dormant
                 if activate := table.get(name):
                     activate()
                     table.pop(name, None)
+            compatibility.report()
+
+
+def wake_for_export() -> None:
+    if not dormant_until_export.keys().isdisjoint(sys.modules.keys()):
+        wake(table=dormant_until_export)
+
+
+def variable_set_by(action: Callable[[], object]) -> ContextVar[Any]:
+    """The context variable in which a library keeps a setting, found with no private name."""
+    context = Context()
+    context.run(action)
+    if len(context) != 1:
+        raise LookupError(f"its setting is in {len(context)} context variables, not in one")
+    return next(iter(context))
 
 
 def add_exporter(exporter: VariableExporter) -> None:
@@ -50,8 +66,6 @@ def add_exporter(exporter: VariableExporter) -> None:
 
 def setters(var: ContextVar[Any], context: Context) -> list[Setter] | None:
     """How another process gets `var`, if an integration knows a way of its own."""
-    if not dormant_until_export.keys().isdisjoint(sys.modules.keys()):
-        wake(table=dormant_until_export)
     for exporter in _exporters:
         if (found := exporter(var, context)) is not None:
             return found

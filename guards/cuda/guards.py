@@ -6,6 +6,7 @@ from typing import Any
 
 from towline.guards.context.carriers import Settable, Undo, undo_all
 from towline.guards.cuda import devices
+from towline.guards.cuda.driver import index_in
 from towline.guards.tasklocal import variables
 from towline.guards.tasklocal.guard import Guard
 from towline.guards.tasklocal.holds import Hold, set_variable
@@ -21,7 +22,7 @@ class _DeviceGuard(Guard):
         self._hold = Hold([self._device, *others])
         undos.append(self._hold.release)
         undos.append(set_variable(variables.device, index))
-        self._original = self._hold.originals[self._device] or 0
+        self._original = index_in(self._hold.originals[self._device])
         self._switch(index)
 
     def _switch(self, index: int) -> None:
@@ -168,15 +169,11 @@ class CUDAStreamGuard(_DeviceGuard):
     def take_effect(self, undos: list[Undo]) -> None:
         driver = devices.driver()
         driver.count()
-        found = driver.as_stream(self._stream)
-        if found is None:
+        found = [library.as_stream(self._stream) for library in driver.libraries]
+        if (stream := next(filter(None, found), None)) is None:
             raise TypeError(f"CUDAStreamGuard needs a CUDA stream, not {self._stream!r}")
-        index, stream = found
-        torch_streams = devices.torch_streams_of(driver)
-        self._begin(undos, index, driver.streams, *([torch_streams] if torch_streams else []))
-        driver.streams.swap(devices.with_stream(driver.streams.capture(), index, stream))
-        if torch_streams:
-            torch_streams.swap(
-                torch_streams.including(torch_streams.capture(), index, self._stream)
-            )
+        carriers = [library.streams for library in driver.libraries]
+        self._begin(undos, stream.device, *carriers)
+        for carrier in carriers:
+            carrier.swap(carrier.including(carrier.capture(), stream))
         self._hold.changed()

@@ -1,97 +1,48 @@
-"""Simulated CUDA devices, with the driver's habits that matter.
-
-The device belongs to the thread. Selecting one creates its context. Each stream has a thread that
-runs its work in order, later than the call. Work that raises poisons its device for good.
-"""
+"""Simulated CUDA devices, with the habits that matter of the driver, of CuPy and of torch."""
 
 from __future__ import annotations
 
 import threading
-import time
-from collections import deque
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from functools import partial
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 from towline.guards.context.carriers import Carrier, Setter, Undo
-from towline.guards.cuda import devices
-from towline.guards.cuda.devices import CurrentDevice, Devices
+from towline.guards.cuda import devices, library
+from towline.guards.cuda.driver import CurrentDevice, Driver, Event, Selection, index_in
+from towline.guards.cuda.entered_streams import EnteredStreams
+from towline.guards.cuda.simulated_streams import WorkQueue
 from towline.guards.errors import DeviceError, describe
-from towline.guards.locks import new_event, new_lock
 
-_LATENCY = 0.001  # seconds before an idle stream starts, so that a missing wait shows
-
-
-class Event:
-    def __init__(self, stream: Stream) -> None:
-        self._stream = stream
-        self._reached = new_event()
-
-    def synchronize(self) -> None:
-        self._reached.wait()
-        self._stream._driver.check(self._stream.device_id)
+T = TypeVar("T")
 
 
 class Stream:
     """Like CuPy's: `with stream:` makes it the current one of its device, on this thread."""
 
-    def __init__(self, driver: _Driver, device: int) -> None:
-        self._driver = driver
-        self.device_id = device
-        self._work: deque[Callable[[], object]] = deque()
-        self._lock = new_lock()
-        self._busy = False
+    def __init__(self, driver: _Driver, queue: WorkQueue, owns: bool = False) -> None:
+        self._driver, self._queue, self._owns = driver, queue, owns
+        self.device_id = queue.device
 
     def enqueue(self, fn: Callable[..., object], /, *args: object) -> None:
         """Have `fn(*args)` run after this stream's earlier work, as a kernel would."""
-        self._driver.check(self.device_id)
-        self._put(partial(self._kernel, fn, args))
+        self._driver.use_context()
+        self._driver.raise_fault(self.device_id)
+        self._queue.launch(partial(fn, *args))
 
-    def _kernel(self, fn: Callable[..., object], args: tuple[object, ...]) -> None:
-        try:
-            if self.device_id not in self._driver.faults:
-                fn(*args)
-        except BaseException as error:
-            self._driver.faults[self.device_id] = error
+    def record(self) -> _Event:
+        return _Event(self)
 
-    def _put(self, action: Callable[[], object]) -> None:
-        with self._lock:
-            self._work.append(action)
-            idle, self._busy = not self._busy, True
-        if idle:
-            threading.Thread(target=self._run, name="simulated-stream", daemon=True).start()
-
-    def _run(self) -> None:
-        time.sleep(_LATENCY)
-        while True:
-            with self._lock:
-                if not self._work:
-                    self._busy = False
-                    return
-                action = self._work.popleft()
-            action()
-            del action
-
-    def record(self) -> Event:
-        event = Event(self)
-        with self._lock:
-            if self._busy:
-                self._put(event._reached.set)
-            else:
-                event._reached.set()
-        return event
-
-    def wait_event(self, event: Event) -> None:
-        if not event._reached.is_set():
-            self._put(event._reached.wait)
+    def wait_event(self, event: _Event) -> None:
+        self._queue.wait_event(event._reached)
 
     def synchronize(self) -> None:
         self.record().synchronize()
 
     def __enter__(self) -> Self:
         thread = self._driver.thread
-        if (thread.device or 0) != self.device_id:
+        if (thread.bound or 0) != self.device_id:
             raise DeviceError(f"the stream is of cuda:{self.device_id}, not of the current device")
         thread.entered += (self,)
         return self
@@ -100,94 +51,188 @@ class Stream:
         thread = self._driver.thread
         thread.entered = thread.entered[:-1]
 
+    def __del__(self) -> None:
+        if self._owns:
+            self._queue.is_destroyed = True
+
     def __repr__(self) -> str:
         return f"<simulated stream {id(self):#x} of cuda:{self.device_id}>"
+
+
+class _Event:
+    def __init__(self, stream: Stream) -> None:
+        self._stream, self._reached = stream, stream._queue.record()
+
+    def synchronize(self) -> None:
+        self._reached.wait()
+        self._stream._driver.raise_fault(self._stream.device_id)
 
 
 class Array:
     """A value on a device. Only work on a stream should touch `data`."""
 
-    def __init__(self, driver: _Driver, data: Any) -> None:
-        self._driver = driver
-        self.device_id = driver.get_device() or 0
-        self.data = data
+    def __init__(self, driver: _Driver | None, device: int, data: Any) -> None:
+        self._driver, self.device_id, self.data = driver, device, data
 
     def get(self) -> Any:
         """The value, after the work of the current stream."""
-        self._driver.get_stream(self.device_id).synchronize()
+        if isinstance(driver := self._driver or devices.current, _Driver):
+            driver.current_stream(self.device_id).synchronize()
         return self.data
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Array, (None, self.device_id, self.get())
 
 
 class _Thread(threading.local):
-    device: int | None = None
+    bound: int | None = None
+    deferred: int | None = None  # as torch keeps it
+    trusted: frozenset[int] = frozenset()  # the devices whose context it has bound once, as CuPy's
     entered: tuple[Stream, ...] = ()
 
 
 class _Device(CurrentDevice):
-    count: int
+    def setters(self, value: Selection) -> list[Setter]:
+        index = None if value is None else index_in(value)
+        return [("towline", _restore, (self.driver.count(), index))]
 
-    def setters(self, value: int | None) -> list[Setter]:
-        return [("towline", _restore, (self.count, value))]
 
-
-class _Driver(Devices):
+class _Driver(Driver):
     def __init__(self, count: int) -> None:
         super().__init__()
-        self.device = device = _Device(self)
-        self._count = device.count = count
+        self.device, self.library = _Device(self), _Library(self)
+        self.libraries = (self.library,)
+        self._count = count
         self.thread = _Thread()
         self.contexts: set[int] = set()
         self.faults: dict[int, BaseException] = {}
-        self._defaults = [Stream(self, index) for index in range(count)]
-
-    def check(self, index: int) -> None:
-        if fault := self.faults.get(index):
-            raise RuntimeError(f"an illegal access on cuda:{index}: {describe(fault)}") from fault
+        self.failing_waits: list[None] = []
+        self.defaults = [Stream(self, WorkQueue(index, self.faults)) for index in range(count)]
 
     def count(self) -> int:
         return self._count
 
     started = count
 
-    def get_device(self) -> int | None:
-        return self.thread.device
+    def has_context(self, index: int) -> bool:
+        return index in self.contexts
 
-    def set_device(self, index: int | None) -> None:
+    is_quick_to_bind = has_context
+
+    def bound_device(self) -> int | None:
+        return self.thread.bound
+
+    def bind(self, index: int | None) -> None:
         if index is not None and index not in self.contexts:
             if not 0 <= index < self._count:
                 raise DeviceError(f"there is no cuda:{index} among {self._count} devices")
             self.contexts.add(index)
-        self.thread.device = index
+        self.thread.bound = index
 
-    def get_stream(self, index: int) -> Stream:
+    def call_bound(self, index: int, fn: Callable[..., T], /, *args: Any) -> T:
+        before = self.thread.bound
+        try:
+            self.bind(index)
+            return fn(*args)
+        finally:
+            self.thread.bound = before
+
+    def create_stream(self, index: int) -> library.Stream:
+        return library.Stream(index, self.call_bound(index, WorkQueue, index, self.faults))
+
+    def record(self, stream: library.Stream) -> Event:
+        return Event(stream.device, self.call_bound(stream.device, stream.handle.record))
+
+    def wait_event(self, stream: library.Stream, event: Event) -> None:
+        stream.handle.wait_event(event.handle)
+
+    def block_until(self, event: Event) -> None:
+        try:
+            self.failing_waits.pop()
+        except IndexError:
+            event.handle.wait()
+        else:
+            raise DeviceError(f"cuda:{event.device} could not finish its work (a passing error)")
+        try:
+            self.raise_fault(event.device)
+        except RuntimeError as error:
+            self.broken.setdefault(event.device, error)
+            self.check(event.device)
+
+    # What a library would do.
+
+    def raise_fault(self, index: int) -> None:
+        if fault := self.faults.get(index):
+            raise RuntimeError(f"an illegal access on cuda:{index}: {describe(fault)}") from fault
+
+    def use_context(self) -> int:
+        """Get this thread's device ready for a kernel."""
+        thread = self.thread
+        if thread.deferred is not None:
+            self.set_device(thread.deferred)
+        if (index := thread.bound or 0) not in thread.trusted:
+            self.bind(index)
+            thread.trusted |= {index}
+        if thread.bound is None:
+            raise RuntimeError("CUDA_ERROR_INVALID_CONTEXT: this thread's context has been unbound")
+        return index
+
+    def current_stream(self, index: int) -> Stream:
         entered = (s for s in reversed(self.thread.entered) if s.device_id == index)
-        return next(entered, self._defaults[index])
+        return next(entered, self.defaults[index])
 
-    def default_stream(self, index: int) -> Stream:
-        return self._defaults[index]
 
-    def new_stream(self) -> Stream:
-        return Stream(self, self.get_device() or 0)
+class _Library(library.DeferringLibrary):
+    def __init__(self, driver: _Driver) -> None:
+        self._driver, self.streams = driver, _Streams(driver)
 
-    def as_stream(self, stream: object) -> tuple[int, Any] | None:
-        mine = isinstance(stream, Stream) and stream._driver is self
-        return (stream.device_id, stream) if mine and isinstance(stream, Stream) else None
+    def device(self) -> int:
+        thread = self._driver.thread
+        return thread.bound or 0 if thread.deferred is None else thread.deferred
 
-    def record(self, stream: Stream) -> Event:
-        assert stream.device_id == (self.get_device() or 0), "an event is of the current device"
-        return stream.record()
+    def follow(self, index: int) -> None:
+        self._driver.thread.deferred = None
+
+    def defer(self, index: int) -> None:
+        driver = self._driver
+        if index != (driver.thread.bound or 0):
+            if driver.has_context(index):
+                driver.bind(index)
+            else:
+                driver.thread.deferred = index
+
+    def as_stream(self, stream: object) -> library.Stream | None:
+        if not (isinstance(stream, Stream) and stream._driver is self._driver):
+            return None
+        return library.Stream(stream.device_id, stream._queue, {self.streams: stream})
 
     def device_of(self, value: object) -> int | None:
         return value.device_id if isinstance(value, Array) else None
 
     def copy_here(self, array: Any) -> Array:
-        copy = Array(self, None if isinstance(array, Array) else array)
+        driver = self._driver
+        copy = Array(driver, driver.use_context(), None if isinstance(array, Array) else array)
         if isinstance(array, Array):
-            self.get_stream(copy.device_id).enqueue(lambda: setattr(copy, "data", array.data))
+            driver.current_stream(copy.device_id).enqueue(lambda: setattr(copy, "data", array.data))
         return copy
 
-    def allocating(self, before_reuse: Callable[[], object]) -> AbstractContextManager[object]:
-        return nullcontext()  # simulated memory is never used again
+    def memory_owners(self, array: Any) -> Iterable[Any]:
+        return [array]
+
+
+class _Streams(EnteredStreams):
+    driver: _Driver
+
+    def default(self, index: int) -> library.Stream:
+        return library.Stream(index, self.driver.defaults[index]._queue)
+
+    def current(self, index: int) -> library.Stream | None:
+        own = self.driver.current_stream(index)
+        return None if own is self.driver.defaults[index] else self.driver.library.as_stream(own)
+
+    def wrap(self, stream: library.Stream) -> Stream:
+        default = self.driver.defaults[stream.device]
+        return default if default._queue is stream.handle else Stream(self.driver, stream.handle)
 
 
 class Simulation:
@@ -198,27 +243,46 @@ class Simulation:
 
     def current(self) -> int:
         """This thread's device, as from `cudaGetDevice`."""
-        return self._driver.get_device() or 0
+        return self._driver.library.device()
 
     def set(self, index: int) -> None:
         """Select a device for this thread, as `cudaSetDevice` does."""
-        self._driver.set_device(index)
+        self._driver.bind(index)
+        self._driver.library.follow(index)
+
+    @contextmanager
+    def device(self, index: int) -> Iterator[None]:
+        """Select a device for a block, as `torch.cuda.device` does.
+
+        If the device from before has no context, the end of the block only notes its index.
+        """
+        self._driver.deferring, before = self._driver.library, self.current()
+        self.set(index)
+        try:
+            yield
+        finally:
+            self._driver.library.defer(before)
 
     def contexts(self) -> frozenset[int]:
-        """The devices that any thread has selected, each of which would cost a context."""
+        """The devices that any thread has selected or used, each of which would cost a context."""
         return frozenset(self._driver.contexts)
 
     def stream(self) -> Stream:
         """A new stream on the current device."""
-        return self._driver.new_stream()
+        driver = self._driver
+        return Stream(driver, WorkQueue(driver.use_context(), driver.faults), owns=True)
 
     def current_stream(self) -> Stream:
         """This thread's current stream on the current device."""
-        return self._driver.get_stream(self.current())
+        return self._driver.current_stream(self.current())
 
     def array(self, data: Any = None) -> Array:
         """A value on the current device."""
-        return Array(self._driver, data)
+        return Array(self._driver, self._driver.use_context(), data)
+
+    def fail_waits(self, count: int) -> None:
+        """Make towline's next `count` waits for a device fail, with an error that is not sticky."""
+        self._driver.failing_waits += [None] * count
 
 
 @contextmanager

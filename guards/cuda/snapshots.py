@@ -8,16 +8,13 @@ from typing import Any
 from towline.guards.context.carriers import Carrier
 from towline.guards.context.snapshot import Snapshot
 from towline.guards.cuda import devices
+from towline.guards.cuda.driver import index_in
 from towline.guards.tasklocal import variables
-
-
-def value_in(snapshot: Snapshot, carrier: Carrier, default: Any = None) -> Any:
-    return next((value for each, value in snapshot[1] if each is carrier), default)
 
 
 def requested_index(snapshot: Snapshot, device: object) -> int:
     """The device that `device` names, where "cuda" is the snapshot's own."""
-    return devices.index_of(device, value_in(snapshot, devices.driver().device) or 0)
+    return devices.index_of(device, index_in(dict(snapshot[1]).get(devices.driver().device)))
 
 
 def with_values(snapshot: Snapshot, index: int, values: Mapping[Carrier, Any]) -> Snapshot:

@@ -1,8 +1,14 @@
-"""CuPy: it is the driver of the real CUDA devices, whose device and streams have carriers."""
+"""CuPy: it uses the real CUDA devices, whose device and streams have carriers."""
 
+import cupy
+
+from towline.guards.context.compatibility import require
 from towline.guards.cuda import devices
-from towline.guards.cuda.cupy_driver import CuPyDevices
+from towline.guards.cuda.cupy_library import CuPy
 
 
 def activate() -> None:
-    devices.install_real(CuPyDevices())
+    if cupy.cuda.runtime.is_hip:
+        raise RuntimeError("it was built for ROCm")
+    require(cupy.cuda, "get_current_stream", "runtime.getDevice", "Stream.ptds")
+    devices.add_library(CuPy)

@@ -9,5 +9,4 @@ _VARIABLES = {"distributed.client": "_current_client", "distributed.worker": "_w
 
 def activate() -> None:
     for module, name in _VARIABLES.items():
-        if var := getattr(sys.modules.get(module), name, None):
-            carriers.withhold(var)
+        carriers.withhold(getattr(sys.modules[module], name))

@@ -1,23 +1,27 @@
-"""NumPy: its error state cannot be pickled, so it goes to a process through NumPy's functions."""
+"""NumPy: its error state is a variable that cannot be pickled, or before NumPy 2 a thread-local."""
 
 from __future__ import annotations
 
-import sys
 from contextvars import Context, ContextVar
+from functools import partial
 from typing import Any
 
 import numpy as np
 
-from towline.guards.context import libraries
-from towline.guards.context.carriers import Setter
+from towline.guards.context import carriers, libraries
+from towline.guards.context.carriers import Settable, Setter
 
 
 def activate() -> None:
-    libraries.add_exporter(_export)
+    if hasattr(np, "geterrobj"):
+        carriers.activate(_ErrorState(np))
+    else:
+        variable = libraries.variable_set_by(partial(np.seterr, all="ignore"))
+        libraries.add_exporter(partial(_export, variable))
 
 
-def _export(var: ContextVar[Any], context: Context) -> list[Setter] | None:
-    if var is not getattr(sys.modules.get("numpy._core.umath"), "_extobj_contextvar", None):
+def _export(wanted: object, var: ContextVar[Any], context: Context) -> list[Setter] | None:
+    if var is not wanted:
         return None
     state = context.copy().run(lambda: (np.geterr(), np.geterrcall(), np.getbufsize()))
     return [("numpy", _set_error_state, state)]
@@ -27,3 +31,22 @@ def _set_error_state(modes: Any, callback: Any, buffer_size: int) -> None:
     np.seterr(**modes)
     np.seterrcall(callback)
     np.setbufsize(buffer_size)
+
+
+class _ErrorState(Settable):
+    """The buffer's size, the modes and the callback, or `None` for the defaults."""
+
+    name = "numpy.errstate"
+    module = "numpy"
+    blank = None
+
+    def __init__(self, numpy: Any) -> None:
+        self._read, self._write = numpy.geterrobj, numpy.seterrobj
+        self._default = numpy.UFUNC_BUFSIZE_DEFAULT, numpy.ERR_DEFAULT, None
+
+    def capture(self) -> Any:
+        state = tuple(self._read())
+        return None if state == self._default else state
+
+    def set(self, value: Any) -> None:
+        self._write(list(value or self._default))

@@ -4,20 +4,23 @@ from __future__ import annotations
 
 import sys
 from contextvars import Context, ContextVar
+from functools import partial
 from typing import Any
 
 from opentelemetry import context as otel
+from opentelemetry import version  # noqa: F401
 
 from towline.guards.context import libraries
 from towline.guards.context.carriers import Setter
 
 
 def activate() -> None:
-    libraries.add_exporter(_export)
+    variable = libraries.variable_set_by(partial(otel.attach, otel.Context()))
+    libraries.add_exporter(partial(_export, variable))
 
 
-def _export(var: ContextVar[Any], context: Context) -> list[Setter] | None:
-    if var is not getattr(getattr(otel, "_RUNTIME_CONTEXT", None), "_current_context", None):
+def _export(wanted: object, var: ContextVar[Any], context: Context) -> list[Setter] | None:
+    if var is not wanted:
         return None
     setters: list[Setter] = []
     for module in ("opentelemetry.trace", "opentelemetry.baggage"):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import sys
 from contextvars import Context, ContextVar
+from functools import partial
 from typing import Any
 
 from towline.guards.context import libraries
@@ -13,6 +14,8 @@ _MODULE, _PREFIX = "structlog.contextvars", "structlog_"
 
 
 def activate() -> None:
+    if libraries.variable_set_by(partial(_bind, "towline", 0)).name != f"{_PREFIX}towline":
+        raise LookupError("it does not name a variable after its key")
     libraries.add_exporter(_export)
 
 

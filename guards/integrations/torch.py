@@ -5,30 +5,31 @@ from __future__ import annotations
 from typing import Any
 
 import torch
-from torch._C import _len_torch_function_stack
 
 from towline.guards.context import carriers
 from towline.guards.context.carriers import Settable
+from towline.guards.context.compatibility import checking, require
 from towline.guards.tasklocal import grad_mode
 from towline.guards.tasklocal.grad_mode import GRAD, INFERENCE
 
-_AUTOCAST_DEVICES = ("cpu", "cuda", "xpu", "mps")
-
 _is_grad = torch.is_grad_enabled
 _is_inference = torch.is_inference_mode_enabled
-_any_autocast = torch._C._is_any_autocast_enabled
 _deeper = torch.autocast_increment_nesting
 _shallower = torch.autocast_decrement_nesting
 
 
 def activate() -> None:
-    grad_mode.mode.delegate_to(_get_grad_mode, _set_grad_mode)
-    carriers.activate(grad_mode.mode)
-    carriers.activate(Modes())
+    with checking("torch", "its grad mode will not reach tasks, nor follow towline's guards"):
+        require(torch._C, "_InferenceMode", "_set_grad_enabled")
+        grad_mode.mode.delegate_to(_get_grad_mode, _set_grad_mode)
+        carriers.activate(grad_mode.mode)
+    with checking("torch", "its autocast and default device will not reach tasks"):
+        carriers.activate(Modes())
     if torch.backends.cuda.is_built():
-        from towline.guards.cuda import torch_driver
+        with checking("torch", "its CUDA device and streams will not reach tasks"):
+            from towline.guards.cuda import devices, torch_library
 
-        torch_driver.activate()
+            devices.add_library(torch_library.Torch)
 
 
 def _get_grad_mode() -> int:
@@ -56,20 +57,26 @@ class Modes(Settable):
     blank = None
 
     def __init__(self) -> None:
-        self._off = (0, True, tuple((False, _default_dtype(d)) for d in _AUTOCAST_DEVICES))
+        require(torch._C, "_get_function_stack_at", "_pop_torch_function_stack")
+        require(torch._C, "_push_on_torch_function_stack")
+        require(torch, "_GLOBAL_DEVICE_CONTEXT", "get_autocast_dtype", "set_autocast_dtype")
+        self._any_autocast = torch._C._is_any_autocast_enabled
+        self._mode_count = torch._C._len_torch_function_stack
+        self._kinds = [*filter(torch.amp.is_autocast_available, ("cpu", "cuda", "xpu", "mps"))]
+        self._off = (0, True, tuple((False, _default_dtype(kind)) for kind in self._kinds))
 
     def capture(self) -> Any:
         _deeper()
         depth = _shallower()  # torch has no plain getter for the depth
         autocast = device = None
-        if depth or _any_autocast():
+        if depth or self._any_autocast():
             flags = tuple(
-                (torch.is_autocast_enabled(d), torch.get_autocast_dtype(d))
-                for d in _AUTOCAST_DEVICES
+                (torch.is_autocast_enabled(kind), torch.get_autocast_dtype(kind))
+                for kind in self._kinds
             )
             autocast = (depth, torch.is_autocast_cache_enabled(), flags)
-        if _len_torch_function_stack():
-            device = _default_device_mode()
+        if count := self._mode_count():
+            device = _default_device_mode(count)
         return None if autocast is None and device is None else (autocast, device)
 
     def exportable(self, value: Any) -> Any:
@@ -80,7 +87,7 @@ class Modes(Settable):
     def set(self, value: Any) -> None:
         autocast, device = value or (None, None)
         depth, cached, flags = autocast or self._off
-        for kind, (enabled, dtype) in zip(_AUTOCAST_DEVICES, flags, strict=True):
+        for kind, (enabled, dtype) in zip(self._kinds, flags, strict=False):
             torch.set_autocast_enabled(kind, enabled)
             torch.set_autocast_dtype(kind, dtype)
         torch.set_autocast_cache_enabled(cached)
@@ -89,7 +96,7 @@ class Modes(Settable):
             now = _deeper() if now < depth else _shallower()
         # Weights cast under another task's autocast may have changed since.
         torch.clear_autocast_cache()
-        _set_default_device_mode(device)
+        _set_default_device_mode(device, self._mode_count())
 
 
 def _default_dtype(kind: str) -> Any:
@@ -100,16 +107,18 @@ def _is_device_mode(mode: object) -> bool:
     return type(mode).__name__ == "DeviceContext"
 
 
-def _default_device_mode() -> Any:
-    """torch keeps the default device as a mode at the bottom of its function-mode stack."""
-    bottom = torch._C._get_function_stack_at(0)
-    return bottom if _is_device_mode(bottom) else None
+def _default_device_mode(count: int) -> Any:
+    """The default device is one of torch's function modes. Before 2.5, several may be stacked."""
+    stack = map(torch._C._get_function_stack_at, reversed(range(count)))
+    return next(filter(_is_device_mode, stack), None)
 
 
-def _set_default_device_mode(device: Any) -> None:
-    stack = [torch._C._pop_torch_function_stack() for _ in range(_len_torch_function_stack())]
+def _set_default_device_mode(device: Any, count: int) -> None:
+    stack = [torch._C._pop_torch_function_stack() for _ in range(count)]
     others = [mode for mode in reversed(stack) if not _is_device_mode(mode)]
     for mode in others if device is None else [device, *others]:
         torch._C._push_on_torch_function_stack(mode)
     # `set_default_device` leaves the mode that it finds here, so it must be the one in force.
     torch._GLOBAL_DEVICE_CONTEXT.device_context = device
+    if device is None:  # torch 2.4 takes any value for a mode
+        del torch._GLOBAL_DEVICE_CONTEXT.device_context

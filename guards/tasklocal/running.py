@@ -22,7 +22,11 @@ def asyncio_loop() -> Any:
 def in_trio() -> bool:
     try:
         return "trio" in _modules and bool(_modules["trio"].lowlevel.in_trio_task())
-    except AttributeError:  # as above
+    except AttributeError:  # as above, or it is older than 0.29
+        pass
+    try:
+        return bool(_modules["trio"].lowlevel.current_task())
+    except (AttributeError, RuntimeError):
         return False
 
 

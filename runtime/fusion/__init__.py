@@ -13,6 +13,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
+from towline.guards.context import compatibility
 from towline.guards.errors import TowlineError
 
 if TYPE_CHECKING:
@@ -46,6 +47,12 @@ def fuse(fn: Callable[..., Any]) -> Fused:
         [5.0, 13.0]
     """
     try:
+        import numpy
+
+        if compatibility.is_older("numpy", "2.1"):
+            raise TowlineError(
+                f"fuse needs NumPy 2.1 or later, not {numpy.__version__}: upgrade it"
+            )
         from towline.fusion.fused import Fused
     except ModuleNotFoundError as error:
         raise TowlineError(f"fuse needs {error.name}: install towline[fusion]") from error

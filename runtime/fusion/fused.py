@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,8 +12,10 @@ import numpy as np
 from towline.fusion.execution.caches import SIZES, CacheState, remember
 from towline.fusion.execution.engine import Engine, cpu_backend, cuda_backend
 from towline.fusion.frontend.calls import is_array
+from towline.guards.cuda import devices
 from towline.guards.locks import new_lock
 from towline.kernels import DispatchKey, KernelFunction
+from towline.kernels.keys import CUDA_BIT
 from towline.kernels.operators import Operator, dispatcher_of, from_schema
 from towline.kernels.schema import Schema, schema_of
 
@@ -67,7 +70,9 @@ class Fused(Operator):
         """
         args = schema_of(self).bind(args, kwargs)
         on_gpu = any(is_array(arg) and not isinstance(arg, np.ndarray) for arg in args)
-        report = self._engines[on_gpu].explain(args)
+        index = dispatcher_of(self).device(args, CUDA_BIT) if on_gpu else None
+        with nullcontext() if index is None else devices.driver().on(index):
+            report = self._engines[on_gpu].explain(args)
         return "\n".join(f"segment {number}: {text}" for number, text in enumerate(report, 1))
 
     def __reduce__(self) -> tuple[Any, ...]:

@@ -11,6 +11,7 @@ from towline.executors.core.outcome import site_of_caller
 from towline.graph.nodes import Node, NodeSpec
 from towline.graph.running import Run
 from towline.graph.schedule import Schedule
+from towline.guards.context.compatibility import OLDEST
 from towline.pools import pool_for
 
 
@@ -38,9 +39,13 @@ def dask_get(graph: Any, keys: Any, *, num_workers: int | None = None, **ignored
         >>> towline.dask_get({"a": -2, "b": (abs, "a")}, "b")
         2
     """
-    import dask.config
-    from dask._task_spec import convert_legacy_graph, cull
-    from dask.order import order
+    try:
+        import dask.config
+        from dask._task_spec import convert_legacy_graph, cull
+        from dask.order import order
+    except ImportError as error:
+        error.add_note(f"dask_get needs Dask {OLDEST['dask']} or later: install towline[dask]")
+        raise
 
     wanted = list(_flat(keys))
     tasks = convert_legacy_graph(graph if isinstance(graph, Mapping) else graph.__dask_graph__())

@@ -22,6 +22,8 @@ from towline.executors.cuda.pool import DeviceBackend, DeviceRequest
 from towline.graph.nodes import NodeSpec, is_operator
 from towline.graph.values import Values
 from towline.guards.cuda import devices
+from towline.guards.cuda.driver import Driver, Event
+from towline.guards.errors import DeviceError
 from towline.parallel.group import Group
 
 _AHEAD = 16  # nodes that may be queued ahead of the GPU; each keeps its arguments' memory
@@ -31,25 +33,23 @@ class _EventWait(TaskState):
     def cancel(self) -> bool:
         return False  # that would let go of memory which kernels still use
 
-    def run(self, event: Any, device: int, node: NodeSpec) -> None:
+    def run(self, driver: Driver, event: Event, node: NodeSpec) -> None:
         try:
-            event.synchronize()
-        except Exception as error:
-            driver = devices.driver()
-            driver.broken.setdefault(device, error)
-            fault = devices.fault(driver, device)
-            fault.add_note(f"On {node.describe()}, or one that ran beside it")
-            fault.__cause__ = error
-            self.fail(fault)
+            driver.synchronize(event)
+        except DeviceError as error:
+            error.add_note(f"On {node.describe()}, or one that ran beside it")
+            self.fail(error)
         finally:
             self.end(None)
 
 
 class Streams:
+    _driver: Driver  # once a node has started
+
     def __init__(self, values: Values, unparked: deque[int]) -> None:
         self._values, self._schedule, self._unparked = values, values.schedule, unparked
         self._started: dict[TaskState, tuple[int, DeviceRequest, object]] = {}
-        self._pending: dict[int, tuple[DeviceRequest, object]] = {}  # oldest first
+        self._pending: dict[int, tuple[Event, object]] = {}  # oldest first
         self._parked: list[int] = []
         self._wait: tuple[TaskState, int] | None = None
 
@@ -68,18 +68,18 @@ class Streams:
     def wants_device(self, node: NodeSpec, options: Options, args: Any, kwargs: Any) -> bool:
         if not is_operator(node.fn):
             return False
-        has_arrays = devices.current is not None and _first_device(args, kwargs) is not None
-        return has_arrays or options.device is not None
+        return options.device is not None or _first_device(args, kwargs) is not None
 
     def start(
         self, run: Group, index: int, pool: PoolState, args: Any, kwargs: Any, options: Options
     ) -> bool:
         """Start or park a node. False if it needs neither a stream nor a wait."""
-        events = [self._pending[i][0].event for i in self._before(index) if i in self._pending]
+        events = [self._pending[i][0] for i in self._before(index) if i in self._pending]
         if not isinstance(pool.backend, DeviceBackend):
             if events:
                 self._parked.append(index)
             return bool(events)
+        self._driver = pool.backend.driver
         if options.device is None:
             options = options.replace(device=_first_device(args, kwargs))
         ahead = len(self._pending) + len(self._started)
@@ -94,24 +94,19 @@ class Streams:
         if started := self._started.pop(call, None):
             index, request, arguments = started
             if not request.synchronize and request.event is not None:
-                self._pending[index] = request, arguments
+                self._pending[index] = request.event, arguments
         elif self._wait and self._wait[0] is call:
             del self._pending[self._wait[1]]
             self._wait = None
             self._unparked.extend(self._parked)
             self._parked.clear()
         if self._pending and not self._wait:
-            index, (request, _) = next(iter(self._pending.items()))
+            index, (event, _) = next(iter(self._pending.items()))
             wait, node = _EventWait(NO_SNAPSHOT, run.options, run.site), self._schedule.nodes[index]
             self._wait = wait, index
             wait.claim()
-            run.adopt(
-                None,
-                wait,
-                partial(
-                    background.submit, partial(wait.run, request.event, request.index or 0, node)
-                ),
-            )
+            watch = partial(wait.run, self._driver, event, node)
+            run.adopt(None, wait, partial(background.submit, watch))
 
 
 def _first_device(args: tuple[Any, ...], kwargs: dict[str, Any]) -> int | None:

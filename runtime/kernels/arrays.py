@@ -178,5 +178,4 @@ def to_device(value: Any, index: int, from_host: bool) -> Any:
     stays_on_host = not (from_host and hasattr(value, "ndim") and _is_host_array(value))
     if where == index or (where is None and stays_on_host):
         return value
-    is_tensor = hasattr(value, "is_cuda")
-    return value.to(f"cuda:{index}") if is_tensor else devices.driver().copy_here(value)
+    return value.to(f"cuda:{index}") if hasattr(value, "is_cuda") else devices.copy_here(value)

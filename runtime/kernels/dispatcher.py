@@ -105,7 +105,7 @@ class Dispatcher:
         index = self.device(args, mask)
         if index is None:
             return route(*args)
-        undo = devices.selector().apply(index)
+        undo = devices.driver().device.apply(index)
         try:
             return route(*args)
         finally:

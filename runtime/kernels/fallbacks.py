@@ -52,7 +52,7 @@ def copy_to_cpu(op: Operator, keys: DispatchKeySet, stack: list[Any]) -> None:
     if not missing or (index := dispatcher.device(stack[start:], to_mask(keys))) is None:
         op.redispatch_boxed(below, stack)
         return
-    undo = devices.selector().apply(index)
+    undo = devices.driver().device.apply(index)
     try:
         stack[start:] = map_leaves(stack[start:], to_host)
         op.redispatch_boxed(DispatchKeySet([DispatchKey.CPU]), stack)

@@ -73,6 +73,13 @@ def test_softmax_reads_its_input_once_by_vector_loads_and_reduces_by_shuffles(nv
     assert all(word in nvrtc(source) for word in ("ld.global.nc.v4.f32", "shfl.sync", ".shared"))
 
 
+def test_arithmetic_keeps_subnormal_numbers(nvrtc):
+    """`gpu/test_operators.py` checks that CuPy adds nothing to these options that undoes it."""
+    (source,) = sources_of(lambda x: x * 0.75 + x, [workloads.random(64, 64)])
+    ptx = nvrtc(source)
+    assert "mul.rn.f32" in ptx and ".ftz" not in ptx
+
+
 @needs_compiler
 @pytest.mark.parametrize("name", workloads.CASES)
 def test_every_kind_of_schedule_is_right_when_emulated(name):

@@ -7,7 +7,7 @@ LOCKS = {
     "libraries": "libraries._lock",
     "grad mode": "grad_mode._lock",
     "devices": "devices._lock",
-    "a simulated stream": "stream._lock",
+    "a simulated stream": "stream._queue._lock",
     "a future": "future._condition",
     "a registry": "registry._shards._lock",
     "a thread's value": "registry._shards.local.shard.lock",

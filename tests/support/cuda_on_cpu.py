@@ -79,7 +79,7 @@ FLAGS += ["-fsanitize=alignment", "-fsanitize-undefined-trap-on-error"]  # as a 
 
 
 class Emulated(CUDABackend):
-    library = np
+    library, constant = np, None
 
     def __init__(self, sources=None):
         self.sources = [] if sources is None else sources

@@ -15,7 +15,7 @@ import warnings
 from contextvars import Context
 from typing import Any
 
-from towline.guards.context import carriers
+from towline.guards.context import carriers, compatibility, libraries
 from towline.guards.context.export import warn_stays
 
 _KEY = object()
@@ -97,6 +97,9 @@ def _pattern(matcher: Any) -> object:
 
 def _sampler(provider: Any) -> bytes | None:
     """`None` if spans are not recorded here; empty if the sampler cannot travel."""
+    libraries.wake_for_export()
+    if compatibility.SPANS in compatibility.lost:
+        return None
     if not hasattr(provider, "_active_span_processor"):
         # This may itself be a worker, whose spans go on to its own application.
         return provider.sampler_wire() if hasattr(provider, "sampler_wire") else None

@@ -17,7 +17,7 @@ from towline.guards.errors import describe
 
 def install() -> None:
     # Not `set_tracer_provider`, which works once: the worker's own code may still want to call it.
-    if trace._TRACER_PROVIDER is None:
+    if getattr(trace, "_TRACER_PROVIDER", True) is None:  # if it is missing, the application warns
         trace._TRACER_PROVIDER = _Provider()
 
 
@@ -77,9 +77,10 @@ def _recorder(sampler_wire: bytes) -> trace.TracerProvider:
 
 def _post(span: Any) -> None:
     scope = span.instrumentation_scope
+    attributes = getattr(scope, "attributes", None)  # from OpenTelemetry 1.26
     config.post(
         _replay,
-        (scope.name, scope.version, scope.schema_url, dict(scope.attributes or {}) or None),
+        (scope.name, scope.version, scope.schema_url, *([dict(attributes)] if attributes else [])),
         {"name": span.name, "context": span.context, "parent": span.parent, "kind": span.kind},
         dict(span.attributes or {}),
         [(link.context, dict(link.attributes or {})) for link in span.links],

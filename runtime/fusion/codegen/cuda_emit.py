@@ -25,8 +25,9 @@ typedef long long Index;
 template <class T, int N> struct alignas(sizeof(T) * N) Pack { T at[N]; };
 template <class T> __device__ T min_of(T a, T b) { return a < b || a != a ? a : b; }
 template <class T> __device__ T max_of(T a, T b) { return a > b || a != a ? a : b; }
+__shared__ double between_warps[32];  // one for all reductions, however many there are
 template <class T, class F> __device__ T across_row(T value, F combine) {
-  __shared__ T warps[32];
+  T* const warps = (T*)between_warps;
   for (int gap = 16; gap; gap /= 2) value = combine(value, (T)__shfl_xor_sync(~0u, value, gap));
   if (blockDim.x == 32) return value;
   __syncthreads();

@@ -31,6 +31,7 @@ _FORMATS = {"b1": "?7x", "u1": "B7x", "i4": "i4x", "i8": "q", "u8": "Q", "f4": "
 
 class CPUBackend:
     name, emitter = "CPU", Emitter
+    constant: Any = None
     library = np
 
     def __init__(self) -> None:

@@ -12,7 +12,8 @@ from towline.fusion.analysis.schedulers import Launch, Plan, Target
 from towline.fusion.codegen.cuda_emit import Emitter
 from towline.fusion.execution.segment import Buffers
 
-OPTIONS = ("--fmad=false",)  # so that arithmetic rounds as NumPy's does
+# So that arithmetic rounds as NumPy's does, and keeps subnormal numbers.
+OPTIONS = "--fmad=false", "--ftz=false"
 _THREADS, _WARP, _MOST_BLOCKS = 256, 32, 65535
 Dimensions = tuple[int, int]
 
@@ -47,9 +48,57 @@ def configure(domain: Domain, plan: Plan, on_chip: int) -> tuple[Dimensions, Dim
     return (blocks(rows, y), 1), (x, y), each * y
 
 
+class Kernel:
+    """Like CuPy's `RawKernel`, which cannot be used, since it always adds `-ftz=true`."""
+
+    def __init__(self, source: str) -> None:
+        from cupy import cuda
+
+        self._source, self._cuda = source, cuda
+        self._compiled: dict[str, bytes] = {}  # by compute capability
+        self._functions: dict[int, Any] = {}  # by device
+
+    def __call__(self, grid: Dimensions, block: Dimensions, args: Any, shared_mem: int) -> None:
+        index = self._cuda.runtime.getDevice()
+        if (function := self._functions.get(index)) is None:
+            function = self._functions[index] = self._load()
+        function(grid, block, args, shared_mem, self._cuda.get_current_stream(index))
+
+    def _load(self) -> Any:
+        from cupy.cuda.compiler import compile_using_nvrtc
+
+        capability, module = self._cuda.Device().compute_capability, self._cuda.Module()
+        if capability not in self._compiled:
+            self._compiled[capability] = compile_using_nvrtc(self._source, OPTIONS)[0]
+        module.load(self._compiled[capability])
+        return module.get_function("kernel")
+
+
+class _Constant:
+    """An array that a function captured. Each device gets its copy when it first needs one."""
+
+    def __init__(self, array: Any) -> None:
+        self._on_host = array.get(order="A")
+        self._copies: dict[int, Any] = {}
+
+    def __call__(self) -> Any:
+        import cupy
+
+        index = cupy.cuda.runtime.getDevice()
+        if (copy := self._copies.get(index)) is None:
+            # Any stream may read it. So it is complete before it is shared, and it is not from the
+            # pool, which would give its memory out again without waiting for those streams.
+            with cupy.cuda.using_allocator(None):
+                copy = cupy.array(self._on_host)
+            cupy.cuda.get_current_stream().synchronize()
+            self._copies[index] = copy
+        return copy
+
+
 class CUDABackend:
     name, emitter = "CUDA", Emitter
-    # Every device has 48 KiB of shared memory for a block, some of which the reductions use.
+    constant: Any = _Constant
+    # Every device has 48 KiB of shared memory for a block. The reductions use 256 bytes.
     target = Target(True, vector=16, on_chip=44 * 1024, workers=2048)
 
     @property
@@ -62,7 +111,7 @@ class CUDABackend:
         return math.gcd(array.data.ptr, 32)
 
     def compile(self, source: str, domain: Domain) -> Any:
-        return self.library.RawKernel(source, "kernel", OPTIONS)
+        return Kernel(source)
 
     def launcher(self, kernel: Any, domain: Domain, plan: Plan, buffers: Buffers) -> Launch:
         numbers, makers = buffers

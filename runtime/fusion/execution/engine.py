@@ -18,6 +18,7 @@ from towline.fusion.execution.segment import Backend
 from towline.fusion.frontend.cache_keys import key_of
 from towline.fusion.frontend.calls import Mismatch, is_array
 from towline.fusion.frontend.proxies import has_proxies
+from towline.guards.context import compatibility
 from towline.guards.errors import TowlineError
 
 Key = tuple[object, ...]
@@ -30,7 +31,9 @@ def cpu_backend() -> Backend:
             from towline.fusion.execution.cpu import CPUBackend
         except ModuleNotFoundError as error:
             raise TowlineError(f"fuse needs {error.name}: install towline[fusion]") from error
-        return CPUBackend()
+        backend = CPUBackend()
+    compatibility.check_version("llvmlite", "`fuse`")
+    return backend
 
 
 @functools.cache

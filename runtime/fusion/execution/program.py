@@ -93,6 +93,11 @@ class Program:
         results = [leaf for leaf in leaves(trace.result) if type(leaf) is Value]
         groups, stored = partition([*results, *trace.guards])
         rest = trace.graph.values[len(args) :]
+        self._constants: list[tuple[int, Callable[[], Any]]] = []  # those that depend on the device
+        for value in rest:
+            if value.kind is Kind.INPUT and backend.constant:
+                self._constants.append((value.index, backend.constant(value.detail)))
+                value.detail = None
         self._blank = [value.detail if value.kind is Kind.INPUT else None for value in rest]
         self._stages: list[tuple[_KernelStage | _CallStage, list[int]]] = []
         alive = set(results)
@@ -116,7 +121,7 @@ class Program:
 
         That halves the cost of a small call.
         """
-        if not self._stages:
+        if not self._stages or self._constants:
             return None
         *before, last = [stage for stage, _ in self._stages]
         only_sizes = all(isinstance(s, _CallStage) and s._value.kind is Kind.HOST for s in before)
@@ -129,6 +134,8 @@ class Program:
 
     def __call__(self, args: Sequence[Any], report: list[str] | None = None) -> Any:
         values: list[Any] = [*args, *self._blank]
+        for index, on_this_device in self._constants:
+            values[index] = on_this_device()
         try:
             for stage, done in self._stages:
                 if report is not None and (text := stage.explain(values)):

@@ -32,6 +32,8 @@ class Backend(Protocol):
     name: str
     target: Target
     emitter: Any  # `emitter(domain, heuristics).source()` is a kernel's source
+    # If there are several devices: `constant(array)()` is a captured array on the current one.
+    constant: Callable[[Any], Callable[[], Any]] | None
 
     @property
     def library(self) -> Any: ...
