@@ -6,7 +6,7 @@ SOURCES := $(sort $(shell find runtime executors guards -name '*.py'))
 # Compiling every installed module would take minutes, so each is compiled when it is first used.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo serve soak test test-gpu test-all test-threads lint bench link clean
+.PHONY: demo serve soak test test-cuda test-gpu test-oldest test-all test-threads lint bench link clean
 
 demo: link
 	$(BIN)/python examples/code_census.py $(if $(FOLDER),"$(FOLDER)")
@@ -18,17 +18,34 @@ soak: $(VENV)/test.stamp link
 	$(BIN)/python tests/soak.py $(ARGS)
 
 test: lint
-	$(BIN)/pytest -n 2 $(ARGS)
+	$(BIN)/pytest -n 2 -m "not gpu" $(ARGS)
 
-# CUDA=13 for the other driver. Tests that need torch skip unless its CUDA build is installed.
+# The real CuPy and torch on a stand-in for the driver: each alone, and then both.
+test-cuda:
+	$(MAKE) VENV=.venv-cuda .venv-cuda/cuda.stamp link
+	for only in cupy torch; do \
+		.venv-cuda/bin/python tests/stand_in --only $$only -- -m pytest -n 2 -rfE -m gpu $(ARGS) || exit; \
+	done
+	.venv-cuda/bin/python tests/stand_in -- -m pytest -n 2 -m gpu $(ARGS)
+
+# On a real GPU, in a new environment with CuPy. CUDA=13 for the other driver.
 CUDA ?= 12
 test-gpu:
 	$(MAKE) VENV=.venv-gpu .venv-gpu/light.stamp link
 	.venv-gpu/bin/pip install -q "cupy-cuda$(CUDA)x[ctk]" llvmlite scipy
-	.venv-gpu/bin/pytest -m gpu $(ARGS)
+	.venv-gpu/bin/python tools/check_gpu.py $(ARGS)
+
+# The oldest supported version of each library. Some have no builds for Python 3.12 or later.
+# One test is left out, since it calls a method that is new in psutil 6.
+test-oldest:
+	$(MAKE) VENV=.venv-oldest .venv-oldest/oldest.stamp link
+	.venv-oldest/bin/pytest -n 2 -m "not gpu" -k "not nothing_listens" $(ARGS)
+	.venv-oldest/bin/python tests/stand_in -- -m pytest -n 2 -m gpu $(ARGS)
+	$(MAKE) VENV=.venv-oldest-fusion .venv-oldest-fusion/oldest-fusion.stamp link
+	.venv-oldest-fusion/bin/pytest -n 2 tests/fusion $(ARGS)
 
 # The newest Python, with and without the GIL, from conda-forge. These targets need micromamba.
-test-all: test test-on-python test-on-python-freethreading
+test-all: test test-cuda test-oldest test-on-python test-on-python-freethreading
 
 test-on-%: env-of-%
 	.venv-$*/bin/pytest -n 2 $(ARGS)

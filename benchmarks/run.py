@@ -37,7 +37,10 @@ def main() -> int:
     parser.add_argument("--list", action="store_true", help="name the rows and stop")
     args = parser.parse_intermixed_args()
 
-    rows = {f"{s}/{name}": (s, row) for s in suite_names() for name, row in load_suite(s).items()}
+    # Only the suites that are named, if any, since another's peers may not be installed.
+    named = {pattern.partition("/")[0] if "/" in pattern else "" for pattern in args.pattern}
+    suites = sorted(named) if named and named <= set(suite_names()) else suite_names()
+    rows = {f"{s}/{name}": (s, row) for s in suites for name, row in load_suite(s).items()}
     chosen: set[str] = set()
     for pattern in args.pattern or ["*"]:
         matches = {name for name in rows if fnmatchcase(name, f"*{pattern}*")}

@@ -12,7 +12,7 @@ from rows import OURS, Bench, Contenders, Row, Sample, faster, within
 from trials import MS, US
 
 import towline
-from suites.guards import has_gpu
+from suites.guards import cuda_libraries
 from towline.fusion.execution import caches
 
 COPY, JAX, NO_SUMMARY = "`x.copy()`", "jax.jit", "the same with no summary"
@@ -157,6 +157,6 @@ ROWS = [
     Row("tiny", "a cached GELU of 16 elements", "µs", tiny, (faster(1),)),
     Row("new-size", "softmax of a new size", "µs", new_size, (faster(3),)),
 ]
-if has_gpu():
+if "cupy" in cuda_libraries():
     targets = faster(1), within(1 / 0.85, COPY)
     ROWS += rows_of("gpu", "4096 by 4096, on a GPU", "ms", on_gpu, targets, (COPY,))

@@ -2,7 +2,11 @@
 
 import asyncio
 import contextlib
+import operator
 import time
+from functools import partial
+from importlib.util import find_spec
+from pathlib import Path
 
 from rows import OURS, Bench, Contenders, Row, Sample, faster, within
 from trials import US, check, timed
@@ -43,38 +47,48 @@ def stepping(inside: bool):
     return contenders
 
 
-async def tiny_kernel(bench: Bench) -> Contenders:
-    import cupy
+async def tiny_kernel(library: str, bench: Bench) -> Contenders:
+    count, on_cuda = bench.size(1000), towline.launch.options(on="cuda")
+    if library == "cupy":
+        import cupy
 
-    count, x = bench.size(1000), cupy.zeros(16)
-    stream, on_cuda = cupy.cuda.Stream(non_blocking=True), towline.launch.options(on="cuda")
+        x, stream = cupy.zeros(16), cupy.cuda.Stream(non_blocking=True)
+        use_stream, synchronize = lambda: stream, cupy.cuda.Device().synchronize
+    else:
+        import torch
+
+        x, stream = torch.zeros(16, device="cuda"), torch.cuda.Stream()
+        use_stream, synchronize = partial(torch.cuda.stream, stream), torch.cuda.synchronize
 
     def by_hand() -> None:
-        with stream:
-            cupy.add(x, 1, x)
+        with use_stream():
+            operator.iadd(x, 1)
         stream.synchronize()
 
     async def repeat(call) -> float:
-        x.fill(0)
-        cupy.cuda.Device().synchronize()
+        x[:] = 0
+        synchronize()
         for _ in range(count):
             await call()
         return float(x[0])
 
     return {
-        OURS: timed(lambda: repeat(lambda: on_cuda(cupy.add, x, 1, x)), count, US / count),
+        OURS: timed(lambda: repeat(lambda: on_cuda(operator.iadd, x, 1)), count, US / count),
         "asyncio.to_thread": timed(
             lambda: repeat(lambda: asyncio.to_thread(by_hand)), count, US / count
         ),
     }
 
 
-def has_gpu() -> bool:
+def cuda_libraries() -> list[str]:
+    """Those that are installed, if there is a GPU. Importing torch here would slow other rows."""
     try:
         towline.current_device()
     except towline.DeviceError:
-        return False
-    return True
+        return []
+    torch = find_spec("torch")
+    has_torch = torch and Path(torch.origin).with_name("lib").joinpath("libtorch_cuda.so").exists()
+    return [name for name, has in [("cupy", find_spec("cupy")), ("torch", has_torch)] if has]
 
 
 ROWS = [
@@ -91,5 +105,13 @@ ROWS = [
         ("outside", "outside a guard, on a loop that has had one", 1.2),
     ]
 ]
-if has_gpu():
-    ROWS.append(Row("tiny-kernel", "`await` a tiny kernel", "µs", tiny_kernel, (faster(1),)))
+ROWS += [
+    Row(
+        f"tiny-kernel-{library}",
+        f"`await` a tiny kernel of {library}'s",
+        "µs",
+        partial(tiny_kernel, library),
+        (faster(1),),
+    )
+    for library in cuda_libraries()
+]
