@@ -49,6 +49,7 @@ except RuntimeError:  # in an exit handler it cannot register its own, which we 
         threading._SHUTTING_DOWN = True  # type: ignore[attr-defined]
 
 _INLINE_DEPTH = 8  # beyond it a spare thread takes over, and brings a fresh stack
+_EXIT_TIMEOUT = 10.0  # seconds more for a thread that has only its thread-locals left to free
 _RESUME_TIMEOUT = 1.0  # seconds
 
 _StartResults = SimpleQueue[BaseException | None]
@@ -114,6 +115,7 @@ class ThreadBackend(Backend):
         self._resuming: list[ThreadWorker] = []
         self._workers: set[ThreadWorker] = set()
         self._not_waiting: set[ThreadWorker] = set()  # those that are not waiting or exiting
+        self._exiting: set[threading.Thread] = set()  # they may still be freeing thread-locals
         self._adding = new_lock()  # a new thread counts `_not_waiting` under it
 
     def submit(self, call: Call) -> None:
@@ -179,6 +181,8 @@ class ThreadBackend(Backend):
                 self.wake()
         finally:
             worker.close()
+            self._exiting -= {thread for thread in self._exiting.copy() if not thread.is_alive()}
+            self._exiting.add(worker.thread)
             self._workers.discard(worker)
 
     def _could_not_start(self, cause: BaseException, results: _StartResults | None) -> None:
@@ -217,9 +221,15 @@ class ThreadBackend(Backend):
 
     def join(self, timeout: float | None) -> None:
         deadline = None if timeout is None else monotonic() + timeout
-        for worker in self._workers.copy():
-            if worker is not current.worker:
-                worker.thread.join(None if deadline is None else max(deadline - monotonic(), 0))
+        _join([worker.thread for worker in self._workers.copy()], deadline)
+        # Python aborts if it stops a thread inside C++ code, such as a tensor's destructor.
+        _join(self._exiting.copy(), deadline + _EXIT_TIMEOUT if deadline and timeout else deadline)
+
+
+def _join(threads: Iterable[threading.Thread], deadline: float | None) -> None:
+    for thread in threads:
+        if thread.ident != threading.get_ident():
+            thread.join(None if deadline is None else max(deadline - monotonic(), 0))
 
 
 class ThreadWorker:

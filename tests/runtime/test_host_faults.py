@@ -122,6 +122,24 @@ def test_freeing_a_dead_worker_runs_no_finalizer_in_which_ctrl_c_would_be_lost(s
     assert done.stdout == "None\n"
 
 
+@pytest.mark.parametrize("retires_after", [None, 1])
+def test_the_exit_waits_for_a_worker_to_free_its_thread_locals(script, retires_after):
+    """Python would abort if it stopped that thread inside a C++ destructor."""
+    done = script(f"""
+        import threading, towline
+
+        local, pool = threading.local(), towline.ThreadPool(1, max_tasks_per_worker={retires_after})
+
+        class Cache:
+            def __del__(self):
+                threading.Event().wait(1.5)  # longer than the exit waits for a task
+                print("freed")
+
+        pool.submit(lambda: setattr(local, "cache", Cache())).result()
+    """)
+    assert done.stdout == "freed\n"
+
+
 def test_a_hung_thread_does_not_keep_the_interpreter_from_exiting(script):
     done = script(
         """
