@@ -1,1 +1,1 @@
-"""The pool on CUDA devices, and the choice of a task's device."""
+"""The pool on CUDA devices, the choice of a task's device, and the search of its result."""

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping
+from functools import partial
 from itertools import islice
 from typing import Any
 
 from towline.guards.context.snapshot import Snapshot
 from towline.guards.cuda import devices
-from towline.guards.cuda.snapshots import requested_index
+from towline.guards.cuda.driver import Driver, Selection, index_in
+from towline.guards.cuda.snapshots import requested_index, with_device
 from towline.guards.errors import DeviceError
 from towline.guards.tasklocal import variables
 
@@ -37,6 +39,29 @@ def required(device: object, arguments: Iterable[Any], snapshot: Snapshot) -> in
         return found.pop()
     index: int | None = snapshot[0].get(variables.device)
     return index
+
+
+def preferred(driver: Driver, fn: Any, arguments: Iterable[Any], caller: Selection) -> int | None:
+    """That of its model, else the caller's own, unless that is 0, where every thread starts."""
+    for _ in range(_DEPTH):  # a loop's function is wrapped as a `partial`'s is
+        arguments = *arguments, *(fn.args if type(fn) is partial else ())
+        fn = getattr(fn, "func", fn)
+    found = devices_of_models(driver, [getattr(fn, "__self__", fn), *arguments])
+    return next(found, index_in(caller) or None)
+
+
+def devices_of_models(driver: Driver, values: Iterable[Any]) -> Iterator[int]:
+    for value in leaves(values):
+        for library in driver.libraries:
+            if (index := library.device_of_model(value)) is not None:
+                yield index
+
+
+def for_combining(snapshot: Snapshot, device: object, results: list[Any]) -> Snapshot:
+    """A loop's snapshot, on `device`, or else on that of the results which it is to combine."""
+    if device is None and devices.current:
+        device = next((i for i in map(devices.device_of, leaves(results)) if i is not None), None)
+    return snapshot if device is None else with_device(snapshot, device)
 
 
 def least_busy(loads: Mapping[int, int], broken: Iterable[int]) -> int:

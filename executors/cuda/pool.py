@@ -18,6 +18,7 @@ from towline.executors.core.options import count
 from towline.executors.core.outcome import Failure
 from towline.executors.core.queue import CallQueue
 from towline.executors.cuda import placement
+from towline.executors.cuda.results import arrays_in
 from towline.executors.pool import Pool, WorkerSettings
 from towline.executors.threads import ThreadBackend, ThreadWorker
 from towline.guards.context.carriers import Carrier
@@ -34,7 +35,8 @@ class DevicePool(Pool):
     """Runs tasks on CUDA devices. A task is done when the GPU has finished its work.
 
     A task gets the device of its `device` option, else that of its arrays, else that of the
-    enclosing guard, else the least busy one.
+    enclosing guard, else that of its torch model, else the caller's current one unless that is 0,
+    else the least busy one.
 
     Args:
         devices: Indices, names such as "cuda:1", or CuPy's or torch's devices. The default is all.
@@ -100,14 +102,19 @@ class DeviceBackend(Backend):
         driver, state = self.driver, call.snapshot
         if driver is not devices.current:
             raise DeviceError("this DevicePool's devices are no longer the ones in force")
-        index = placement.required(call.options.device, (*call.args, *call.kwargs.values()), state)
+        arguments = *call.args, *call.kwargs.values()
+        index = placement.required(call.options.device, arguments, state)
         if index is not None and index not in self._threads:
             mine = ", ".join(f"cuda:{i}" for i in self._threads)
             raise DeviceError(
                 f"the task needs cuda:{index}, but pool {self._pool.name!r} has {mine}"
             )
         request = call.request = call.request or DeviceRequest()
-        request.index, values = index, dict(state[1])
+        values = dict(state[1])
+        if index is None and len(self._threads) > 1:
+            wanted = placement.preferred(driver, call.fn, arguments, values.get(driver.device))
+            index = wanted if wanted in self._threads and wanted not in driver.broken else None
+        request.index = index
         # Now, so that it does not wait for later work too. A device that may have no context yet
         # is left to the worker. A group may start its parts on any thread.
         for device in indices_in(values.get(driver.device)) | indices_in(index):
@@ -135,8 +142,10 @@ class DeviceBackend(Backend):
             self._threads[request.index].promote(call)
 
     def must_split(self, items: Any) -> bool:
-        found = map(devices.device_of, placement.leaves(items))
-        return isinstance(items, list | tuple) and len(set(found) - {None}) > 1
+        if not isinstance(items, list | tuple):
+            return False
+        found = set(map(devices.device_of, placement.leaves(items))) - {None}
+        return len(found or set(placement.devices_of_models(self.driver, items))) > 1
 
     def wake(self) -> None:
         for threads in self._threads.values():
@@ -252,7 +261,7 @@ class _StreamWorker(ThreadWorker):
         try:
             outcome = call.run()
         finally:
-            allocations.hand_over(placement.leaves([outcome]))
+            allocations.hand_over(arrays_in(outcome, driver.libraries))
         if active_carriers() and driver.libraries is not libraries:
             # The task has just imported a library, which therefore used its default stream.
             for event in _record(driver, driver.current_streams(index)):

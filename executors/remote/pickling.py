@@ -117,8 +117,10 @@ class _Pickler(pickle.Pickler):
             return self._by_name(name) or NotImplemented
         if references.is_wrapper(obj):
             return reducers.variable_wrapper(obj)
-        if kind.__module__ == "numpy":
+        if (module := kind.__module__) == "numpy":
             return self._shared_view(obj) or NotImplemented
+        if module == "cupy.cuda.stream":  # its handle would be copied, and crash the receiver
+            raise TypeError(f"a CUDA {kind.__name__} belongs to the process that made it")
         if kind.__name__ == "builtin_function_or_method":
             return NotImplemented
         if hasattr(kind, "__cuda_array_interface__"):

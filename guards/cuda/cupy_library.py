@@ -41,7 +41,7 @@ class CuPy(Library):
         return Stream(index, stream.ptr or _DEFAULT, {self.streams: stream})
 
     def device_of(self, value: Any) -> int | None:
-        return int(value.data.device_id) if isinstance(value, cupy.ndarray) else None
+        return int(value.data.device_id) if issubclass(type(value), cupy.ndarray) else None
 
     def copy_here(self, array: Any) -> Any:
         if not isinstance(array, cupy.ndarray):

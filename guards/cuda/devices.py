@@ -135,10 +135,14 @@ def index_of(device: Any, here: int | None = None) -> int:
             index = index_in(devices.get_device()) if here is None else here
         elif kind == "cuda" and number.isdecimal():
             index = int(number)
-    if isinstance(index, bool) or not hasattr(index, "__index__") or not 0 <= index < total:
+    try:
+        checked = -1 if isinstance(index, bool) else operator.index(index)
+    except TypeError:
+        checked = -1
+    if not 0 <= checked < total:
         known = ", ".join(f"cuda:{i}" for i in range(total))
         raise DeviceError(f"{device!r} is not a CUDA device here; the devices are {known}")
-    return operator.index(index)
+    return checked
 
 
 def device_of(value: Any) -> int | None:

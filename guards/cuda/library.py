@@ -68,8 +68,15 @@ class Library:
         raise NotImplementedError
 
     def device_of(self, value: object) -> int | None:
-        """`None` unless `value` is one of this library's arrays, on a device."""
+        """`None` unless `value` is one of this library's arrays, on a device.
+
+        It goes by `type(value)`, since `isinstance` would make a lazy proxy load its object.
+        """
         raise NotImplementedError
+
+    def device_of_model(self, value: object) -> int | None:
+        """`None` unless `value` is a model of this library's, with weights on a device."""
+        return None
 
     def copy_here(self, array: Any) -> Any:
         """Queue a copy to the current device. A torch tensor is not given: it copies itself."""

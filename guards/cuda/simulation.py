@@ -206,8 +206,8 @@ class _Library(library.DeferringLibrary):
             return None
         return library.Stream(stream.device_id, stream._queue, {self.streams: stream})
 
-    def device_of(self, value: object) -> int | None:
-        return value.device_id if isinstance(value, Array) else None
+    def device_of(self, value: Any) -> int | None:
+        return value.device_id if type(value) is Array else None
 
     def copy_here(self, array: Any) -> Array:
         driver = self._driver

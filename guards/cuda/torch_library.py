@@ -57,7 +57,12 @@ class Torch(DeferringLibrary):
         return Stream(stream.device_index, handle.cuda_stream or LEGACY, {self.streams: own})
 
     def device_of(self, value: Any) -> int | None:
-        return value.device.index if isinstance(value, torch.Tensor) and value.is_cuda else None
+        is_tensor = issubclass(type(value), torch.Tensor)
+        return value.device.index if is_tensor and value.is_cuda else None
+
+    def device_of_model(self, value: Any) -> int | None:
+        is_model = issubclass(type(value), torch.nn.Module)
+        return self.device_of(next(value.parameters(), None)) if is_model else None
 
     def copy_here(self, array: Any) -> Any:
         return torch.tensor(array.copy(), device="cuda")  # the copy has no negative strides
@@ -70,7 +75,10 @@ class Torch(DeferringLibrary):
         elif parts := _SPARSE_PARTS.get(array.layout):
             yield from (part(array.detach()).untyped_storage() for part in parts)
         else:
-            yield array.untyped_storage()
+            try:
+                yield array.untyped_storage()
+            except (RuntimeError, ValueError):  # it has none: a lazy parameter, or one of `vmap`'s
+                pass
 
 
 class _Streams(CurrentStreams):

@@ -11,7 +11,7 @@ from towline.executors.core.invoke import NO_KEYWORDS
 from towline.executors.core.options import optional_count
 from towline.executors.core.outcome import Failure
 from towline.executors.core.state import RUNNING, TaskState
-from towline.guards.context.snapshot import run_under
+from towline.guards.context.snapshot import Snapshot, run_under
 from towline.guards.errors import WorkerCrashed, log
 from towline.parallel import chunk_sizing
 from towline.parallel.chunk_runner import ChunkRunner, note_item
@@ -147,12 +147,19 @@ class LoopTask(Group):
         while self._merged in self._early:
             self._merged, values = self._early.pop(self._merged)
             if self._combine:
-                run_under(self.snapshot, self._fold, self._combine, values)
+                run_under(self._state_for(values), self._fold, self._combine, values)
             elif self._keep:
                 self._result += values
             else:
                 for error in filter(None, values):
                     log().error("an item of %r failed", self.name(), exc_info=error)
+
+    def _state_for(self, values: list[Any]) -> Snapshot:
+        from towline.executors.cuda import placement
+
+        # Another process's device is not worth a context here, unless its arrays have come back.
+        device = self._plan.part.device if self.pool.backend.in_process else None
+        return placement.for_combining(self.snapshot, device, values)
 
     def _fold(self, combine: Callable[[Any, Any], Any], values: list[Any]) -> None:
         for value in values:

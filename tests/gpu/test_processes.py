@@ -66,3 +66,9 @@ def test_a_parameter_and_a_modules_weights_stay_what_they_were(processes):
     back = launch.options(on=processes)(echo, layer.to("cuda:1")).result()
     assert type(back.weight) is torch.nn.Parameter and back.weight.requires_grad
     assert back.weight.device.index == 1 and back.weight.tolist() == weights
+
+
+def test_a_stream_is_refused(real_gpu, processes):
+    stream = real_gpu.stream() if real_gpu.name == "cupy" else real_gpu.torch.cuda.Stream()
+    with pytest.raises(TowlineError, match=r"argument 1 cannot be pickled.*Stream"):
+        launch.options(on=processes)(echo, stream).result()

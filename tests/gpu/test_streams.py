@@ -2,8 +2,10 @@
 
 import gc
 import weakref
+from collections import UserDict
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
+from dataclasses import dataclass
 from types import SimpleNamespace
 
 import pytest
@@ -63,8 +65,22 @@ def test_events_order_a_graphs_nodes_across_devices(real_gpus):
     assert all(map(Mark.is_before, marks, marks[1:]))
 
 
+@dataclass(slots=True)
+class Output:
+    ids: list
+    array: object
+
+
+WRAPS = {
+    "itself": lambda x: x,
+    "containers": lambda x: {"a": [x]},
+    "a view": lambda x: x[2:],
+    "an object": lambda x: Output([*range(10_000)], UserDict(x=x)),
+}
+
+
 @pytest.mark.stand_in
-@pytest.mark.parametrize("wrap", [lambda x: x, lambda x: {"a": [x]}, lambda x: x[2:]])
+@pytest.mark.parametrize("wrap", WRAPS.values(), ids=WRAPS)
 def test_a_results_memory_is_reused_only_after_its_readers_work(real_gpu, worker, gate, wrap):
     def allocate():
         gate.hold()
@@ -234,3 +250,12 @@ def test_a_guard_keeps_the_stream_that_its_task_has_on_another_device(real_gpus)
             assert launch(real_gpus.handle).result() == 0
             assert launch.options(device=0)(real_gpus.handle).result() == mine
         assert real_gpus.handle() == mine
+
+
+@pytest.mark.gpu
+def test_a_result_may_be_a_tensor_that_has_no_storage():
+    torch, on_cuda = kit("torch").torch, launch.options(on="cuda")
+    weights = on_cuda(lambda: torch.nn.LazyLinear(3, device="cuda").state_dict()).result()
+    assert [*weights] == ["weight", "bias"]
+    rows = torch.empty(4, 2, device="cuda")
+    assert torch.vmap(lambda row: on_cuda(lambda: row).result())(rows).shape == (4, 2)
