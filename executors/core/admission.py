@@ -230,7 +230,8 @@ class PoolState:
             # Their waiters are the parent's, and their workers do not exist here.
             task.waiters.clear()
             task.outcome = failure = Failure(RuntimeClosed("this task is the parent process's"))
-            task.phase, failure.seen = DONE, True
+            task.phase = DONE
+            failure.mark_seen()
         self._reset()
 
 

@@ -6,9 +6,11 @@ import os
 import sys
 import weakref
 from collections.abc import Mapping
+from functools import partial
 from types import CodeType, TracebackType
 from typing import Any
 
+from towline.executors.core.finalizers import Finalized, do_nothing
 from towline.guards.errors import log, note
 from towline.guards.tasklocal import debug
 
@@ -49,24 +51,26 @@ def deliverable(error: BaseException) -> BaseException:
     return error
 
 
-class Failure:
+class Failure(Finalized):
     """An outcome that is an error. If nobody has seen it when it is dropped, it is logged.
 
     `with failure as error: raise error` keeps the frame that raises out of the traceback.
     """
 
-    __slots__ = ("__weakref__", "cancelled", "error", "seen", "traceback")
-
     def __init__(self, error: BaseException, cancelled: bool = False) -> None:
         self.error = error
         self.traceback = error.__traceback__
-        self.seen = self.cancelled = cancelled
+        self.cancelled = cancelled
         if not cancelled:
-            _failures[id(self)] = self
+            self.on_drop = partial(_log_unseen_error, error, self.traceback)
+            _failures[weakref.ref(self, _failures.pop)] = None
+
+    def mark_seen(self) -> None:
+        self.on_drop = do_nothing
 
     def take(self) -> BaseException:
         """The error, with the task's own traceback. It now counts as seen."""
-        self.seen = True
+        self.mark_seen()
         return BaseException.with_traceback(self.error, self.traceback)
 
     __enter__ = take
@@ -74,11 +78,10 @@ class Failure:
     def __exit__(self, kind: object, error: object, traceback: TracebackType | None) -> None:
         self.take()
 
-    def log_if_unseen(self) -> None:
-        if not getattr(self, "seen", True):  # unset if Ctrl-C cut `__init__` short
-            log().error("a task failed, and nobody looked at its error", exc_info=self.take())
 
-    __del__ = log_if_unseen
+def _log_unseen_error(error: BaseException, traceback: TracebackType | None) -> None:
+    BaseException.with_traceback(error, traceback)
+    log().error("a task failed, and nobody looked at its error", exc_info=error)
 
 
 def task_failure(error: BaseException, name: str, site: Site, info: Mapping[str, Any]) -> Failure:
@@ -88,15 +91,16 @@ def task_failure(error: BaseException, name: str, site: Site, info: Mapping[str,
     return Failure(error)
 
 
-_failures: weakref.WeakValueDictionary[int, Failure] = weakref.WeakValueDictionary()
+_failures: dict[weakref.ref[Failure], None] = {}
 os.register_at_fork(after_in_child=_failures.clear)  # they are the parent's to log
 
 
 def log_unseen() -> None:
     """Log the errors of tasks that are still held at exit, while logging still works."""
-    for reference in _failures.valuerefs():
+    for reference in _failures.copy():
         if failure := reference():
-            failure.log_if_unseen()
+            log_error, failure.on_drop = failure.on_drop, do_nothing
+            log_error()
 
 
 class Deferred:

@@ -150,7 +150,7 @@ class TaskState:
         moves = _STOP_AND_WAIT if self.options.wait else _STOP_AND_ABANDON
         self._move(_STOP_IF_QUEUED if only_if_queued else moves, reason)
         if self.outcome is not reason:
-            reason.seen = True
+            reason.mark_seen()
         return self.outcome is reason
 
     def abandon(self) -> None:
@@ -169,7 +169,7 @@ class TaskState:
             self.failed_late(outcome)
         references = self._move(_END, outcome)[1]
         if self.outcome is not outcome and isinstance(outcome.error, TaskCancelled):
-            outcome.seen = True
+            outcome.mark_seen()
         return references
 
     def _move(self, moves: tuple[int, ...], outcome: object) -> tuple[int, object]:

@@ -9,6 +9,7 @@ import weakref
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
+from towline.executors.core.finalizers import when_dropped
 from towline.executors.process import libc, system
 from towline.executors.remote import pickling
 from towline.guards.errors import TowlineError
@@ -16,18 +17,30 @@ from towline.guards.errors import TowlineError
 if TYPE_CHECKING:
     from numpy.typing import DTypeLike, NDArray
 
-blocks: weakref.WeakValueDictionary[bytes, Block] = weakref.WeakValueDictionary()
+# Not a weak collection, which drops an entry in Python code, where Ctrl-C would be lost.
+_blocks: set[weakref.ref[Block]] = set()
 
 
 class Block(libc.Mapping):
     """The memory of one shared array. It keeps its descriptor, to pass it to more workers."""
 
     def __init__(self, key: bytes, fd: int, size: int) -> None:
-        libc.when_dropped(self, os.close, fd)
+        when_dropped(self, os.close, fd)
         super().__init__(fd, size)
         self.key, self.fd = key, fd
-        blocks[key] = self
+        _blocks.add(weakref.ref(self, _blocks.discard))
         pickling.reduce_shared_view = _reduce
+
+
+def find_block(key: bytes) -> Block | None:
+    for block in _live_blocks():
+        if block.key == key:
+            return block
+    return None
+
+
+def _live_blocks() -> list[Block]:
+    return [block for reference in _blocks.copy() if (block := reference())]
 
 
 def shared_array(shape: int | Sequence[int], dtype: DTypeLike = float) -> NDArray[Any]:
@@ -76,9 +89,8 @@ def _check_fits(size: int) -> None:
 def _reduce(array: Any) -> tuple[Block, tuple[Any, ...]] | None:
     """If `array` lies in a shared array: that block, and how to pickle it as a view."""
     address = array.__array_interface__["data"][0]
-    for ref in blocks.valuerefs():
-        block = ref()
-        if block and block.address <= address < block.address + block.size:
+    for block in _live_blocks():
+        if block.address <= address < block.address + block.size:
             layout = array.shape, array.dtype, address - block.address, array.strides
             return block, (_view, (block.key, *layout, array.flags.writeable))
     return None
@@ -87,6 +99,8 @@ def _reduce(array: Any) -> tuple[Block, tuple[Any, ...]] | None:
 def _view(key: bytes, shape: Any, dtype: Any, offset: int, strides: Any, writeable: bool) -> Any:
     import numpy as np
 
-    array = np.ndarray(shape, dtype, blocks[key].view(), offset, strides)
+    block = find_block(key)
+    assert block, "the message that is being read holds it"
+    array = np.ndarray(shape, dtype, block.view(), offset, strides)
     array.flags.writeable = writeable
     return array

@@ -8,10 +8,11 @@ from __future__ import annotations
 import ctypes
 import mmap
 import os
-import weakref
 from collections.abc import Callable
 from ctypes import c_int, c_long, c_size_t, c_void_p
 from typing import Any
+
+from towline.executors.core.finalizers import when_dropped
 
 _libc = ctypes.CDLL(None, use_errno=True)
 _libc.mmap.argtypes = c_void_p, c_size_t, c_int, c_int, c_int, c_long
@@ -43,11 +44,6 @@ class Mapping:
         if on_release:
             when_dropped(exporter, on_release)
         return memoryview(exporter).cast("B")
-
-
-def when_dropped(owner: object, action: Callable[..., object], *args: object) -> None:
-    # Not at exit: arrays may still be read then.
-    weakref.finalize(owner, action, *args).atexit = False
 
 
 def address_of(view: memoryview) -> int:

@@ -12,6 +12,7 @@ import itertools
 import os
 import socket
 from collections import deque
+from functools import partial
 from typing import Any
 
 from towline.executors.process import arrays, libc, system
@@ -55,7 +56,8 @@ class Segments:
         self._own: dict[int, libc.Mapping] = {}
         self._theirs: dict[int, libc.Mapping] = {}
         self._free: set[int] = set()
-        self.to_release: deque[int] = deque()  # theirs, which this side has finished with
+        # Theirs, which this side has finished with, and the count of forks when each was read.
+        self.to_release: deque[tuple[int, int]] = deque()
 
     def write(self, payload: Payload) -> Manifest:
         """Copy a payload into a segment. The manifest must then be sent, come what may."""
@@ -114,15 +116,9 @@ class Segments:
                 self._theirs[key] = libc.Mapping(fds[-1], fresh_size)
             for (name, size), fd in zip(blocks, fds, strict=False):
                 mapped.blocks.append(
-                    arrays.blocks.get(name) or arrays.Block(name, os.dup(fd), size)
+                    arrays.find_block(name) or arrays.Block(name, os.dup(fd), size)
                 )
-            forks = _forks
-
-            def release() -> None:
-                if forks == _forks:  # else a forked child may still be reading it
-                    self.to_release.append(key)
-
-            view = self._theirs[key].view(release)
+            view = self._theirs[key].view(partial(self.to_release.append, (key, _forks)))
             mapped.parts = [view[start:end] for start, end in spans]
         except OSError as error:
             mapped.error = error
@@ -133,7 +129,8 @@ class Segments:
         return mapped
 
     def take_released(self) -> list[int]:
-        return [self.to_release.popleft() for _ in range(len(self.to_release))]
+        dropped = [self.to_release.popleft() for _ in range(len(self.to_release))]
+        return [key for key, forks in dropped if forks == _forks]  # else a child may be reading it
 
     def released(self, keys: list[int]) -> None:
         own = self._own

@@ -16,8 +16,8 @@ import subprocess
 import sys
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack, suppress
-from typing import Any
 
+from towline.executors.core.finalizers import do_nothing
 from towline.executors.process import system
 from towline.executors.process.channel import Channel
 from towline.executors.process.events import EventQueue
@@ -39,7 +39,7 @@ no_fork = new_fork_blocking_lock()
 class _Reaped(subprocess.Popen[bytes]):
     """It may be freed on the main thread, where Ctrl-C would be lost in a Python `__del__`."""
 
-    __del__: Callable[[], Any] = object  # a call into C that does nothing
+    __del__ = do_nothing
 
 
 class WorkerHandle:

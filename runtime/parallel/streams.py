@@ -4,10 +4,12 @@ from __future__ import annotations
 
 from collections.abc import AsyncIterable, Callable, Iterable, Iterator
 from contextvars import copy_context
+from functools import partial
 from time import monotonic
 from typing import Any, Generic, Self, TypeVar, Unpack
 
 from towline.executors.core import waiting
+from towline.executors.core.finalizers import Finalized, do_nothing
 from towline.executors.core.invoke import name_of
 from towline.executors.core.options import check_callable, count
 from towline.executors.core.outcome import Failure
@@ -60,7 +62,7 @@ def stream(
     return Stream(StreamTask(plan, fn, ordered), source, count("window", window))
 
 
-class Stream(Generic[T]):
+class Stream(Finalized, Generic[T]):
     """The consumer's half. A plain source is read on its thread, an async one by another task."""
 
     def __init__(self, task: StreamTask, source: Any, window: int) -> None:
@@ -81,6 +83,7 @@ class Stream(Generic[T]):
     def _open(self) -> None:
         if self._entered:
             raise RuntimeError("a stream can be entered only once; call towline.stream again")
+        self.on_drop = partial(_cancel_if_running, self._task)  # Ctrl-C can prevent `__exit__`
         self._task.begin()
         # The consumer waits for it from the start.
         waiting.tell_observer(self._task)
@@ -143,13 +146,10 @@ class Stream(Generic[T]):
     def _close(self) -> None:
         self._raised, self._reading = True, None
         self._task.cancel()
+        self.on_drop = do_nothing
         self._task.out.clear()
         if self._unfollow:
             self._unfollow()
-
-    def __del__(self) -> None:
-        if (task := getattr(self, "_task", None)) and task.phase == RUNNING:
-            task.cancel()  # Ctrl-C has kept `__exit__` from doing so
 
     def __enter__(self) -> Self:
         if self._reading is None:
@@ -207,3 +207,8 @@ class Stream(Generic[T]):
             with self._ending(StopAsyncIteration) as error:
                 raise error
         return self._take()
+
+
+def _cancel_if_running(task: StreamTask) -> None:
+    if task.phase == RUNNING:
+        task.cancel()

@@ -105,7 +105,7 @@ class World:
             call.end(outcome)
 
         if type(outcome) is Failure:
-            outcome.seen = True
+            outcome.mark_seen()
         self.ending[call] += 1
         self.later.append(end)
 
@@ -185,7 +185,7 @@ class World:
         elif action != "crash":
             getattr(call, action)()
         if type(call.outcome) is Failure:
-            call.outcome.seen = True
+            call.outcome.mark_seen()
 
     def proceed(self):
         """One of the things that happen by themselves."""

@@ -87,6 +87,42 @@ print(chosen > 10)
     assert script(PREAMBLE.format(pool=pool) + source).stdout == "True\n"
 
 
+@pytest.mark.parametrize("pool", POOLS)
+def test_dropping_what_a_caller_is_left_with_runs_no_code_in_which_ctrl_c_is_lost(script, pool):
+    pytest.importorskip("numpy")
+    source = """
+import numpy as np
+
+def failed():
+    task = go(int, "x")
+    assert task.exception()
+    return task
+
+def cancelled():
+    task = go(towline.checkpoint)
+    return task if task.cancel() else cancelled()
+
+def finished_stream():
+    with towline.stream(abs, range(2), on=pool) as results:
+        list(results)
+    return results
+
+def note(frame, event, _):
+    if event == "call":
+        print(make.__name__, frame.f_code.co_qualname)
+
+large, shared = lambda: go(np.ones, 300_000).result(), lambda: towline.shared_array(4)
+for make in [failed, cancelled, finished_stream, large, shared] * 5:
+    held = [make()]
+    gc.collect()
+    sys.setprofile(note)
+    held.clear()
+    sys.setprofile(None)
+print("done")
+"""
+    assert script(PREAMBLE.format(pool=pool) + source).stdout == "done\n"
+
+
 @pytest.mark.parametrize("use", ["serial.run()", "supervisor.run_event(first)"])
 def test_a_second_interrupt_just_after_the_first_leaves_no_lock_held(script, use):
     source = f"""
