@@ -20,7 +20,7 @@ from towline.executors.loops.interface import Action
 from towline.guards.errors import log
 
 _EAGER = 8  # threads that start without delay
-_STUCK = 0.005  # seconds in which some action should have been taken
+_LOOKS, _PAUSE = 10, 0.001  # how often, and how many seconds apart, to look for progress
 _IDLE_TIMEOUT = 2.0
 
 
@@ -86,12 +86,24 @@ class Threads:
                 self._watch_permit.pop()
             except IndexError:
                 return
-            taken = self._taken
-            sleep(_STUCK)
-            if taken == self._taken:
+            if self._all_are_blocked():
                 for _ in range(min(self._actions.qsize(), len(self._threads) + 1)):
+                    if self._idle:
+                        break
                     self._start(self._serve)
             self._watch_permit.append(None)
+
+    def _all_are_blocked(self) -> bool:
+        """One long pause could not tell: the threads may have spent it waiting for the GIL.
+
+        More threads would then slow them all, and so lead to more. Each look gives them a turn.
+        """
+        taken = self._taken
+        for _ in range(_LOOKS + len(self._threads) // 2):  # many threads also wait for each other
+            sleep(_PAUSE)
+            if self._idle or taken != self._taken:
+                return False
+        return True
 
     def _serve(self) -> None:
         current.role = WORKER
