@@ -39,10 +39,8 @@ class EnteredStreams(CurrentStreams):
         while entered.objects:
             (index, own), entered.objects = entered.objects[-1], entered.objects[:-1]
             driver.call_bound(index, own.__exit__, None, None, None)
-        now = self.capture()
-        for index in {stream.device for stream in (*value, *now)}:
-            if (wanted := self.on(value, index)) != self.on(now, index):
-                if (own := wanted.objects.get(self)) is None:
-                    own = wanted.objects[self] = self.wrap(wanted)
-                driver.call_bound(index, own.__enter__)
-                entered.objects += ((index, own),)
+        for wanted in self.changes(value):
+            if (own := wanted.objects.get(self)) is None:
+                own = wanted.objects[self] = self.wrap(wanted)
+            driver.call_bound(wanted.device, own.__enter__)
+            entered.objects += ((wanted.device, own),)

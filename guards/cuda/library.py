@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from towline.guards.context.carriers import Settable, Setter
@@ -44,6 +44,13 @@ class CurrentStreams(Settable):
             if stream.device == index:
                 return stream
         return self.default(index)
+
+    def changes(self, value: Streams) -> Iterator[Stream]:
+        """The streams that this thread must make current in order to have `value`."""
+        now = self.capture()
+        for index in {stream.device for stream in (*value, *now)}:
+            if (wanted := self.on(value, index)) != self.on(now, index):
+                yield wanted
 
     def including(self, value: Streams, stream: Stream) -> Streams:
         """`value`, with `stream` in its device's place."""

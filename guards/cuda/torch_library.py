@@ -115,14 +115,12 @@ class _Streams(CurrentStreams):
         return True
 
     def set(self, value: Streams) -> None:
-        now = self.capture()
-        for index in {stream.device for stream in (*value, *now)}:
-            if (wanted := self.on(value, index)) != self.on(now, index):
-                before = self._driver.get_device()
-                try:
-                    _set_stream(*self._wrap(wanted))  # which also selects its device
-                finally:
-                    self._driver.device.swap(before)
+        for wanted in self.changes(value):
+            before = self._driver.get_device()
+            try:
+                _set_stream(*self._wrap(wanted))  # which also selects its device
+            finally:
+                self._driver.device.swap(before)
 
     def _wrap(self, stream: Stream) -> Any:
         if stream.handle == LEGACY:
