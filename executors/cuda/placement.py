@@ -27,11 +27,16 @@ def leaves(values: Iterable[Any], depth: int = _DEPTH) -> Iterator[Any]:
             yield from leaves(islice(inside, _WIDTH), depth - 1)
 
 
+def devices_of_arrays(values: Iterable[Any]) -> Iterator[int]:
+    found = map(devices.device_of, leaves(values) if devices.in_force() else ())
+    return (index for index in found if index is not None)
+
+
 def required(device: object, arguments: Iterable[Any], snapshot: Snapshot) -> int | None:
     """Its `device=`, else that of its arrays, else the enclosing guard's, else `None`."""
     if device is not None:
         return requested_index(snapshot, device)
-    found = {index for index in map(devices.device_of, leaves(arguments)) if index is not None}
+    found = set(devices_of_arrays(arguments))
     if len(found) > 1:
         names = " and ".join(f"cuda:{index}" for index in sorted(found))
         raise DeviceError(f"the arguments are on {names}; copy them to one, or give `device=`")
@@ -59,8 +64,8 @@ def devices_of_models(driver: Driver, values: Iterable[Any]) -> Iterator[int]:
 
 def for_combining(snapshot: Snapshot, device: object, results: list[Any]) -> Snapshot:
     """A loop's snapshot, on `device`, or else on that of the results which it is to combine."""
-    if device is None and devices.current:
-        device = next((i for i in map(devices.device_of, leaves(results)) if i is not None), None)
+    if device is None:
+        device = next(devices_of_arrays(results), None)
     return snapshot if device is None else with_device(snapshot, device)
 
 

@@ -144,7 +144,7 @@ class DeviceBackend(Backend):
     def must_split(self, items: Any) -> bool:
         if not isinstance(items, list | tuple):
             return False
-        found = set(map(devices.device_of, placement.leaves(items))) - {None}
+        found = set(placement.devices_of_arrays(items))
         return len(found or set(placement.devices_of_models(self.driver, items))) > 1
 
     def wake(self) -> None:

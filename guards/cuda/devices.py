@@ -85,11 +85,16 @@ def load(library: str) -> str:
     return f"this {library} was not built for NVIDIA's GPUs"
 
 
+def in_force() -> Driver | None:
+    """`current`, counting a library that has been imported since the last launch."""
+    active_carriers()
+    return current
+
+
 def driver() -> Driver:
     """The driver in force. If the application has no CUDA library yet, CuPy or torch is loaded."""
-    active_carriers()  # a library may have been imported since the last launch
-    if current:
-        return current
+    if found := in_force():
+        return found
     try:
         _nvidia().count()  # first, since importing either library takes seconds
     except DeviceError as error:
@@ -147,8 +152,8 @@ def index_of(device: Any, here: int | None = None) -> int:
 
 def device_of(value: Any) -> int | None:
     """The device of a CUDA array or tensor; `None` for anything else."""
-    active_carriers()  # as in `driver`
-    for library in current.libraries if current else ():
+    found = in_force()
+    for library in found.libraries if found else ():
         if (index := library.device_of(value)) is not None:
             return index
     return None

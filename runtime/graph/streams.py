@@ -110,8 +110,7 @@ class Streams:
 
 
 def _first_device(args: tuple[Any, ...], kwargs: dict[str, Any]) -> int | None:
-    found = map(devices.device_of, placement.leaves([*args, *kwargs.values()]))
-    return next((index for index in found if index is not None), None)
+    return next(placement.devices_of_arrays([*args, *kwargs.values()]), None)
 
 
 def _with_copies(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

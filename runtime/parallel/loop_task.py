@@ -11,6 +11,7 @@ from towline.executors.core.invoke import NO_KEYWORDS
 from towline.executors.core.options import optional_count
 from towline.executors.core.outcome import Failure
 from towline.executors.core.state import RUNNING, TaskState
+from towline.guards.context import carriers
 from towline.guards.context.snapshot import Snapshot, run_under
 from towline.guards.errors import WorkerCrashed, log
 from towline.parallel import chunk_sizing
@@ -155,10 +156,12 @@ class LoopTask(Group):
                     log().error("an item of %r failed", self.name(), exc_info=error)
 
     def _state_for(self, values: list[Any]) -> Snapshot:
-        from towline.executors.cuda import placement
-
         # Another process's device is not worth a context here, unless its arrays have come back.
         device = self._plan.part.device if self.pool.backend.in_process else None
+        if device is None and not carriers.named("cuda.device"):  # CUDA is not in use
+            return self.snapshot
+        from towline.executors.cuda import placement
+
         return placement.for_combining(self.snapshot, device, values)
 
     def _fold(self, combine: Callable[[Any, Any], Any], values: list[Any]) -> None:
