@@ -45,6 +45,10 @@ class WorkerSettings:
         self.initargs = tuple(initargs)
 
 
+class _Mapped(Call):
+    __slots__ = ("process_state",)
+
+
 class Pool(Executor):
     """The base of towline's pools. It is a `concurrent.futures.Executor` that carries state."""
 
@@ -82,12 +86,17 @@ class Pool(Executor):
         check_callable(fn)
         pool, site = self._state, site_of_caller()
         state, options = snapshot(), Options(name=name_of(fn))
+        process_state = pool.backend.process_state()
 
         def submitter(work: Callable[..., Any]) -> executor_map.Submit:
             shared = pool.backend.share(work)
-            return lambda args: submit_future(
-                pool, Call(pool, shared, args, NO_KEYWORDS, fresh_copy(state), options, site)
-            )
+
+            def submit(args: tuple[Any, ...]) -> Future[Any]:
+                call = _Mapped(pool, shared, args, NO_KEYWORDS, fresh_copy(state), options, site)
+                call.process_state = process_state
+                return submit_future(pool, call)
+
+            return submit
 
         rows = zip(*iterables, strict=False)
         if pool.backend.in_process or count("chunksize", chunksize) == 1:

@@ -36,6 +36,7 @@ from towline.executors.core.state import TaskState
 from towline.executors.loops.running import running_loop
 from towline.executors.nesting import Nesting
 from towline.executors.pool import Pool, WorkerSettings
+from towline.guards.context.snapshot import keep_initial
 from towline.guards.errors import WorkerCrashed, describe, log
 from towline.guards.locks import new_lock
 
@@ -251,6 +252,7 @@ class ThreadWorker:
         settings = self.backend.settings
         if settings.initializer:
             invoke(Context(), (), settings.initializer, settings.initargs, NO_KEYWORDS)
+            keep_initial()
 
     execute: Callable[[Call], object] = staticmethod(Call.run)  # gives the outcome
 

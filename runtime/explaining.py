@@ -2,17 +2,25 @@
 
 from __future__ import annotations
 
+import sys
+from collections.abc import Iterator
+from contextvars import ContextVar
 from typing import Any
 
 from towline import pools
+from towline.executors.core.backend import Backend
 from towline.executors.pool import Pool
-from towline.guards.context.carriers import Carrier, never_exported
-from towline.guards.context.snapshot import snapshot
+from towline.guards import integrations
+from towline.guards.context import export, libraries, references
+from towline.guards.context.carriers import never_exported
+from towline.guards.context.snapshot import Snapshot, snapshot
 
-_PROCESS_WIDE = (
-    "Settings of the whole process do not travel; set them in the pool's initializer: "
-    "random seeds, globals of imported modules, monkey patches, the locale, the recursion limit, "
-    "torch's default dtype and backend flags, and os.environ once a worker has started."
+Line = tuple[bool, str, str]  # whether it travels, its name, and how or why not
+
+_NO_CARRIER = "Thread-locals with no carrier stay too; give one a carrier with register_state."
+_NEVER_SENT = (
+    "Random generators' states, globals of imported modules, monkey patches and open connections "
+    "are never sent; set them up in the pool's initializer."
 )
 
 
@@ -32,27 +40,81 @@ def explain(on: str | Pool = "process") -> str:
         True
     """
     backend = pools.pool_for(on).backend
-    state = context, captured = snapshot()
+    libraries.wake_for_export()
     if backend.in_process:
-        sources: list[Any] = [*(set(context) - never_exported), *(c for c, _ in captured)]
-        travels = [s.name + (" (carrier)" if isinstance(s, Carrier) else "") for s in sources]
-        return _section("Travels", travels) + "Nothing stays: a thread shares this process."
+        lines, ending = [*_to_thread(snapshot())], "A thread shares the process's own settings."
+    else:
+        lines, ending = [*_to_process(snapshot(), backend), *_settings(backend)], _NEVER_SENT
+    lines += [
+        (False, *rest) for module, rest in integrations.NO_CARRIER.items() if module in sys.modules
+    ]
+    sections = [
+        _section(
+            title, {f"{name}: {text}" for goes, name, text in lines if name and goes == wanted}
+        )
+        for title, wanted in (("Travels", True), ("Stays", False))
+    ]
+    return f"{''.join(sections)}{_NO_CARRIER}\n{ending}"
+
+
+def _to_thread(state: Snapshot) -> Iterator[Line]:
+    context, captured = state
+    for var in set(context) - never_exported:
+        known = libraries.export_of(var, context)
+        if known and not known.reaches_threads:
+            yield False, known.name, known.stays
+        else:
+            yield True, known.name if known else var.name, f"a context variable{_owner(var)}"
+    for carrier, _ in captured:
+        yield True, carrier.name, "a thread-local with a carrier"
+
+
+def _owner(var: ContextVar[Any]) -> str:
+    location = references.locate(var)
+    return f" of {location[0]}" if location else ""
+
+
+def _to_process(state: Snapshot, backend: Backend) -> Iterator[Line]:
     from towline.executors.remote.request import exporter
 
     sent = backend.exported(state)
-    verdicts = [verdict for _, verdict in exporter.judge(sent)]
-    travels = [
-        f"{v.name}: {sum(len(entry[2]) for entry in v.entries)} bytes, "
-        f"set once the worker has imported {v.entries[0][1]}"
-        for v in verdicts
-        if v.entries
-    ]
-    stays = [f"{v.name}: {v.stays}" for v in verdicts if v.stays]
-    left_out = set(context) - set(sent[0]) - never_exported
-    stays += [f"{var.name}: it is not in the pool's `carry`" for var in left_out]
-    (stays if backend.on_cluster else travels).append("sys.path and the working directory")
-    return _section("Travels", travels) + _section("Stays", stays) + _PROCESS_WIDE
+    for _, decision in exporter.judge(sent):
+        if entries := decision.entries:
+            size = sum(len(entry[2]) for entry in entries)
+            yield True, decision.name, f"{size} bytes{_once_imported(entries[0][1])}"
+        if decision.stays:
+            yield False, decision.name, decision.stays
+    for var in set(state[0]) - set(sent[0]) - never_exported:
+        known = libraries.export_of(var, state[0])
+        yield False, known.name if known else var.name, "it is not in the pool's `carry`"
 
 
-def _section(title: str, lines: list[str]) -> str:
+def _settings(backend: Backend) -> Iterator[Line]:
+    from towline.executors.remote.forwarding import output
+    from towline.executors.remote.request import settings_packer
+    from towline.guards.settings import of_process, sending
+
+    shared = "a Dask worker is shared, so it keeps its own"
+    packed = settings_packer.packed()
+    for name, settings in of_process.active.items():
+        if backend.on_cluster or name not in packed:
+            yield False, name, shared if backend.on_cluster else export.KEPT_LOCAL
+        elif packed[name].table or settings.summary:
+            what = settings.summary or "settings of the whole process"
+            yield True, name, what + _once_imported(settings.modules[0])
+            for key, reason in packed[name].stays.items():
+                yield False, sending.label(name, key), reason
+    place = "sys.path and the working directory"
+    yield (False, place, shared) if backend.on_cluster else (True, place, "as they are now")
+    yield True, "log levels and warning filters", "the records and warnings come back"
+    if output.replaced_streams():
+        yield True, "sys.stdout and sys.stderr", "what the task prints comes back to those replaced"
+
+
+def _once_imported(module: str) -> str:
+    is_there = module in ("__main__", "os", "sys")
+    return "" if is_there else f", set once the worker has imported {module}"
+
+
+def _section(title: str, lines: set[str]) -> str:
     return f"{title}:\n" + "".join(f"  {line}\n" for line in sorted(lines) or ["nothing"])

@@ -102,6 +102,33 @@ def test_a_progress_bar_shows_in_the_cell_that_runs_the_loop(cell, on):
         assert "rows: 100%" in shown["stderr"] and f"{size}/{size}" in shown["stderr"]
 
 
+def test_what_a_worker_prints_shows_in_the_cell_that_launched_it(cell):
+    for word in "first", "second":
+        shown = cell(f"await remote(lambda: print({word!r}) or print('!', file=os.sys.stderr))")
+        assert (shown["stdout"], shown["stderr"]) == (f"{word}\n", "!\n")
+
+
+@pytest.mark.parametrize("magic", ["%autoreload 2", "%autoreload 3"])
+def test_workers_run_the_code_that_autoreload_has_loaded(cell, magic):
+    name = f"edited{magic[-1]}"
+    cell(f"""
+        def edit(answer):
+            with open("{name}.py", "w") as file:
+                file.write(f"def inner(): return {{answer}}\\ndef outer(): return inner()\\n")
+            os.utime("{name}.py", (answer, answer))
+
+        edit(1)
+        __import__("importlib").invalidate_caches()
+    """)
+    cell(f"%load_ext autoreload\n{magic}\nimport {name}")
+    try:
+        for answer in 1, 2, 3:
+            assert cell(f"await remote({name}.outer)")["text/plain"] == str(answer)
+            cell(f"edit({answer + 1})")
+    finally:
+        cell("%autoreload 0")
+
+
 def test_a_graph_shows_as_a_picture_and_runs(cell):
     shown = cell("""
         def double(x): return 2 * x

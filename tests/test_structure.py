@@ -30,6 +30,7 @@ LAYERS = [  # from the top down; a module belongs to the longest name that it st
     "towline.guards.registry",
     "towline.guards.profiler",
     "towline.guards.integrations",
+    "towline.guards.settings",
     "towline.guards.cuda",
     "towline.guards.tasklocal",
     "towline.guards.context",

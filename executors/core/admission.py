@@ -70,6 +70,11 @@ class PoolState:
         self._ready_queues: dict[object, OrderedDict[Signal, None]] = {}  # by event loop
         self.backend = self._make_backend(self)
 
+    def wrap_backend(self, wrap: Callable[[Backend], Backend]) -> None:
+        """Put `wrap(backend)` in the backend's place, in a forked child too."""
+        make = self._make_backend
+        self._make_backend, self.backend = lambda pool: wrap(make(pool)), wrap(self.backend)
+
     def parallelism(self) -> int:
         """How many calls a loop runs at once, unless it is told."""
         return self.size if self.sized_by_user else usable_cpus()

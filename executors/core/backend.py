@@ -20,8 +20,8 @@ class Backend(Protocol):
        another process, `executors/remote` packs the call and runs it there.
     3. `call.end(outcome)`, or `call.fail(error)` if it was lost. Every claimed call must be ended.
 
-    Any method may be called on any thread, also from a signal handler, and also twice. Only `start`
-    and `join` may block. `tests/executors/test_backend.py` has a whole backend in twenty lines.
+    Any method may be called on any thread, also from a signal handler, and also twice. Only those
+    that say so may block. `tests/executors/test_backend.py` has a backend in twenty lines.
     """
 
     in_process: bool = True  # its tasks share this process's memory
@@ -52,6 +52,10 @@ class Backend(Protocol):
 
     def join(self, timeout: float | None) -> None:
         """Wait for the workers to exit."""
+        return None
+
+    def retire_idle_workers(self) -> None:
+        """Have the worker processes that are idle exit, and block until they have."""
         return None
 
     def after_fork(self) -> None:
@@ -103,6 +107,10 @@ class Backend(Protocol):
     def exported(self, snapshot: Snapshot) -> Snapshot:
         """The part of a caller's state that this pool would send."""
         return snapshot
+
+    def process_state(self) -> Any:
+        """For `Call.process_state`, in calls that are launched now but packed later."""
+        return None
 
     def stats(self) -> dict[str, int]:
         """Further counts for `Runtime.stats`."""

@@ -51,6 +51,7 @@ class Call(TaskState):
     )
     # The script's globals as they were when this call's group was launched.
     script_globals: dict[str, Any] | None = None
+    process_state: Any = None  # the same for the settings and streams of the whole process
     reports: Sequence[Any] = ()  # for items sent early: functions that give (result, error)
     report = None  # a thread cannot crash
 
@@ -170,7 +171,7 @@ class Call(TaskState):
 class Part(Call):
     """A call that is a part of a group, such as a loop's chunk."""
 
-    __slots__ = ("late_failure", "reports", "script_globals")
+    __slots__ = ("late_failure", "process_state", "reports", "script_globals")
 
     def __init__(
         self,
@@ -188,7 +189,7 @@ class Part(Call):
         self.loop = group.loop
         self.late_failure = None
         self.reports: list[Any] = []
-        self.script_globals = None
+        self.script_globals = self.process_state = None
 
     def failed_late(self, failure: Failure) -> None:
         self.late_failure = failure

@@ -21,6 +21,7 @@ from functools import partial
 from time import monotonic
 from typing import Any
 
+from towline.executors import inline_switch
 from towline.executors.core import background
 from towline.executors.core.admission import PoolState, all_pools
 from towline.executors.core.backend import Backend
@@ -31,8 +32,9 @@ from towline.executors.core.state import DONE
 from towline.executors.core.timers import Timer
 from towline.executors.dask import worker
 from towline.executors.dask.request import DaskFunction, DaskRequest, Remote, unique_key
-from towline.executors.pool import Pool
+from towline.executors.pool import Pool, pool_state
 from towline.executors.remote import pickling, reply
+from towline.executors.remote.request import process_state
 from towline.guards.context.back_channel import Sender
 from towline.guards.context.snapshot import Snapshot, fresh_copy
 from towline.guards.errors import WorkerCrashed, describe, log
@@ -93,6 +95,10 @@ class DaskPool(Pool):
             )
         )
         _register_for_exit()
+        if inline_switch.is_on():
+            from towline.executors.remote import inline
+
+            inline.wrap(pool_state(self))
 
 
 def window(threads: int, backlog: int, seconds: float) -> int:
@@ -109,7 +115,8 @@ def _drain_at_exit() -> None:
     if not isinstance(getattr(sys, "last_value", None), KeyboardInterrupt):
         deadline = monotonic() + _EXIT_PATIENCE
         for pool in list(all_pools):
-            if isinstance(pool.backend, DaskBackend) and pool.backend.is_connected():
+            backend = getattr(pool.backend, "real", pool.backend)  # if it has been used inline
+            if isinstance(backend, DaskBackend) and backend.is_connected():
                 pool.changed.block_until(pool.is_empty, deadline)
 
 
@@ -166,6 +173,8 @@ class DaskBackend(Backend):
             if var in snapshot[0]:
                 context.run(var.set, snapshot[0][var])
         return context, snapshot[1]
+
+    process_state = staticmethod(process_state)
 
     def share(self, fn: Callable[..., Any]) -> Callable[..., Any]:
         shared = DaskFunction(fn)

@@ -17,7 +17,6 @@ from typing import Any, NamedTuple
 from towline.executors.core.current import STOP, current
 from towline.executors.core.outcome import deliverable
 from towline.executors.remote import forwarding, pickling, reply, runner
-from towline.executors.remote.forwarding import config
 from towline.executors.remote.main_module import Script, Table
 from towline.guards.context import back_channel, carriers
 from towline.guards.errors import TaskCancelled
@@ -125,7 +124,7 @@ def perform(wire: bytes, *kept: tuple[Any, Any]) -> tuple[tuple[Any, ...], Any]:
             raise TaskCancelled("this task was cancelled before it started")
         state = runner.CallerState(message.state)
         if message.process != PROCESS:
-            config.put_in_force(channel, state.config)
+            forwarding.put_in_force(channel, state.config)
         parts = function, message.arguments, state, message.recording, furnish
         kind, result = context.run(reply.pack, context.run(runner.run, *parts))
     except BaseException as error:

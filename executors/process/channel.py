@@ -7,17 +7,17 @@ import pickle
 from typing import TYPE_CHECKING, Any
 
 from towline.executors.process.protocol import RELEASED
+from towline.executors.process.system import NO_SIGPIPE, without_sigpipe
 
 if TYPE_CHECKING:
     from towline.executors.process.shared_memory import Segments
-
-_NO_SIGPIPE = getattr(_socket, "MSG_NOSIGNAL", 0)
 
 
 class Channel:
     def __init__(self, fd: int, passing_fd: int, blocking: bool) -> None:
         self.socket = _socket.socket(fileno=fd)
         self.socket.setblocking(blocking)
+        self._send = without_sigpipe(self.socket, self.socket.send)
         self.unsent = bytearray()
         self._segments: Segments | None = None
         self._passing = _socket.socket(fileno=passing_fd)  # for descriptors
@@ -39,7 +39,7 @@ class Channel:
         frame = len(body).to_bytes(8) + body
         if not self.unsent:
             try:
-                frame = frame[self.socket.send(frame, _NO_SIGPIPE) :]
+                frame = frame[self._send(frame, NO_SIGPIPE) :]
             except BlockingIOError:
                 pass
         if frame:
@@ -55,7 +55,7 @@ class Channel:
     def _flush(self) -> None:
         try:
             while self.unsent:
-                del self.unsent[: self.socket.send(self.unsent, _NO_SIGPIPE)]
+                del self.unsent[: self._send(self.unsent, NO_SIGPIPE)]
         except BlockingIOError:
             pass
 

@@ -8,6 +8,9 @@ from typing import Any, NamedTuple
 from towline.executors.core.call import Call
 from towline.executors.process.protocol import ToWorker
 from towline.executors.remote.request import Request, SharedFunction
+from towline.guards.settings.sending import Version
+
+_NO_SETTINGS: Version = {}
 
 
 class Phase(enum.Enum):
@@ -27,6 +30,7 @@ class WorkerState:
         self.last_ticket = 0
         self.loading: Call | None = None
         self.functions: set[int] = set()  # the keys of the shared functions that it has
+        self.settings = _NO_SETTINGS  # the process-wide ones that it was last sent
         self.progress = 0.0  # when it last replied, or stopped being idle
         self.stalled = False  # in a long call, so nothing more is sent ahead to it
         self.kill_at: float | None = None
@@ -38,6 +42,7 @@ class ProcessRequest(Request):
     __slots__ = ("crashes", "deaths_before_start", "ending")
 
     def __init__(self) -> None:
+        self.settings = _NO_SETTINGS
         self.crashes = 0  # workers that died in it
         self.deaths_before_start = 0  # workers that died just before it would have begun
         self.ending = False  # its outcome is known, and is on its way to the call

@@ -86,7 +86,7 @@ class Poller:
                 reader.close()
 
     def close(self) -> None:
-        for each in self._all, self._channels, self._wakes, self._waker:
+        for each in self._all, self._channels, self._waker, self._wakes:  # no SIGPIPE
             each.close()
 
 

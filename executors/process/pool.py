@@ -11,23 +11,26 @@ from functools import partial
 from time import monotonic
 from typing import Any
 
-from towline.executors.core.admission import PoolState
+from towline.executors import inline_switch
+from towline.executors.core.admission import CLOSED, PoolState
 from towline.executors.core.backend import Backend
 from towline.executors.core.call import Call
 from towline.executors.core.cpus import usable_cpus
+from towline.executors.core.finalizers import do_nothing
 from towline.executors.core.options import optional_count, seconds
 from towline.executors.core.outcome import deliverable
-from towline.executors.loops.interface import EventLoop
-from towline.executors.pool import Pool, WorkerSettings
-from towline.executors.process import policy, protocol
+from towline.executors.loops.interface import Action, EventLoop
+from towline.executors.pool import Pool, WorkerSettings, pool_state
+from towline.executors.process import policy, protocol, system
 from towline.executors.process.commands import Phase, ProcessRequest, WorkerState
-from towline.executors.process.supervisor import Supervisor, error_for
+from towline.executors.process.supervisor import StartPlan, Supervisor, error_for
 from towline.executors.remote import main_module, pickling
-from towline.executors.remote.forwarding import capture
-from towline.executors.remote.request import SharedFunction
+from towline.executors.remote.forwarding import capture, output
+from towline.executors.remote.request import SharedFunction, process_state, settings_packer
 from towline.guards.context import back_channel
 from towline.guards.errors import TowlineError, WorkerCrashed, describe
 from towline.guards.locks import is_held_here, new_lock
+from towline.guards.settings import reloads
 
 Environment = Mapping[str, str]
 
@@ -41,7 +44,7 @@ class ProcessPool(Pool):
         idle_timeout: Seconds after which an idle worker exits, or `None` for never.
         max_tasks_per_worker: Tasks after which a worker is replaced.
         initializer: Called as `initializer(*initargs)` in each worker, before its first task.
-        initargs: Its arguments.
+        initargs: Its arguments. They may include `multiprocessing`'s queues, locks and values.
         kill_after: Seconds that a cancelled task gets before its worker is killed, or `None`.
         max_memory: Bytes in use at which a worker is replaced, after its current task.
         env: Further environment variables, or a function that gives them for a worker's index.
@@ -79,6 +82,10 @@ class ProcessPool(Pool):
         )
         name, sized = type(self).__name__, max_workers is not None
         super().__init__(PoolState(name, backend, size, sized_by_user=sized, max_queued=max_queued))
+        if inline_switch.is_on():
+            from towline.executors.remote import inline
+
+            inline.wrap(pool_state(self))
 
 
 class ProcessBackend(Backend):
@@ -93,41 +100,44 @@ class ProcessBackend(Backend):
         max_memory: int | None,
         envs: list[dict[str, str]],
     ) -> None:
-        self._pool, self._settings, self._envs = pool, settings, envs
+        self._pool, self.settings, self._envs = pool, settings, envs
         self._kill_after, self._max_memory = kill_after, max_memory
         self._starting = new_lock()
         self.supervisor: Supervisor | None = None
 
-    def _environment(self, index: int) -> Environment:
+    def _plan(self, setup: dict[str, Any], wire: bytes | None, fds: Any, index: int) -> StartPlan:
+        """On a background thread, for each worker that starts."""
         given = {**os.environ, **self._envs[index]}
-        return given | policy.thread_limits(given, usable_cpus(), self._pool.size)
+        env = given | policy.thread_limits(given, usable_cpus(), self._pool.size)
+        setup = {**setup, "fixed": [*self._envs[index]]}
+        return StartPlan(env, fds, settings_packer.version(), (protocol.SETUP, setup, wire))
 
     def _supervise(self) -> Supervisor:
         """Start the supervisor, on first use."""
-        pool, settings = self._pool, self._settings
-        try:
-            initializer = settings.initializer, settings.initargs
-            wire = pickling.dumps(initializer) if settings.initializer else None
-        except Exception as error:
-            text = f"the initializer or its arguments cannot be pickled ({describe(error)})"
-            raise TowlineError(text) from error
+        pool, settings = self._pool, self.settings
+        reloads.watch()
+        settings_packer.version()  # here, since it imports, and this thread may be importing too
+        wire, fds, close = _pack_initializer(settings)
         setup = {
             "argv": sys.argv,
             "package": main_module.namespace().get("__package__"),
             "max_tasks": settings.max_tasks,
             "max_memory": self._max_memory,
-            "config": capture.pack(copy_context()),
+            "config": capture.pack(copy_context(), output.replaced_streams()),
         }
         limits = policy.Limits(pool.name, pool.size, settings.idle_timeout, self._kill_after)
         with self._starting:
+            if self.supervisor:  # another thread was first
+                close()
+                return self.supervisor
             try:
-                if self.supervisor is None:
-                    self.supervisor = Supervisor(
-                        pool, limits, self._environment, (protocol.SETUP, setup, wire)
-                    )
-                    self.supervisor.start()
+                system.check_interpreter()
+                plan = partial(self._plan, setup, wire, fds)
+                self.supervisor = Supervisor(pool, limits, plan, close)
+                self.supervisor.start()
             except (OSError, RuntimeError) as error:
                 self.supervisor = None
+                close()
                 raise WorkerCrashed(
                     f"pool {pool.name!r} cannot start: {describe(error)}"
                 ) from error
@@ -166,6 +176,8 @@ class ProcessBackend(Backend):
         shared = SharedFunction(fn)
         weakref.finalize(shared, self._forget, shared.key).atexit = False
         return shared
+
+    process_state = staticmethod(process_state)
 
     def _forget(self, key: int) -> None:
         if supervisor := self.supervisor:
@@ -225,10 +237,30 @@ class ProcessBackend(Backend):
                 deadline = None if timeout is None else monotonic() + timeout
                 self._pool.changed.block_until(lambda: not supervisor.dead_with_events, deadline)
 
+    def retire_idle_workers(self) -> None:
+        if (supervisor := self.supervisor) and self._pool.phase != CLOSED:
+            supervisor.run_event(supervisor.scheduler.retire_idle)
+            self._pool.changed.block_until(lambda: self.worker_count() == len(self._workers()))
+
     def after_fork(self) -> None:
         supervisor, self.supervisor = self.supervisor, None
         if supervisor:
             supervisor.after_fork()
+
+
+def _pack_initializer(settings: WorkerSettings) -> tuple[bytes | None, list[int], Action]:
+    """Its pickle, the descriptors that workers are to inherit, and what closes those."""
+    value = settings.initializer, settings.initargs
+    try:
+        if not settings.initializer or "multiprocessing" not in sys.modules:
+            return pickling.dumps(value) if settings.initializer else None, [], do_nothing
+        from towline.executors.process.inheritance import Inheritance
+
+        inheritance = Inheritance()
+        return inheritance.dumps(value), inheritance.fds, inheritance.close
+    except Exception as error:
+        text = f"the initializer or its arguments cannot be pickled ({describe(error)})"
+        raise TowlineError(text) from error
 
 
 _quick_getcwd: list[Callable[[], bytes | None]] = []

@@ -24,6 +24,7 @@ TRIM: Final = 4
 TELL: Final = 5
 EXIT: Final = 6
 RELEASED: Final = 7  # in both directions
+SETTINGS: Final = 15
 
 ToWorker = (
     # ticket, function (or the key that it is kept under), the caller's state, arguments, whether
@@ -36,6 +37,7 @@ ToWorker = (
     | tuple[Literal[5], bytes]  # a function and its arguments, to call between tasks
     | tuple[Literal[6]]
     | tuple[Literal[7], list[int]]  # segments that may be used again
+    | tuple[Literal[15], dict[str, Any]]  # how the process-wide settings differ for later calls
 )
 
 # From the worker. A kind and a wire are an outcome, as `remote/reply.py` packs it.
@@ -47,6 +49,7 @@ EVENTS: Final = 11
 READY: Final = 12
 INIT_FAILED: Final = 13
 LIMIT_REACHED: Final = 14
+OUTDATED: Final = 16
 
 FromWorker = (
     tuple[Literal[8], int, int, Any, float, float]  # ticket, kind, wire, start and end times
@@ -56,6 +59,7 @@ FromWorker = (
     | tuple[Literal[12]]
     | tuple[Literal[13], Any]  # the initializer's error, packed
     | tuple[Literal[14]]  # it has reached a limit, and takes no more calls
+    | tuple[Literal[16], int]  # the ticket of a call that needs newer code than it has imported
     | tuple[Literal[7], list[int]]
 )
 

@@ -162,6 +162,10 @@ class Receiver:
             handle.channel.segments().released(message[1])
         elif message[0] == protocol.LIMIT_REACHED:
             scheduler.limit_reached(worker)
+        elif message[0] == protocol.OUTDATED:
+            scheduler.limit_reached(worker)
+            self._owner.run_commands()  # first, so that the calls behind this one stay behind it
+            scheduler.outdated(worker, message[1])
         elif message[0] == protocol.READY:
             scheduler.ready(worker)
             self._owner.notify()

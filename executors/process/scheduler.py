@@ -41,6 +41,7 @@ from towline.executors.process.protocol import Manifest, ToWorker
 from towline.executors.remote.pickling import Payload
 from towline.executors.remote.request import SharedFunction
 from towline.guards.errors import TowlineError, WorkerCrashed, describe
+from towline.guards.settings.sending import difference
 
 STARTING, SERVING, LOADING, CANCELLING, LEAVING = Phase
 
@@ -125,6 +126,7 @@ class Scheduler:
             worker.progress = self._clock()
         tickets: list[int] = []
         messages: list[ToWorker] = []
+        settings = worker.settings
         for call in calls:
             ticket = worker.last_ticket = worker.last_ticket + 1
             request: Any = call.request
@@ -134,6 +136,9 @@ class Scheduler:
                     worker.functions.add(function.key)
                     messages.append((protocol.KEEP, function.key, function.wire))  # type: ignore[arg-type]
                 function = function.key
+            if request.settings is not settings:
+                messages.append((protocol.SETTINGS, difference(settings, request.settings)))
+                settings = request.settings
             if call.flag[0]:
                 self.commands.append(Flag(worker, ticket, call.flag[0]))
             arguments, timed = loaded or request.arguments, call.options.from_start
@@ -142,7 +147,8 @@ class Scheduler:
                 (protocol.RUN, ticket, function, request.state, arguments, timed, request.recording)
             )
             worker.sent[ticket] = call
-        self.commands.append(Send(worker, tickets, messages))
+        send, worker.settings = Send(worker, tickets, messages), settings
+        self.commands.append(send)  # with no call in between, at which Ctrl-C could strike
         if len(worker.sent) > 1:
             self.review_at(worker.progress + policy.STALL)
 
@@ -333,6 +339,15 @@ class Scheduler:
         """It has reached a limit, and takes no more calls."""
         self.leaving(worker)
         self.commands.append(Recall(worker))
+
+    def outdated(self, worker: WorkerState, ticket: int) -> None:
+        """It has taken this ticket, but has a module that the application has reloaded."""
+        self.leaving(worker)
+        self._requeue([worker.sent.pop(ticket)])
+
+    def retire_idle(self) -> None:
+        for worker in self.idle.copy():
+            self._dismiss(worker)
 
     def leaving(self, worker: WorkerState) -> None:
         if worker.phase is LEAVING:

@@ -7,6 +7,7 @@ times the copy. One thread at a time writes, and one reads.
 
 from __future__ import annotations
 
+import array
 import io
 import itertools
 import os
@@ -52,6 +53,7 @@ class Segments:
     def __init__(self, passing: Any) -> None:
         self._socket = passing
         self._socket.setblocking(False)
+        self._sendmsg = system.without_sigpipe(passing, passing.sendmsg)
         self._ids = itertools.count(1)
         self._own: dict[int, libc.Mapping] = {}
         self._theirs: dict[int, libc.Mapping] = {}
@@ -84,7 +86,9 @@ class Segments:
                     libc.copy(segment.address + at, piece)
                     at += piece.nbytes
             if fds:
-                socket.send_fds(self._socket, [b"."], fds, socket.MSG_NOSIGNAL)
+                # Not `socket.send_fds`, which ignores its flags.
+                rights = socket.SOL_SOCKET, socket.SCM_RIGHTS, array.array("i", fds)
+                self._sendmsg([b"."], [rights], system.NO_SIGPIPE)
         finally:
             if fresh is not None:
                 os.close(fresh)

@@ -14,12 +14,13 @@ from __future__ import annotations
 import operator
 import threading
 from collections import deque
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 from itertools import starmap
 from queue import Empty, SimpleQueue
 from time import monotonic
+from typing import NamedTuple
 
 from towline.executors.core import background, interrupts
 from towline.executors.core.admission import CLOSED, PoolState
@@ -39,9 +40,19 @@ from towline.executors.remote.pickling import Payload
 from towline.executors.remote.request import SharedFunction
 from towline.guards.errors import log
 from towline.guards.locks import is_held_here, new_event, new_lock
+from towline.guards.settings.sending import Version, difference
 
 _FIRST_SPAWN = 0.005  # seconds
 _POLL = 0.05  # seconds between looks at a process, where its exit cannot be waited for
+
+
+class StartPlan(NamedTuple):
+    """How to start one worker."""
+
+    env: Mapping[str, str]
+    fds: Sequence[int]  # further descriptors that it inherits
+    settings: Version
+    setup: ToWorker
 
 
 class Supervisor:
@@ -49,10 +60,11 @@ class Supervisor:
         self,
         pool: PoolState,
         limits: policy.Limits,
-        environment: Callable[[int], Mapping[str, str]],
-        setup: ToWorker,
+        plan: Callable[[int], StartPlan],
+        on_exit: Action,
     ) -> None:
-        self._pool, self._environment, self._setup = pool, environment, setup
+        """`plan` is given a worker's index. `on_exit` is called once the last worker has gone."""
+        self._pool, self._plan, self._on_exit = pool, plan, on_exit
         self.scheduler = Scheduler(pool.queue, limits, monotonic)
         self.scheduler.warm_up(1)  # it boots while the first call is being packed
         self.poller = Poller()
@@ -197,6 +209,7 @@ class Supervisor:
         with self.lock:
             self.poller.take_back()
             self.poller.close()
+        self._on_exit()
         if scheduler.garbage:
             background.submit(scheduler.garbage.clear)
 
@@ -262,13 +275,14 @@ class Supervisor:
     def _spawn(self, worker: WorkerState) -> None:
         """On a background thread."""
         try:
+            plan = self._plan(worker.index)
             with no_fork:
-                handle = WorkerHandle(self._environment(worker.index), partial(self._tell, worker))
+                handle = WorkerHandle(plan.env, plan.fds, partial(self._tell, worker))
                 self.handles.add(handle)
         except Exception as error:
             self.run_event(partial(self._not_spawned, worker, error))
         else:
-            self.run_event(partial(self._spawned, worker, handle))
+            self.run_event(partial(self._spawned, worker, handle, plan))
         if self._has_spawned.empty():
             self._has_spawned.put(None)
 
@@ -276,11 +290,11 @@ class Supervisor:
         self.scheduler.spawn_failed(worker, error)
         self.notify()
 
-    def _spawned(self, worker: WorkerState, handle: WorkerHandle) -> None:
-        worker.handle = handle
+    def _spawned(self, worker: WorkerState, handle: WorkerHandle, plan: StartPlan) -> None:
+        worker.handle, worker.settings = handle, plan.settings
         self.poller.watch_exit(worker, True)
         self.poller.watch_channel(worker)
-        self._send(worker, [], [self._setup])
+        self._send(worker, [], [(protocol.SETTINGS, difference({}, plan.settings)), plan.setup])
         self.scheduler.spawned(worker)
 
     def _tell(self, worker: WorkerState, wire: bytes) -> None:
@@ -365,6 +379,7 @@ class Supervisor:
             handle.close()
             handle.process.returncode = 0  # not this process's child to wait for
         self.poller.close()
+        self._on_exit()
 
 
 def _run_apart(effects: list[Effect]) -> None:

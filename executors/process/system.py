@@ -1,28 +1,37 @@
-"""What the process pool asks of the operating system. All that is Linux-only is here."""
+"""What the process pool asks of the operating system. All that is Linux-only is here.
+
+Each function looks for the calls that it wants, and has a portable way if they are missing.
+"""
 
 from __future__ import annotations
 
+import _socket
 import fcntl
 import os
 import sys
 import threading
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from functools import partial
+from typing import Any
 
 SIGKILL = 9  # `signal` is slow to import, and every worker would pay
 _MFD_CLOEXEC = 1
-LINUX = sys.platform == "linux"
+_SO_NOSIGPIPE = 0x1022  # on macOS, where Python has no name for it
+NO_SIGPIPE = getattr(_socket, "MSG_NOSIGNAL", 0)
 
 
 def memory_file(size: int) -> int:
     """A nameless file in memory. It is not under /dev/shm, so that mount's size is no limit."""
-    fd = _memfd() if LINUX else None
+    fd = _memfd()
+    is_in_memory = fd is not None
     if fd is None:
         import tempfile
 
         with tempfile.TemporaryFile() as file:
             fd = os.dup(file.fileno())
     try:
-        if LINUX:  # reserved now, so that running out is an error here and not a SIGBUS later
+        if is_in_memory:  # reserved now, so that running out is an error here and not a SIGBUS
             os.posix_fallocate(fd, 0, size)
         else:
             os.ftruncate(fd, size)
@@ -47,11 +56,44 @@ def _memfd() -> int | None:
     return fd
 
 
+def without_sigpipe(socket: Any, send: Callable[..., int]) -> Callable[..., int]:
+    """A method of `socket`, to be given `NO_SIGPIPE`, that only raises if the other end has gone.
+
+    An application may have restored SIGPIPE's default action, which would kill it.
+    """
+    if NO_SIGPIPE:
+        return send
+    if sys.platform == "darwin":  # where the signal goes to the process, so a mask is of no use
+        socket.setsockopt(_socket.SOL_SOCKET, _SO_NOSIGPIPE, 1)
+        return send
+    return partial(_send_blocking_sigpipe, send)
+
+
+def _send_blocking_sigpipe(send: Callable[..., int], *args: object) -> int:
+    with sigpipe_blocked():
+        return send(*args)
+
+
+@contextmanager
+def sigpipe_blocked() -> Iterator[None]:
+    """On this thread. One that comes meanwhile is dropped."""
+    import signal
+
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, ())
+    try:
+        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGPIPE])
+        yield
+    finally:
+        if signal.SIGPIPE in signal.sigpending():
+            signal.sigwait([signal.SIGPIPE])
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
+
+
 def exit_notifier(pid: int) -> int | None:
     """A descriptor that turns readable when the process ends; `None` means it must be polled."""
     try:
-        return os.pidfd_open(pid) if LINUX else None
-    except (AttributeError, OSError):  # an old kernel, or a sandbox that filters the call
+        return os.pidfd_open(pid)
+    except (AttributeError, OSError):  # not Linux, an old kernel, or a sandbox that filters it
         return None
 
 
@@ -77,7 +119,7 @@ def die_with_parent(lifeline: int) -> None:
         os.read(lifeline, 1)
         os.killpg(0, SIGKILL)
 
-    if not LINUX:
+    if not hasattr(fcntl, "F_SETSIG"):
         threading.Thread(target=watch, name="towline-lifeline", daemon=True).start()
         return
     # The kernel sends the signal, so a task that holds the GIL is no obstacle. Unlike
@@ -89,3 +131,16 @@ def die_with_parent(lifeline: int) -> None:
         watch()  # in case it has gone already
     except BlockingIOError:
         pass
+
+
+def check_interpreter() -> None:
+    """Raise unless running `sys.executable` starts Python, and not this application again."""
+    name = os.path.basename(sys.executable or "")
+    if name.removeprefix("python").rstrip("t").strip("0123456789.") == "" != name:
+        return
+    if getattr(sys, "frozen", False) or not name or name.startswith("uwsgi"):
+        what = "a frozen application" if getattr(sys, "frozen", False) else "not a Python"
+        raise OSError(
+            f"sys.executable ({sys.executable!r}) is {what}, so it cannot run a worker; "
+            "set it to an interpreter that can import your code and towline, or use threads"
+        )

@@ -26,7 +26,11 @@ from towline.executors.remote import forwarding, main_module, pickling, reply, r
 from towline.executors.remote.forwarding import config, warning_filters
 from towline.executors.remote.pickling import Payload
 from towline.guards.context import back_channel
+from towline.guards.context.snapshot import keep_initial
+from towline.guards.errors import TowlineError
 from towline.guards.locks import new_lock
+from towline.guards.settings import receiving
+from towline.guards.settings.reloads import reloads
 
 _MOST_FUNCTIONS = 256
 
@@ -40,9 +44,12 @@ class ProcessWorker:
         self._ticket = 0  # of the latest call
         self._writing = new_lock()
         self._mid_frame = False
-        self._inbox: deque[tuple[Any, ...]] = deque()  # RUN messages, without their first item
+        self._inbox: deque[tuple[Any, ...]] = (
+            deque()
+        )  # of calls: the ticket, the settings, and the rest
         # A loop's by its key, and those that hold nothing mutable by their pickle.
         self._functions: dict[int | bytes | None, runner.Function] = {}
+        self._settings: Any = {}  # the process-wide ones, for the calls that are read next
         self._state: runner.CallerState | None = None
         self._calls_left = sys.maxsize
         self._max_memory: int | None = None
@@ -82,6 +89,12 @@ class ProcessWorker:
                     inbox.popleft()
                 else:
                     self._read()
+            settings = inbox[0][1]
+            if settings is not runner.follower.version:
+                runner.follower.follow(settings)
+                if reloads.is_outdated:
+                    self._send((protocol.OUTDATED, ticket))
+                    raise EOFError
             self._run(ticket)
 
     def _read(self) -> None:
@@ -93,7 +106,10 @@ class ProcessWorker:
                 _, ticket, function, state, arguments, has_item_timeout, recording = message
                 known = self._functions.get(function) or self._new_function(function)
                 arguments = arguments if type(arguments) is list else self._mapped(arguments)
-                self._inbox.append((ticket, known, state, arguments, has_item_timeout, recording))
+                parts = known, state, arguments, has_item_timeout, recording
+                self._inbox.append((ticket, self._settings, *parts))
+            elif message[0] == protocol.SETTINGS:
+                self._settings = receiving.updated(self._settings, message[1])
             elif message[0] == protocol.KEEP:
                 self._functions[message[1]] = runner.Function(self._mapped(message[2]), True)
             elif message[0] == protocol.FORGET:
@@ -126,12 +142,16 @@ class ProcessWorker:
         main_module.namespace()["__package__"] = settings["package"]
         self._calls_left = settings["max_tasks"] or sys.maxsize
         self._max_memory = settings["max_memory"]
-        caller = config.put_in_force(self.back_channel, settings["config"])
+        caller = forwarding.put_in_force(self.back_channel, settings["config"])
+        runner.follower.install(settings["fixed"])
+        runner.follower.follow(self._settings)
+        reloads.is_outdated = False  # what it has imported so far is new
         try:
             if initializer:
                 warning_filters.apply(caller)
                 fn, args = runner.unpack_quietly(initializer)[0]
                 invoke(Context(), (), fn, args, NO_KEYWORDS)
+                keep_initial()
         except BaseException as error:
             self._send((protocol.INIT_FAILED, reply.pack_error(error)))
             raise EOFError from None
@@ -153,7 +173,7 @@ class ProcessWorker:
         if self.back_channel.collectors:
             self.back_channel.collect()
         try:
-            sys.stdout.flush()
+            getattr(sys.stdout, "flush_own", sys.stdout.flush)()
         except (AttributeError, OSError, ValueError):
             pass
         answer: FromWorker = protocol.REPLY, ticket, kind, wire, began, monotonic()
@@ -167,6 +187,7 @@ class ProcessWorker:
     def _call(
         self,
         ticket: int,
+        settings: object,
         function: Any,
         wire: bytes,
         arguments: Any,
@@ -176,7 +197,7 @@ class ProcessWorker:
         state = self._state
         if state is None or state.wire != wire:
             state = self._state = runner.CallerState(wire)
-            config.put_in_force(self.back_channel, state.config)
+            forwarding.put_in_force(self.back_channel, state.config)
         warning_filters.apply(self.back_channel.storage[config.Config])
         if sys.path != state.path:
             sys.path[:] = state.path
@@ -246,6 +267,12 @@ def _memory_used() -> int:
     return int(info.rss - getattr(info, "shared", 0))  # not the shared arrays, nor libraries
 
 
+def _breakpoint(*args: Any, **kwargs: Any) -> Any:
+    if os.getenv("PYTHONBREAKPOINT"):  # switched off, or a debugger that needs no terminal
+        return sys.__breakpointhook__(*args, **kwargs)
+    raise TowlineError(f"breakpoint() was called, but {reply.NO_DEBUGGER}")
+
+
 def main() -> None:
     socket, passing, lifeline, tickets, page = fds = [int(fd) for fd in sys.argv[1].split(",")]
     for fd in fds:
@@ -253,6 +280,8 @@ def main() -> None:
     system.die_with_parent(lifeline)
     os.lseek(page, FLAG_PAGE, os.SEEK_SET)
     faulthandler.enable(page)
+    if sys.breakpointhook is sys.__breakpointhook__:  # an IDE's debugger may have attached
+        sys.breakpointhook = _breakpoint
     worker = current.worker = ProcessWorker(socket, passing, tickets, page)
     back_channel.connect(worker.back_channel)
     atexit.register(worker.retire)  # the first, so it runs last: after the subtasks have drained

@@ -14,7 +14,7 @@ import signal
 import struct
 import subprocess
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, suppress
 
 from towline.executors.core.finalizers import do_nothing
@@ -43,7 +43,9 @@ class _Reaped(subprocess.Popen[bytes]):
 
 
 class WorkerHandle:
-    def __init__(self, env: Mapping[str, str], tell: Callable[[bytes], object]) -> None:
+    def __init__(
+        self, env: Mapping[str, str], inherited: Sequence[int], tell: Callable[[bytes], object]
+    ) -> None:
         self.connected = True  # its channel is still to be read
         self.on_hold = False
         self.fault: BaseException | None = None  # why the application could not follow it
@@ -70,7 +72,7 @@ class WorkerHandle:
             self.process = subprocess.Popen(
                 [sys.executable, *flags, "-c", _BOOT, ",".join(map(str, fds)), *path],
                 stdin=subprocess.DEVNULL,
-                pass_fds=fds,
+                pass_fds=(*fds, *inherited),
                 env=env,
                 start_new_session=True,  # out of Ctrl-C's reach, and killable with its children
             )

@@ -9,14 +9,15 @@ import marshal
 import pickle
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from contextvars import ContextVar
 from types import FunctionType
 from typing import Any
 
 from towline.executors.remote import main_module, reducers
 from towline.executors.remote.main_module import Table
-from towline.guards.context import back_channel, references
+from towline.guards.context import back_channel, libraries, references
 from towline.guards.context.carriers import Captured
 from towline.guards.errors import describe
 
@@ -27,6 +28,26 @@ _MEMOISED = type(functools.cache(int))
 
 # Set once shared arrays exist. For an array inside one, it gives (that block, a reduction).
 reduce_shared_view: Callable[[Any], tuple[Any, tuple[Any, ...]] | None] | None = None
+
+
+Reducer = Callable[[Any], tuple[Any, ...] | None]
+
+
+class _Extra(threading.local):
+    reducer: Reducer | None = None
+
+
+_extra = _Extra()
+
+
+@contextmanager
+def reducing(reducer: Reducer) -> Iterator[None]:
+    """Ask `reducer` first about each object that this thread pickles. `None` means as usual."""
+    outer, _extra.reducer = _extra.reducer, reducer
+    try:
+        yield
+    finally:
+        _extra.reducer = outer
 
 
 def is_plain(value: object) -> bool:
@@ -103,9 +124,14 @@ class _Pickler(pickle.Pickler):
         self._payload, self._script_globals = payload, payload.script_globals
         self._defining = defining  # this global goes by value; every other goes by name
         self._cloud: Any = None
+        self._first = _extra.reducer
 
     def reducer_override(self, obj: Any) -> Any:
         kind = type(obj)
+        if (reducer := self._first) and (reduction := reducer(obj)):
+            return reduction
+        if kind in libraries.reducers and (reduction := libraries.reducers[kind](obj)):
+            return reduction
         if kind is FunctionType or kind is _MEMOISED or issubclass(kind, type):
             return self._definition(obj)
         if issubclass(kind, BaseException) and kind not in copyreg.dispatch_table:
@@ -121,6 +147,8 @@ class _Pickler(pickle.Pickler):
             return self._shared_view(obj) or NotImplemented
         if module == "cupy.cuda.stream":  # its handle would be copied, and crash the receiver
             raise TypeError(f"a CUDA {kind.__name__} belongs to the process that made it")
+        if module == "multiprocessing.connection":  # so would its descriptor's number
+            raise TypeError(f"a {kind.__name__} can go to a worker only in the pool's initargs")
         if kind.__name__ == "builtin_function_or_method":
             return NotImplemented
         if hasattr(kind, "__cuda_array_interface__"):
@@ -129,8 +157,8 @@ class _Pickler(pickle.Pickler):
             return transfer.reduce(obj, self._payload.state)
         import cloudpickle
 
-        reducer = cloudpickle.Pickler.dispatch_table.get(kind)
-        return reducer(obj) if reducer else NotImplemented
+        cloud = cloudpickle.Pickler.dispatch_table.get(kind)
+        return cloud(obj) if cloud else NotImplemented
 
     def _definition(self, obj: Any) -> Any:
         is_class = isinstance(obj, type)
@@ -180,10 +208,10 @@ class _Code:
     """Pickles as the code object itself, with the file name that tracebacks need."""
 
     def __init__(self, code: Any) -> None:
-        self._data = main_module.facts(code).data
+        self._marshalled = main_module.facts(code).data
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return marshal.loads, (self._data,)
+        return marshal.loads, (self._marshalled,)
 
 
 def is_importable(obj: Any) -> bool:

@@ -16,17 +16,24 @@ PLAIN: Final = 0  # the result itself
 PICKLED: Final = 1
 FAILED: Final = 2  # a `PackedError`
 
+NO_DEBUGGER = (
+    "a worker process has no terminal for a debugger; run the task in the application, "
+    "with TOWLINE_INLINE=1 or inside `towline.testing.inline()`"
+)
+
 Packed = tuple[int, Any]  # one of those kinds, and what it says
 PackedError = tuple[str, str, bytes | str]  # a summary, the traceback, and the pickle or why not
 
 
-def pack(result: object, share: Callable[[Payload], object] | None = None) -> Packed:
+def pack(
+    result: object, share: Callable[[Payload], object] | None = None, in_band: bool = False
+) -> Packed:
     """`share` puts a large result in shared memory. Raises if the result cannot be sent."""
     if pickling.is_plain(result):
         return PLAIN, result
     problem = "pickled"
     try:
-        wire = pickling.pack(result).wire() if share else pickling.dumps(result)
+        wire = pickling.pack(result, None, in_band).wire() if share else pickling.dumps(result)
         problem = "put in shared memory"
         return PICKLED, share(wire) if share and isinstance(wire, Payload) else wire
     except Exception as cause:
@@ -37,6 +44,8 @@ def pack_error(error: BaseException) -> PackedError:
     import traceback
 
     data: bytes | str
+    if type(error).__name__ == "BdbQuit":
+        note(error, NO_DEBUGGER)
     try:
         data = pickling.dumps(error)
     except Exception as cause:

@@ -13,17 +13,25 @@ from typing import Any
 from towline.executors.core.call import Call
 from towline.executors.core.invoke import name_of
 from towline.executors.remote import main_module, pickling, record_callbacks
-from towline.executors.remote.forwarding import capture
+from towline.executors.remote.forwarding import capture, output
 from towline.executors.remote.pickling import Payload, is_plain
 from towline.executors.remote.record_callbacks import Recording
 from towline.guards.context.export import Exported, Exporter, is_immutable
 from towline.guards.context.snapshot import Snapshot
 from towline.guards.errors import TowlineError, describe
 from towline.guards.profiler import records
+from towline.guards.settings.reloads import reloads
+from towline.guards.settings.sending import Packer, Version
 
 exporter = Exporter(pickling.dumps)
+settings_packer = Packer(pickling.dumps)
 Globals = dict[str, Any]
 _ABSENT = object()
+
+
+def process_state() -> tuple[Version, output.Streams | None]:
+    """What a launch takes from the whole process: its settings, and its replaced streams."""
+    return settings_packer.version(), output.replaced_streams()
 
 
 class SharedFunction:
@@ -44,10 +52,13 @@ class SharedFunction:
 class Request:
     """`runner.run` takes its parts. Each backend adds what it has to remember of the call."""
 
-    __slots__ = ("arguments", "classes", "function", "recording", "state")
+    __slots__ = ("arguments", "classes", "function", "recording", "settings", "state")
 
     def pack(self, call: Call, state: Snapshot, folder: bytes | None, in_band: bool) -> None:
         """With `in_band`, large buffers are not set apart for shared memory."""
+        # First, since it activates the integrations that know how to pickle their objects.
+        settings, streams = call.process_state or process_state()
+        self.settings: Version = settings
         fn, args, kwargs, space = call.fn, call.args, call.kwargs, call.script_globals
         self.function = fn if isinstance(fn, SharedFunction) else _fixed_function(fn, space)
         self.classes: list[type] | None = None  # kept alive, as the reply may refer to them
@@ -61,7 +72,9 @@ class Request:
         if records.ceiling and (callbacks := record_callbacks.pack(call.snapshot[0])):
             self.recording = call.name(), call.launched_at, callbacks
         # Last, since packing the function is what reveals the variables that it closes over.
-        self.state = _pack_state(state, folder)
+        self.state = _pack_state(state, folder, streams)
+        if streams:
+            output.direct_to(call.snapshot[0], streams)
 
 
 def _pack(value: object, what: str, in_band: bool, call: Call | None = None) -> Payload:
@@ -89,6 +102,7 @@ def _pack_call(fn: object, call: Call, in_band: bool) -> Payload:
 
 
 _fixed: dict[object, tuple[bytes, list[tuple[str, object]], list[tuple[Any, ...]]]] = {}
+reloads.observers.append(_fixed.clear)  # an old function's name now means the new one
 
 
 def _fixed_function(fn: Any, space: Globals | None) -> bytes | None:
@@ -144,10 +158,10 @@ _last_state: tuple[Exported | None, list[str], bytes | None, bytes, bytes]
 _last_state = None, [], None, b"", b""
 
 
-def _pack_state(state: Snapshot, folder: bytes | None) -> bytes:
+def _pack_state(state: Snapshot, folder: bytes | None, streams: output.Streams | None) -> bytes:
     """The caller's state, `sys.path`, working directory, log levels and warning filters."""
     global _last_state
-    exported, config, last = exporter.export(state), capture.pack(state[0]), _last_state
+    exported, config, last = exporter.export(state), capture.pack(state[0], streams), _last_state
     same = (exported is last[0] or exported == last[0]) and sys.path == last[1]
     if same and folder == last[2] and config is last[3]:
         return last[4]

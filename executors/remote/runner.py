@@ -21,6 +21,7 @@ from towline.guards.context.restore import Restorer
 from towline.guards.context.snapshot import Snapshot, fresh_copy
 from towline.guards.errors import TowlineError, describe
 from towline.guards.profiler import records
+from towline.guards.settings.receiving import Follower
 
 _POLL = 0.02  # seconds between looks at the flag, for a task that is waiting or is a coroutine
 
@@ -92,6 +93,7 @@ def _refuse(name: str, reason: str) -> None:
 
 
 restorer = Restorer(pickling.unpack, _refuse)
+follower = Follower(pickling.unpack, _refuse)
 
 
 def run(
@@ -135,11 +137,14 @@ def run(
 
 
 def unpack_quietly(wire: bytes | Mapped) -> tuple[Any, Table]:
-    """Without the warnings of the imports that it causes, which the caller is already past."""
-    modules, warning_filters.muted = len(sys.modules), True
+    """The caller is past the imports that this causes, so their warnings and settings are void."""
+    modules = len(sys.modules)
+    warning_filters.muted = follower.is_unpickling = True
     try:
         return pickling.unpack_with_table(wire)
     finally:
-        warning_filters.muted = False
+        warning_filters.muted = follower.is_unpickling = False
+        if follower.before_imports is not None:
+            follower.undo_imports()
         if len(sys.modules) != modules:
             warning_filters.reapply()

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable, Iterable
-from contextvars import ContextVar
+from contextvars import Context, ContextVar
 from functools import partial
 from typing import Any, TypeVar
 
@@ -40,6 +40,13 @@ class Carrier:
     def setters(self, value: Any) -> list[Setter] | None:
         """How another process gets a (carrier, value), if not by this carrier's name."""
         return None
+
+    def stays(self, value: Any) -> str:
+        """Why a part of `value` does not go to another process, if the user should be warned."""
+        return ""
+
+    def keep_initial(self) -> None:
+        """A worker's initializer has just run on this thread."""
 
 
 class Settable(Carrier):
@@ -89,6 +96,8 @@ Captured = tuple[tuple[Carrier, Any], ...]
 active: tuple[Carrier, ...] = ()
 # Variables whose value a task must not share with its caller, each with what the task gets.
 rewritten: tuple[tuple[ContextVar[Any], Callable[[Any], Any]], ...] = ()
+# The same for variables that are known only by their values. Each changes a context in place.
+rewriters: dict[Callable[[Context], object], None] = {}
 never_exported: set[ContextVar[Any]] = set()  # our own variables that mean nothing elsewhere
 _lock = new_lock()
 
@@ -115,6 +124,12 @@ def rewrite(var: ContextVar[T], replacement: Callable[[T], T]) -> None:
     global rewritten
     with _lock:
         rewritten = tuple({**dict(rewritten), var: replacement}.items())
+
+
+def add_rewriter(rewriter: Callable[[Context], object]) -> None:
+    global rewriters
+    with _lock:
+        rewriters = {**rewriters, rewriter: None}
 
 
 def withhold(var: ContextVar[Any]) -> None:
@@ -149,7 +164,8 @@ def register_state(name: str, get: Callable[[], T], set: Callable[[T], object]) 
     """Carry a thread-local into every task, on threads and in other processes.
 
     Each launch reads the value in the caller. The worker sets it before the task runs, and puts
-    its own value back afterwards.
+    its own value back afterwards. A library can call this from an entry point of the group
+    `towline.carriers`, so that its users need not.
 
     Args:
         name: The carrier's name, for `explain` and `keep_local`. Registering a name again replaces

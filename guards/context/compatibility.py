@@ -14,19 +14,29 @@ from towline.guards.errors import describe, log
 
 # By the module that has the `__version__`. `make test-oldest` runs the tests on these.
 OLDEST = {
+    "asgiref": "3.8",
     "cupy": "13.0",
     "dask": "2025.4",
+    "django": "4.2",
+    "jax": "0.6",
     "joblib": "1.5",
     "llvmlite": "0.45",
+    "loguru": "0.7",
+    "matplotlib": "3.7",
     "numpy": "1.26",
     "opentelemetry.version": "1.25",
+    "pandas": "2.0",
+    "polars": "1.0",
+    "scipy": "1.11",
     "sniffio": "1.3",
     "structlog": "22.1",
     "torch": "2.4",
     "trio": "0.26",
+    "xarray": "2024.7",
 }
 
 SPANS = "its spans from other processes will be lost"
+LOGURU = "its records from other processes will not reach your sinks"
 
 lost: set[str] = set()  # the `loss` of each check that has failed
 _unreported: deque[str] = deque()
@@ -71,6 +81,11 @@ def checking(module: str, loss: str) -> Iterator[None]:
             f"{library} is not as towline expects ({failure}), so {loss}. "
             f"Upgrade towline, or use an earlier {name}."
         )
+
+
+def warn_later(text: str) -> None:
+    """At the next `report`."""
+    _unreported.append(text)
 
 
 def check_version(module: str, feature: str) -> None:

@@ -16,6 +16,7 @@ Path = tuple[Hashable, ...]  # attribute names, keys and indexes
 _DEEPEST, _DEEPEST_CLASS, _MOST_SEEN = 5, 3, 50_000
 _KEYS = (str, int, bytes, bool)
 _WRAPPERS = ("contextvars_extras.context_var_ext", "contextvars_extras.context_var_descriptor")
+_ENTERED = (*_WRAPPERS, "asgiref.local")  # at any depth, since they only hold a variable
 _SKIP, _WANTED, _CLASS, _OBJECT, _WRAPPER = range(5)
 _class_attributes = vars(type)["__dict__"].__get__
 
@@ -86,7 +87,7 @@ class Crawler(dict[type, int]):
                 _OBJECT if kind.__dictoffset__ or issubclass(kind, dict | list | tuple) else _SKIP
             )
         elif kind.__dictoffset__ and kind is not FunctionType:
-            role = _WRAPPER if kind.__module__ in _WRAPPERS else _OBJECT
+            role = _WRAPPER if kind.__module__ in _ENTERED else _OBJECT
         else:
             role = _SKIP
         self[kind] = role

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import gc
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextvars import Context, ContextVar
 from time import thread_time
 from typing import Any, NamedTuple
@@ -16,7 +16,8 @@ from towline.guards.context.snapshot import Snapshot
 from towline.guards.errors import describe, log
 
 LIMIT = 64 * 1024
-ATOMS = frozenset({type(None), type(...), bool, int, float, complex, str, bytes})
+PLAIN = frozenset({type(None), bool, int, float, str, bytes})
+ATOMS = PLAIN | {type(...), complex}
 TOO_LARGE = f"its value is over {LIMIT // 1024} KiB"
 
 # Pickles a value, or raises `OverflowError` as soon as it has passed the limit.
@@ -25,8 +26,8 @@ Dumps = Callable[[object, int], bytes]
 Unreachable = list[ContextVar[Any]]  # variables that stay behind until they are given a token
 
 _NOT_FOUND = "no module or class has it as an attribute"
-_BUILT_IN = ("torch.grad_mode", "torch.autocast_and_default_device", "cuda.device")
-_kept: set[object] = set()
+KEPT_LOCAL = "keep_local was called on it"
+kept: set[object] = set()
 _warned: set[str] = set()
 
 
@@ -48,10 +49,11 @@ def keep_local(var: ContextVar[Any] | str) -> None:
     """Keep a context variable or a carrier from ever leaving this process.
 
     Use it for secrets, and to silence the warning about a value that cannot be pickled. Tasks on
-    threads still get the value.
+    threads still get the value. It also keeps a library's process-wide settings from being sent.
+    With "environ", a worker has the environment that it started with, and no later change.
 
     Args:
-        var: A `ContextVar`, or the name of a carrier as `explain` shows it.
+        var: A `ContextVar`, or the name of a carrier or of settings as `explain` shows it.
 
     Raises:
         TypeError: If `var` is neither.
@@ -69,11 +71,12 @@ def keep_local(var: ContextVar[Any] | str) -> None:
     var = getattr(var, "context_var", var)
     if not isinstance(var, ContextVar | str):
         raise TypeError(f"keep_local needs a ContextVar or a carrier's name, not {var!r}")
-    if isinstance(var, str) and var not in _BUILT_IN and not carriers.named(var):
+    libraries.wake()  # an entry point may register it
+    if isinstance(var, str) and var not in libraries.names and not carriers.named(var):
         raise ValueError(
             f"no carrier is named {var!r}; call register_state first, or pass the ContextVar itself"
         )
-    _kept.add(var)
+    kept.add(var)
 
 
 def is_immutable(value: object) -> bool:
@@ -115,7 +118,7 @@ class Exporter:
             last
             and last[0] is mapping
             and (last[1] is captured or _same(last[1], captured))
-            and self._kept_count == len(_kept)
+            and self._kept_count == len(kept)
             and not (last[3] and any(map(tokens.existing, last[3])))
         ):
             return last[2]
@@ -139,8 +142,8 @@ class Exporter:
         """Each value in `state`, with what becomes of it."""
         context, captured = state
         libraries.wake_for_export()
-        if self._kept_count != len(_kept):
-            self._decisions, self._last, self._kept_count = {}, None, len(_kept)
+        if self._kept_count != len(kept):
+            self._decisions, self._last, self._kept_count = {}, None, len(kept)
         sources: tuple[tuple[Any, Any], ...] = (*context.items(), *captured)
         for source, value in sources:
             if source in carriers.never_exported:
@@ -162,7 +165,7 @@ class Exporter:
                 pass  # these are quick to decide again
             elif is_immutable(value):
                 self._decisions[key] = value, decision
-            elif decision.stays:
+            elif decision.stays and not decision.entries:
                 # The first attempt is not timed: it may have included a search of the modules.
                 seconds = 0.0 if began is None else thread_time() - began
                 self._decisions[key] = Failure(value, LIMIT, seconds, failure), decision
@@ -171,13 +174,13 @@ class Exporter:
             yield value, decision
 
     def _judge_variable(self, var: ContextVar[Any], context: Context) -> Decision:
-        if var in _kept:
-            return Decision(var.name, stays="keep_local was called on it", expected=True)
-        if context[var] is None and any(var is bound for bound, _ in carriers.rewritten):
-            return Decision(var.name, stays="it describes the caller's thread", expected=True)
-        setters = libraries.setters(var, context)
-        if setters is not None:
-            return self._pack(var.name, setters)
+        known = libraries.export_of(var, context)
+        if var in kept or (known and known.name in kept):
+            return Decision(known.name if known else var.name, stays=KEPT_LOCAL, expected=True)
+        if known and known.stays:
+            return Decision(known.name, stays=known.stays, expected=known.expected)
+        if known:
+            return self._pack(known.name, known.setters)
         location = references.locate(var)
         if location is None and not references.has_token(var):
             return Decision(var.name, stays=_NOT_FOUND)
@@ -185,10 +188,11 @@ class Exporter:
         return self._pack(var.name, [(module, restore.set_variable, (var, context[var]))])
 
     def _judge_carrier(self, carrier: Carrier, value: object) -> Decision:
-        if carrier.name in _kept:
-            return Decision(carrier.name, stays="keep_local was called on it", expected=True)
+        if carrier.name in kept:
+            return Decision(carrier.name, stays=KEPT_LOCAL, expected=True)
         if (setters := carrier.setters(value)) is not None:
-            return self._pack(carrier.name, setters)
+            decision = self._pack(carrier.name, setters)
+            return decision._replace(stays=decision.stays or carrier.stays(value))
         arguments = carrier.name, carrier.exportable(value), self._accessors_of(carrier)
         return self._pack(carrier.name, [(carrier.module, restore.find_carrier, arguments)])
 
@@ -201,7 +205,7 @@ class Exporter:
                 self._accessors[carrier] = None
         return self._accessors.get(carrier)
 
-    def _pack(self, name: str, setters: list[Setter]) -> Decision:
+    def _pack(self, name: str, setters: Sequence[Setter]) -> Decision:
         try:
             # The allowance is for the setter around the value.
             packed = [(name, s[0], self._dumps(s[1:], LIMIT + 512)) for s in setters]

@@ -8,21 +8,35 @@ is forked in the middle activates the integration again, so that must be safe to
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextvars import Context, ContextVar
-from typing import Any
+from typing import Any, NamedTuple
 
-from towline.guards.context import compatibility
+from towline.guards.context import carriers, compatibility
 from towline.guards.context.carriers import Setter
 from towline.guards.locks import new_lock
 
-# Gives the setters of a variable that cannot be found by name or pickled as it is, else `None`.
-VariableExporter = Callable[[ContextVar[Any], Context], list[Setter] | None]
+
+class Export(NamedTuple):
+    """What an integration says of a library's context variable."""
+
+    name: str  # for `explain` and for warnings
+    setters: Sequence[Setter] = ()  # how another process gets it
+    stays: str = ""  # why it does not
+    expected: bool = True  # no warning is due if it stays
+    reaches_threads: bool = True
+
+
+# For a variable that cannot be found by name or pickled as it is. For any other it gives `None`.
+VariableExporter = Callable[[ContextVar[Any], Context], Export | None]
 
 # By the library's module. Every launch looks at the first table, so integrations that matter only
 # to other processes are in the second.
 dormant: dict[str, Callable[[], None]] = {}
 dormant_until_export: dict[str, Callable[[], None]] = {}
+names: set[str] = set()  # of the built-in carriers and settings, active or not
+# For a library's objects that are to be pickled as the receiver's own. `None` means as usual.
+reducers: dict[type, Callable[[Any], tuple[Any, ...] | None]] = {}
 _exporters: tuple[VariableExporter, ...] = ()
 _lock = new_lock()
 
@@ -35,13 +49,17 @@ def is_imported(name: str) -> bool:
 
 def wake(just_imported: str = "", table: dict[str, Callable[[], None]] = dormant) -> None:
     """Activate the integrations of the libraries that have been imported since the last call."""
-    for name in tuple(table):
-        if name == just_imported or (name in sys.modules and is_imported(name)):
-            with _lock:
-                if activate := table.get(name):
-                    activate()
-                    table.pop(name, None)
-            compatibility.report()
+    # Until none is due, since the entry points are added by an activation.
+    while due := [
+        name
+        for name in tuple(table)
+        if name == just_imported or (name in sys.modules and is_imported(name))
+    ]:
+        with _lock:
+            if activate := table.get(due[0]):
+                activate()
+                table.pop(due[0], None)
+        compatibility.report()
 
 
 def wake_for_export() -> None:
@@ -64,8 +82,20 @@ def add_exporter(exporter: VariableExporter) -> None:
         _exporters = (*_exporters, exporter)
 
 
-def setters(var: ContextVar[Any], context: Context) -> list[Setter] | None:
-    """How another process gets `var`, if an integration knows a way of its own."""
+def leave_behind(var: ContextVar[Any], name: str, reason: str) -> None:
+    """Keep a library's variable out of other processes, with no warning."""
+    add_exporter(lambda other, _: Export(name, stays=reason) if other is var else None)
+
+
+def withhold(var: ContextVar[Any], name: str) -> None:
+    """Keep a library's variable from every task, since it describes the caller's thread."""
+    carriers.withhold(var)
+    export = Export(name, stays="it describes the caller's thread", reaches_threads=False)
+    add_exporter(lambda other, _: export if other is var else None)
+
+
+def export_of(var: ContextVar[Any], context: Context) -> Export | None:
+    """What becomes of `var`, if an integration knows."""
     for exporter in _exporters:
         if (found := exporter(var, context)) is not None:
             return found

@@ -37,10 +37,10 @@ class Restorer(Carrier):
         self.loads = loads
         self._refuse = refuse
         self._waiting = _Waiting()
+        global _restorer
+        _restorer = self
 
     def install(self) -> None:
-        global _installed
-        _installed = self
         carriers.activate(self)
         ImportWatcher(self._is_awaited, self.catch_up).install()
 
@@ -98,7 +98,7 @@ class Restorer(Carrier):
         return any(entry[1] == module for entry in self._waiting.entries)
 
 
-_installed: Restorer
+_restorer: Restorer
 
 
 def set_variable(var: ContextVar[Any], value: object) -> None:
@@ -110,6 +110,6 @@ def find_carrier(name: str, value: object, accessors: bytes | None) -> tuple[Car
     if carrier is None:
         if accessors is None:
             raise LookupError("its getter and setter cannot be pickled, and no import registers it")
-        carrier = _installed.loads(accessors)
+        carrier = _restorer.loads(accessors)
         carriers.activate(carrier)
     return carrier, value

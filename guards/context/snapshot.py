@@ -34,6 +34,8 @@ def detach(context: Context) -> Context:
         value = context.get(var)
         if value is not None:
             context.run(var.set, replacement(value))
+    for rewriter in carriers.rewriters:
+        rewriter(context)
     return context
 
 
@@ -41,12 +43,18 @@ def snapshot() -> Snapshot:
     """This thread's state, for one use: running under it changes its context."""
     captured = capture() if carriers.active or not _none_to_wake() else ()
     context = copy_context()
-    return detach(context) if carriers.rewritten else context, captured
+    return detach(context) if carriers.rewritten or carriers.rewriters else context, captured
 
 
 def fresh_copy(state: Snapshot) -> Snapshot:
     """A copy to run under, which leaves `state` as it is."""
     return detach(state[0].copy()), state[1]
+
+
+def keep_initial() -> None:
+    """After a worker's initializer: the settings that it has made are to last between tasks."""
+    for carrier in active_carriers():
+        carrier.keep_initial()
 
 
 def call_with(captured: Captured, fn: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:

@@ -7,7 +7,8 @@ from contextvars import Context, ContextVar
 from typing import Any
 
 from towline.guards.context import carriers, libraries
-from towline.guards.context.carriers import Setter
+from towline.guards.context.libraries import Export
+from towline.guards.settings import of_process
 
 _variable = libraries.variable_set_by(decimal.getcontext)
 
@@ -15,7 +16,13 @@ _variable = libraries.variable_set_by(decimal.getcontext)
 def activate() -> None:
     carriers.rewrite(_variable, decimal.Context.copy)
     libraries.add_exporter(_export)
+    # What a thread starts with, if it has not used `decimal` yet.
+    keys = "prec", "rounding", "Emin", "Emax", "capitals", "clamp"
+    accessors = {key: of_process.attribute(decimal.DefaultContext, key) for key in keys}
+    of_process.activate(of_process.Accessors("decimal.DefaultContext", "decimal", accessors))
 
 
-def _export(var: ContextVar[Any], context: Context) -> list[Setter] | None:
-    return [("decimal", decimal.setcontext, (context[var],))] if var is _variable else None
+def _export(var: ContextVar[Any], context: Context) -> Export | None:
+    if var is not _variable:
+        return None
+    return Export("decimal.context", [("decimal", decimal.setcontext, (context[var],))])

@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import sys
 from contextvars import Context, ContextVar
 from functools import partial
 from typing import Any
 
 import numpy as np
 
-from towline.guards.context import carriers, libraries
-from towline.guards.context.carriers import Settable, Setter
+from towline.guards.context import carriers, libraries, restore
+from towline.guards.context.carriers import Settable
+from towline.guards.context.libraries import Export
+from towline.guards.settings import of_process
 
 
 def activate() -> None:
@@ -18,13 +21,35 @@ def activate() -> None:
     else:
         variable = libraries.variable_set_by(partial(np.seterr, all="ignore"))
         libraries.add_exporter(partial(_export, variable))
+    if printing := getattr(sys.modules.get("numpy._core.printoptions"), "format_options", None):
+        libraries.add_exporter(partial(_export_printing, printing))
+    else:
+        of_process.activate(_PrintOptions())
 
 
-def _export(wanted: object, var: ContextVar[Any], context: Context) -> list[Setter] | None:
+def _export(wanted: object, var: ContextVar[Any], context: Context) -> Export | None:
     if var is not wanted:
         return None
     state = context.copy().run(lambda: (np.geterr(), np.geterrcall(), np.getbufsize()))
-    return [("numpy", _set_error_state, state)]
+    return Export("numpy.errstate", [("numpy", _set_error_state, state)])
+
+
+def _export_printing(wanted: object, var: ContextVar[Any], context: Context) -> Export | None:
+    if var is not wanted:
+        return None
+    return Export("numpy.printoptions", [("numpy", restore.set_variable, (var, context[var]))])
+
+
+class _PrintOptions(of_process.ProcessSettings):
+    """Before NumPy 2.1, they are the whole process's."""
+
+    name, modules = "numpy.printoptions", ("numpy",)
+
+    def read(self) -> dict[str, Any]:
+        return {"all": np.get_printoptions()}  # one key, as setting any would reset the formatter
+
+    def write(self, key: str, value: Any) -> None:
+        np.set_printoptions(**value)
 
 
 def _set_error_state(modes: Any, callback: Any, buffer_size: int) -> None:

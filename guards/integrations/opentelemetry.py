@@ -12,6 +12,7 @@ from opentelemetry import version  # noqa: F401
 
 from towline.guards.context import libraries
 from towline.guards.context.carriers import Setter
+from towline.guards.context.libraries import Export
 
 
 def activate() -> None:
@@ -19,7 +20,7 @@ def activate() -> None:
     libraries.add_exporter(partial(_export, variable))
 
 
-def _export(wanted: object, var: ContextVar[Any], context: Context) -> list[Setter] | None:
+def _export(wanted: object, var: ContextVar[Any], context: Context) -> Export | None:
     if var is not wanted:
         return None
     setters: list[Setter] = []
@@ -29,7 +30,7 @@ def _export(wanted: object, var: ContextVar[Any], context: Context) -> list[Sett
             _propagator(module).inject(headers, context[var])
         if headers:
             setters.append((module, _attach, (module, headers)))
-    return setters
+    return Export("opentelemetry.context", setters)
 
 
 def _attach(module: str, headers: dict[str, str]) -> None:

@@ -2,9 +2,9 @@
 
 import sys
 
-from towline.guards.context import carriers
+from towline.guards.context import libraries
 
 
 def activate() -> None:
     if var := getattr(sys.modules["sniffio"], "current_async_library_cvar", None):
-        carriers.withhold(var)
+        libraries.withhold(var, "sniffio.current_async_library")

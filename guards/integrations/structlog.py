@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any
 
 from towline.guards.context import libraries
-from towline.guards.context.carriers import Setter
+from towline.guards.context.libraries import Export
 
 _MODULE, _PREFIX = "structlog.contextvars", "structlog_"
 
@@ -19,11 +19,12 @@ def activate() -> None:
     libraries.add_exporter(_export)
 
 
-def _export(var: ContextVar[Any], context: Context) -> list[Setter] | None:
+def _export(var: ContextVar[Any], context: Context) -> Export | None:
     if not var.name.startswith(_PREFIX):
         return None
     key, value = var.name.removeprefix(_PREFIX), context[var]
-    return [] if value is ... else [(_MODULE, _bind, (key, value))]  # `...` means unbound
+    setters = [] if value is ... else [(_MODULE, _bind, (key, value))]  # `...` means unbound
+    return Export(f"structlog.contextvars[{key}]", setters)
 
 
 def _bind(key: str, value: object) -> None:

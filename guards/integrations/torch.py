@@ -9,6 +9,8 @@ import torch
 from towline.guards.context import carriers
 from towline.guards.context.carriers import Settable
 from towline.guards.context.compatibility import checking, require
+from towline.guards.integrations import torch_settings
+from towline.guards.integrations.torch_settings import is_device_mode
 from towline.guards.tasklocal import grad_mode
 from towline.guards.tasklocal.grad_mode import GRAD, INFERENCE
 
@@ -25,6 +27,8 @@ def activate() -> None:
         carriers.activate(grad_mode.mode)
     with checking("torch", "its autocast and default device will not reach tasks"):
         carriers.activate(Modes())
+    with checking("torch", "its default dtype, flags and other modes will not reach tasks"):
+        torch_settings.activate()
     if torch.backends.cuda.is_built():
         with checking("torch", "its CUDA device and streams will not reach tasks"):
             from towline.guards.cuda import devices, torch_library
@@ -103,19 +107,15 @@ def _default_dtype(kind: str) -> Any:
     return torch.bfloat16 if kind == "cpu" else torch.float16
 
 
-def _is_device_mode(mode: object) -> bool:
-    return type(mode).__name__ == "DeviceContext"
-
-
 def _default_device_mode(count: int) -> Any:
     """The default device is one of torch's function modes. Before 2.5, several may be stacked."""
     stack = map(torch._C._get_function_stack_at, reversed(range(count)))
-    return next(filter(_is_device_mode, stack), None)
+    return next(filter(is_device_mode, stack), None)
 
 
 def _set_default_device_mode(device: Any, count: int) -> None:
     stack = [torch._C._pop_torch_function_stack() for _ in range(count)]
-    others = [mode for mode in reversed(stack) if not _is_device_mode(mode)]
+    others = [mode for mode in reversed(stack) if not is_device_mode(mode)]
     for mode in others if device is None else [device, *others]:
         torch._C._push_on_torch_function_stack(mode)
     # `set_default_device` leaves the mode that it finds here, so it must be the one in force.

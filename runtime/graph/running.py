@@ -72,8 +72,10 @@ class Run(Group):
         total = len(schedule.nodes) - len(schedule.inputs)
         self._progress = Progress(progress, total, "graph", self.snapshot)
         self._count = partial(self._progress.advance, 1) if progress else None
-        if not all(self._table.find(on).backend.in_process for on in schedule.places):
+        backends = [self._table.find(on).backend for on in schedule.places]
+        if remote := next((backend for backend in backends if not backend.in_process), None):
             self.freeze_globals()
+            self.process_state = remote.process_state()
 
     # On a runner's thread.
 
@@ -103,7 +105,7 @@ class Run(Group):
             elif ready and self._may_grow and not self._watchdog:
                 self.update(self._start_watching)
             fn: Any = node.fn
-            self.script_globals = None  # since this node may set a global for a later one
+            self.script_globals = self.process_state = None  # it may set those for later nodes
             try:
                 if simple[index] and not records.ceiling:  # `run_to_end` in line
                     value = (inner := fresh()).run(fn, *[values[i] for i in reads[index]])
@@ -165,7 +167,7 @@ class Run(Group):
                 on = "cuda" if self._streams.wants_device(node, options, args, kwargs) else "thread"
             pool, request = self._table.find(on), None
             if pool.backend.in_process:
-                self.script_globals = None  # as for a runner's node
+                self.script_globals = self.process_state = None  # as for a runner's node
             if self._streams.start(self, index, pool, args, kwargs, options):
                 return
             if pool.backend.on_cluster:

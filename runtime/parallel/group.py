@@ -35,6 +35,7 @@ class Group(TaskState):
         self.pool = pool
         self.calls: dict[TaskState, Any] = {}  # those under way, each with the subclass's tag
         self.script_globals: dict[str, Any] | None = None
+        self.process_state = pool.backend.process_state()
         self._updates = Serial()
         self._further_errors = 0
 
@@ -93,6 +94,7 @@ class Group(TaskState):
     ) -> Part:
         call = Part(self, pool, fn, args, kwargs, fresh_copy(self.snapshot), options)
         call.request, call.script_globals = request, self.script_globals
+        call.process_state = self.process_state
         self.adopt(tag, call, partial(pool.submit, call, True))
         return call
 

@@ -133,15 +133,14 @@ def test_tasks_sent_ahead_to_a_worker_that_dies_run_elsewhere_once(sturdy, gate,
 @pytest.mark.parametrize("size", [200_000, 8 * LARGE])
 def test_a_death_halfway_through_writing_a_result_fails_that_task_alone(sturdy, gate, size):
     def job():
-        class Torn:
-            def send(self, frame, flags):
-                real.send(frame[: len(frame) // 2], flags)
-                work.die()
+        def torn(frame, flags):
+            real(frame[: len(frame) // 2], flags)
+            work.die()
 
         from towline.executors.core.current import current
 
         line = current.worker._channel
-        real, line.socket = line.socket, Torn()
+        real, line._send = line._send, torn
         return bytes(size)
 
     go = launch.options(on=sturdy(2))

@@ -15,6 +15,7 @@ import warnings
 from contextvars import Context
 from typing import Any
 
+from towline.executors.remote.forwarding import output
 from towline.guards.context import carriers, compatibility, libraries
 from towline.guards.context.export import warn_stays
 
@@ -28,17 +29,28 @@ if _scoped is not None:
 
 _versions = itertools.count()
 _filters: tuple[object, list[Any], Any] = None, [], None
-_last: tuple[object, object, object, bytes] = None, None, None, b""
+_last: tuple[tuple[object, ...], bytes] = (), b""
 
 
-def pack(context: Context) -> bytes:
+def pack(context: Context, streams: output.Streams | None) -> bytes:
     """The same object for as long as the settings stay the same."""
     global _last
     logs, filters, last = _logs(), _warning_filters(context), _last
     provider = getattr(sys.modules.get("opentelemetry.trace"), "_TRACER_PROVIDER", None)
-    if logs is not last[0] or filters is not last[1] or provider is not last[2]:
-        last = _last = logs, filters, provider, pickle.dumps((logs, filters, _sampler(provider)))
-    return last[3]
+    loguru = _loguru() if "loguru" in sys.modules else None
+    replaced = output.which(streams) if streams else (False, False)
+    if (sources := (logs, filters, provider, loguru, replaced)) != last[0]:
+        last = _last = sources, pickle.dumps((logs, filters, _sampler(provider), loguru, replaced))
+    return last[1]
+
+
+def _loguru() -> object:
+    """The least level of any sink, the levels, the disabled modules and the sinks' names."""
+    if compatibility.LOGURU in compatibility.lost or "loguru" in libraries.dormant_until_export:
+        return None
+    core = sys.modules["loguru"].logger._core
+    sinks = [vars(handler)["_name"] for handler in core.handlers.values()]
+    return core.min_level, core.levels_lookup.copy(), core.activation_list, sinks
 
 
 def _logs() -> object:

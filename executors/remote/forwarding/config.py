@@ -1,4 +1,4 @@
-"""The caller's log levels, warning filters and span sampler, as a worker has them.
+"""The caller's log levels, warning filters, span sampler and streams, as a worker knows them.
 
 `capture` packs them for each launch. The worker keeps them on the task's back channel, so on a
 worker that is shared with others only the task's own logs, warnings and spans are forwarded.
@@ -20,7 +20,7 @@ class Config:
 
     def __init__(self, wire: bytes) -> None:
         self.wire = wire
-        logs, self.filters, self.sampler = pickle.loads(wire)
+        logs, self.filters, self.sampler, self.loguru, self.replaced = pickle.loads(wire)
         self.levels, self.floor, self.handlers = logs
 
 

@@ -117,6 +117,8 @@ def _handle(name: str, fields: dict[str, Any], wrapped: dict[str, Any]) -> None:
     error, fields["exc_info"] = fields["exc_info"], None
     if isinstance(error, BaseException):
         fields.update(exc_info=(type(error), error, error.__traceback__), exc_text=None)
+    if fields["levelname"] == f"Level {fields['levelno']}":  # the application may have named it
+        del fields["levelname"]
     # Through the application's factory, which may add fields from the task's context.
     keys = "name", "levelno", "pathname", "lineno", "msg", "args", "exc_info", "funcName"
     record = logging.getLogRecordFactory()(*(fields[key] for key in keys), fields["stack_info"])

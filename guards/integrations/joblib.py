@@ -1,0 +1,44 @@
+"""joblib: what `parallel_config` sets is a thread-local."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from joblib import parallel
+
+from towline.guards.context import carriers
+from towline.guards.settings.of_thread import Changes, ThreadSettings
+
+_local, _defaults = vars(parallel)["_backend"], parallel.default_parallel_config
+
+
+def activate() -> None:
+    carriers.activate(_Config("joblib.parallel_config", "joblib", _defaults, _read, _write))
+
+
+class _Config(ThreadSettings):
+    def exportable(self, value: Changes) -> Changes:
+        return tuple((key, _unused(item)) for key, item in value) if value else None
+
+
+def _read() -> list[Any]:
+    return [*vars(_local).get("config", _defaults).values()]
+
+
+def _write(table: dict[str, Any]) -> None:
+    _local.config = {key: _unused(value) for key, value in table.items()}
+
+
+def _unused(value: Any) -> Any:
+    """joblib's own back ends hold the pool of the call that uses them, so each task needs one."""
+    kind = type(value)
+    if not (isinstance(value, parallel.ParallelBackendBase) and kind.__module__ == _OWN):
+        return value
+    return kind(
+        nesting_level=value.nesting_level,
+        inner_max_num_threads=value.inner_max_num_threads,
+        **value.backend_kwargs,
+    )
+
+
+_OWN = parallel.ThreadingBackend.__module__

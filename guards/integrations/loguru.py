@@ -1,0 +1,38 @@
+"""loguru: its logger holds the sinks, so another process gets its own logger in place of a copy."""
+
+from __future__ import annotations
+
+from contextvars import Context, ContextVar
+from typing import Any
+
+import loguru
+from loguru import _logger
+
+from towline.guards.context import libraries, restore
+from towline.guards.context.compatibility import require
+from towline.guards.context.libraries import Export
+
+_logger_object: Any = loguru.logger
+
+
+def activate() -> None:
+    core = _logger_object._core
+    # With these, too, workers' records are sent back.
+    require(_logger, "Logger._log", "context", "start_time")
+    require(core, "handlers", "min_level", "levels_lookup", "activation_list", "extra", "patcher")
+    libraries.reducers[type(core)] = _reduce
+    libraries.add_exporter(_export)
+
+
+def _reduce(core: object) -> tuple[Any, ...] | None:
+    return (_own_core, ()) if core is _logger_object._core else None
+
+
+def _own_core() -> object:
+    return _logger_object._core
+
+
+def _export(var: ContextVar[Any], context: Context) -> Export | None:
+    if var is not _logger.context:
+        return None
+    return Export("loguru.contextualize", [("loguru", restore.set_variable, (var, context[var]))])

@@ -1,0 +1,99 @@
+"""The standard library: the environment, and the settings of the interpreter and its modules."""
+
+from __future__ import annotations
+
+import _locale
+import os
+import sys
+import time
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+from towline.guards.settings import of_process
+from towline.guards.settings.of_process import Accessors, Table, attribute
+from towline.guards.settings.reloads import reloads
+
+# Each worker has its own share of the cores and devices.
+_LIBRARIES = "OMP", "OPENBLAS", "MKL", "BLIS", "NUMEXPR", "NUMBA", "RAYON"
+_NEVER_SENT = {
+    *(f"{library}_NUM_THREADS" for library in _LIBRARIES),
+    *("VECLIB_MAXIMUM_THREADS", "OMP_THREAD_LIMIT", "NUMEXPR_MAX_THREADS", "POLARS_MAX_THREADS"),
+    "CUDA_VISIBLE_DEVICES",
+}
+_CATEGORIES = "ALL", "COLLATE", "CTYPE", "MESSAGES", "MONETARY", "NUMERIC", "TIME"
+
+
+class _Environment(of_process.ProcessSettings):
+    name, modules = "environ", ("os",)
+    summary = "os.environ, but no thread limit, CUDA_VISIBLE_DEVICES or variable of the pool's env"
+    has_fixed_keys, is_inherited = False, True
+
+    def read(self) -> Any:
+        # Its own dictionary of bytes is compared 100 times sooner. A mock may have none.
+        return getattr(os.environ, "_data", os.environ)
+
+    def table(self, raw: Any) -> Table:
+        pairs = ((os.fsdecode(name), os.fsdecode(value)) for name, value in raw.items())
+        return {name: value for name, value in pairs if name not in _NEVER_SENT}
+
+    def write(self, key: str, value: str) -> None:
+        os.environ[key] = value
+
+    def remove(self, key: str) -> None:
+        os.environ.pop(key, None)
+
+    def variables(self, key: str) -> Sequence[str]:
+        return (key,)
+
+
+def _activate_interpreter() -> None:
+    locale = partial(_locale.setlocale, _locale.LC_ALL)
+    accessors: dict[str, of_process.Accessor] = {
+        "locale": (locale, locale),
+        "time zone": (lambda: (time.timezone, time.tzname), lambda _: time.tzset()),
+        "recursion limit": (sys.getrecursionlimit, sys.setrecursionlimit),
+        "integer digits": (sys.get_int_max_str_digits, sys.set_int_max_str_digits),
+    }
+    variables = {
+        "locale": ["LANG", *(f"LC_{category}" for category in _CATEGORIES)],
+        "integer digits": ["PYTHONINTMAXSTRDIGITS"],
+    }
+    of_process.activate(_Environment())  # first, since `tzset` reads it
+    interpreter = Accessors("python", "sys", accessors, variables)
+    interpreter.summary = f"the {', '.join(accessors)}"
+    of_process.activate(interpreter)
+    of_process.activate(reloads)
+
+
+def activate_module(name: str) -> None:
+    module = sys.modules[name]
+    accessors: dict[str, of_process.Accessor]
+    match name:
+        case "os":
+            return _activate_interpreter()
+        case "calendar":
+            accessors = {"first weekday": (module.firstweekday, module.setfirstweekday)}
+        case "csv":
+            accessors = {"field size limit": (module.field_size_limit, module.field_size_limit)}
+        case "gettext":
+            accessors = {
+                "domain": (module.textdomain, module.textdomain),
+                "folders": (module._localedirs.copy, module._localedirs.update),
+            }
+        case "multiprocessing":
+            # As its own children get it. Managers and their proxies need it.
+            process = module.current_process
+            accessors = {
+                "authkey": (
+                    lambda: bytes(process().authkey),
+                    lambda key: setattr(process(), "authkey", key),
+                )
+            }
+        case "socket":
+            accessors = {"timeout": (module.getdefaulttimeout, module.setdefaulttimeout)}
+        case "tempfile":
+            accessors = {"folder": attribute(module, "tempdir")}
+    settings = Accessors(name, name, accessors, {"folder": ["TMPDIR"]})
+    settings.summary = f"its {' and '.join(accessors)}"
+    of_process.activate(settings)

@@ -1,0 +1,1 @@
+"""Libraries' settings: those of a thread, and those of the whole process."""

@@ -1,0 +1,111 @@
+"""In the application: the process-wide settings of this moment, packed for workers.
+
+A *version* is never changed. It is the same object for as long as no setting changes, and it shares
+the unchanged libraries' tables with the one before. So a worker is sent only what differs from the
+version that it has. The memo is replaced whole, and any thread may call.
+"""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from towline.guards.context import export, libraries
+from towline.guards.errors import describe
+from towline.guards.settings import of_process
+from towline.guards.settings.of_process import ProcessSettings, Table, are_equal, copied
+
+# By name: the modules to wait for, and the values. Each is an atom, or a pickle alone in a tuple.
+Version = dict[str, tuple[tuple[str, ...], Table]]
+# By name: the modules, the new values and the removed keys, or `None` if it is no longer sent.
+Difference = dict[str, tuple[tuple[str, ...], Table, list[Any]] | None]
+
+_ABSENT = object()
+
+
+class Packed(NamedTuple):
+    """One library's settings."""
+
+    raw: Any
+    table: Table
+    wire: tuple[tuple[str, ...], Table]
+    stays: dict[Any, str]  # by key: why
+
+
+class _Memo(NamedTuple):
+    active: object
+    kept_count: int
+    readers: list[Callable[[], Any]]
+    raws: list[Any]
+    packed: dict[str, Packed]
+    version: Version
+
+
+class Packer:
+    def __init__(self, dumps: export.Dumps) -> None:
+        self._dumps = dumps
+        self._memo = _Memo(None, 0, [], [], {}, {})
+
+    def version(self) -> Version:
+        libraries.wake_for_export()
+        active, kept_count, readers, raws, _, version = self._memo
+        if active is of_process.active and kept_count == len(export.kept):
+            try:
+                if [*map(operator.call, readers)] == raws:
+                    return version
+            except Exception:  # from comparing a changed value, such as an array
+                pass
+        memo = self._memo = self._renewed()
+        for name, packed in memo.packed.items():
+            for key, reason in packed.stays.items():
+                export.warn_stays(label(name, key), reason)
+        return memo.version
+
+    def packed(self) -> dict[str, Packed]:
+        """For `explain`, which gives no warnings."""
+        libraries.wake()
+        libraries.wake_for_export()
+        return self._renewed().packed
+
+    def _renewed(self) -> _Memo:
+        active, kept_count, last = of_process.active, len(export.kept), self._memo
+        sent = [settings for name, settings in active.items() if name not in export.kept]
+        packed = {each.name: self._pack(each, last.packed.get(each.name)) for each in sent}
+        version = {name: each.wire for name, each in packed.items()}
+        readers, raws = [each.read for each in sent], [each.raw for each in packed.values()]
+        return _Memo(active, kept_count, readers, raws, packed, version)
+
+    def _pack(self, settings: ProcessSettings, last: Packed | None) -> Packed:
+        if last and are_equal(settings.read(), last.raw):
+            return last
+        raw = copied(settings.read())
+        table, values, stays = settings.table(raw), {}, {}
+        for key, value in table.items():
+            if type(value) in export.PLAIN:
+                values[key] = value
+            elif last and key in last.wire[1] and are_equal(last.table[key], value):
+                values[key] = last.wire[1][key]
+            else:
+                try:
+                    values[key] = (self._dumps(value, export.LIMIT),)
+                except OverflowError:
+                    stays[key] = export.TOO_LARGE
+                except Exception as error:
+                    stays[key] = f"it cannot be pickled ({describe(error)})"
+        return Packed(raw, table, (settings.modules, values), stays)
+
+
+def label(name: str, key: object) -> str:
+    return f"{name}[{'.'.join(map(str, key)) if isinstance(key, tuple) else key}]"
+
+
+def difference(old: Version, new: Version) -> Difference:
+    """It compares only built-in values, so it runs no users' code."""
+    changes: Difference = dict.fromkeys(old.keys() - new.keys())
+    for name, wire in new.items():
+        if old.get(name) is not wire:
+            before, (modules, now) = old[name][1] if name in old else {}, wire
+            values = {key: value for key, value in now.items() if before.get(key, _ABSENT) != value}
+            changes[name] = modules, values, [key for key in before if key not in now]
+    return changes
