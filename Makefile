@@ -6,7 +6,7 @@ SOURCES := $(sort $(shell find runtime executors guards -name '*.py'))
 # Compiling every installed module would take minutes, so each is compiled when it is first used.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo serve soak test test-cuda test-gpu test-oldest test-all test-threads lint bench link clean
+.PHONY: demo serve soak test test-cuda test-gpu test-portable test-oldest test-all test-threads lint bench link clean
 
 demo: link
 	$(BIN)/python examples/code_census.py $(if $(FOLDER),"$(FOLDER)")
@@ -28,6 +28,14 @@ test-cuda:
 	done
 	.venv-cuda/bin/python tests/stand_in -- -m pytest -n 2 -m gpu $(ARGS)
 
+# The process pool's tests once more, with the calls that only Linux has hidden.
+PORTABLE = tests/executors tests/guards/test_process_settings.py tests/runtime/test_host_faults.py
+# These check a memfd, that a worker has no second thread, and the kernel's kill of a busy worker.
+LINUX_ONLY = containers_dev_shm or keep_to_a_workers_share or takes_a_worker_that_holds_the_gil
+test-portable: $(VENV)/test.stamp link
+	PYTHONPATH=$(CURDIR)/tests/support/not_linux \
+		$(BIN)/pytest -n 2 -m "not gpu" -k "not (dask or $(LINUX_ONLY))" $(PORTABLE) $(ARGS)
+
 # On a real GPU, in a new environment with CuPy. CUDA=13 for the other driver.
 CUDA ?= 12
 test-gpu:
@@ -45,7 +53,7 @@ test-oldest:
 	.venv-oldest-fusion/bin/pytest -n 2 tests/fusion $(ARGS)
 
 # The newest Python, with and without the GIL, from conda-forge. These targets need micromamba.
-test-all: test test-cuda test-oldest test-on-python test-on-python-freethreading
+test-all: test test-portable test-cuda test-oldest test-on-python test-on-python-freethreading
 
 test-on-%: env-of-%
 	.venv-$*/bin/pytest -n 2 $(ARGS)

@@ -10,16 +10,19 @@ from __future__ import annotations
 
 import os
 import socket
+import sys
 import threading
 from contextlib import suppress
 from functools import partial
-from multiprocessing import connection, context, reduction, synchronize
+from multiprocessing import connection, context, reduction, resource_tracker, synchronize
 from time import monotonic
+from types import SimpleNamespace
 from typing import Any
 
 from towline.executors.core.background import start_thread
 from towline.executors.process.system import sigpipe_blocked
 from towline.executors.remote import pickling
+from towline.executors.remote.forwarding import config
 
 # The modules whose reducers pass descriptors. Others, such as torch's, would change what is copied.
 _REDUCERS = "multiprocessing.connection", "multiprocessing.heap", "multiprocessing.sharedctypes"
@@ -115,7 +118,19 @@ def _acquire(worker: Any, semaphore: Any, block: bool, timeout: float | None) ->
     return True
 
 
+def _track(action: str, name: str, kind: str) -> None:
+    getattr(resource_tracker, action)(name, kind)
+
+
 # In a worker.
+
+
+def share_resource_tracker() -> None:
+    """The worker's own tracker would unlink, at its exit, the `SharedMemory` that it opened."""
+    vars(sys.modules["multiprocessing.shared_memory"])["resource_tracker"] = SimpleNamespace(
+        register=partial(config.post, _track, "register"),
+        unregister=partial(config.post, _track, "unregister"),
+    )
 
 
 class _Descriptor:

@@ -28,7 +28,7 @@ from towline.executors.core.call import Call
 from towline.executors.core.current import SERVICE, current
 from towline.executors.loops.interface import Action, EventLoop
 from towline.executors.loops.running import running_loop
-from towline.executors.process import commands, policy, protocol
+from towline.executors.process import commands, policy, protocol, system
 from towline.executors.process.commands import Phase, Problem, ProcessRequest, WorkerState
 from towline.executors.process.poller import TICK, Poller
 from towline.executors.process.protocol import ToWorker
@@ -285,6 +285,7 @@ class Supervisor:
             self.run_event(partial(self._spawned, worker, handle, plan))
         if self._has_spawned.empty():
             self._has_spawned.put(None)
+        system.prepare_descendants()
 
     def _not_spawned(self, worker: WorkerState, error: Exception) -> None:
         self.scheduler.spawn_failed(worker, error)

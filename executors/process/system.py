@@ -97,8 +97,18 @@ def exit_notifier(pid: int) -> int | None:
         return None
 
 
+def _lists_children(pid: int) -> bool:
+    return os.path.exists(f"/proc/{pid}/task/{pid}/children")
+
+
+def prepare_descendants() -> None:
+    """An import during the exit that follows Ctrl-C would turn its status from SIGINT to 1."""
+    if not _lists_children(os.getpid()):
+        __import__("psutil")
+
+
 def descendants(pid: int) -> list[int]:
-    if not os.path.exists(f"/proc/{pid}/task/{pid}/children"):
+    if not _lists_children(pid):
         import psutil
 
         return [child.pid for child in psutil.Process(pid).children(recursive=True)]

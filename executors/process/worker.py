@@ -26,6 +26,7 @@ from towline.executors.remote import forwarding, main_module, pickling, reply, r
 from towline.executors.remote.forwarding import config, warning_filters
 from towline.executors.remote.pickling import Payload
 from towline.guards.context import back_channel
+from towline.guards.context.import_hooks import ImportWatcher
 from towline.guards.context.snapshot import keep_initial
 from towline.guards.errors import TowlineError
 from towline.guards.locks import new_lock
@@ -72,6 +73,7 @@ class ProcessWorker:
         """Until `EOFError`."""
         runner.restorer.install()
         forwarding.install()
+        ImportWatcher("multiprocessing.shared_memory".__eq__, _share_resource_tracker).install()
         inbox = self._inbox
         while True:
             while not inbox:
@@ -265,6 +267,12 @@ def _memory_used() -> int:
 
     info = psutil.Process().memory_info()
     return int(info.rss - getattr(info, "shared", 0))  # not the shared arrays, nor libraries
+
+
+def _share_resource_tracker(_: str) -> None:
+    from towline.executors.process import inheritance
+
+    inheritance.share_resource_tracker()
 
 
 def _breakpoint(*args: Any, **kwargs: Any) -> Any:

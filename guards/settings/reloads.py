@@ -26,13 +26,13 @@ class Reloads(ProcessSettings):
         self.is_outdated = False  # this worker has a module that has been reloaded since
         self._counts: dict[str, int] = {}
         self._known: set[str] = set()  # also if they have been taken out of `sys.modules`
-        self._size = 0
+        self._has_imported = True  # since `_known` was brought up to date
 
     # In the application.
 
     def read(self) -> Table:
-        if self._size != len(sys.modules):
-            self._size = len(sys.modules)
+        if self._has_imported:
+            self._has_imported = False
             self._known.update(sys.modules.copy())
         return self._counts
 
@@ -42,6 +42,7 @@ class Reloads(ProcessSettings):
             observer()
 
     def is_known(self, module: str) -> bool:
+        self._has_imported = True
         return module in self._known or module in sys.modules
 
     # In a worker.

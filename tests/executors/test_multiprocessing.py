@@ -61,7 +61,8 @@ def test_queues_locks_events_and_values_work_in_initargs(script, method):
             context.Queue(), context.RLock(), context.Event(), context.Value("i", 0),
             context.Array("d", 2), context.Barrier(2), theirs, context.SimpleQueue(),
         )
-        with towline.ProcessPool(2, initializer=keep, initargs=objects, max_tasks_per_worker=1) as pool:
+        pool = towline.ProcessPool(2, initializer=keep, initargs=objects, max_tasks_per_worker=1)
+        with pool:
             for _ in range(2):  # the second time, on replacements
                 tasks = [pool.submit(job, n) for n in range(2)]
                 theirs.close()
@@ -116,19 +117,20 @@ def test_a_worker_that_is_killed_waiting_for_a_lock_leaves_it_free_and_no_thread
 
 @pytest.mark.parametrize("make", ["Lock", "Queue", "Pipe"])
 def test_as_a_tasks_argument_one_is_refused_with_the_remedy(processes, make):
-    with pytest.raises(towline.TowlineError, match="argument 1 cannot be pickled.*initializer"):
+    with pytest.raises(towline.TowlineError, match=r"argument 1 cannot be pickled.*initializer"):
         work.call(processes, id, getattr(multiprocessing.get_context("fork"), make)())
 
 
 def test_shared_memory_outlives_the_workers_that_have_opened_it(script):
     done = script("""
-        import towline
+        import psutil, towline
         from multiprocessing.shared_memory import SharedMemory
 
         def bump(name):
             opened = SharedMemory(name)
             opened.buf[0] += 1
             opened.close()
+            assert not psutil.Process().children(), "it has a resource tracker of its own"
 
         memory = SharedMemory(create=True, size=1)
         with towline.ProcessPool(1, max_tasks_per_worker=1) as pool:
@@ -150,7 +152,7 @@ def test_an_executable_that_is_not_python_is_never_run(
     program.chmod(0o755)
     monkeypatch.setattr(sys, "frozen", frozen, raising=False)
     monkeypatch.setattr(sys, "executable", name and str(program))
-    with pytest.raises(towline.WorkerCrashed, match="cannot run a worker.*use threads"):
+    with pytest.raises(towline.WorkerCrashed, match=r"cannot run a worker.*use threads"):
         work.call(make_processes(), int)
     assert not (tmp_path / "ran").exists() and work.call("thread", int) == 0
 

@@ -154,7 +154,8 @@ def test_a_setting_that_cannot_be_sent_costs_one_warning_and_no_other_setting(sc
         read = lambda: sorted(__import__("dask").config.get("shop"))
         with towline.ProcessPool(1) as pool:
             for rows in range(3):
-                dask.config.set(shop={"lock": threading.Lock(), "odd": WontUnpickle(), "rows": rows})
+                shop = {"lock": threading.Lock(), "odd": WontUnpickle(), "rows": rows}
+                dask.config.set(shop=shop)
                 print(pool.submit(read).result())
             print("dask.config[shop.lock]: it cannot be pickled" in towline.explain(pool))
     """)

@@ -1,5 +1,6 @@
 """Testing an application that uses towline: `inline`, its variable and fixture, and coverage."""
 
+import json
 import logging
 import multiprocessing
 import os
@@ -89,7 +90,9 @@ def test_what_could_not_travel_still_fails_in_the_same_words(pool):
         assert errors() == real and all("pickled" in text for text in real)
 
 
-def test_output_logs_totals_and_records_arrive_once(processes, towline_inline, capsys, caplog):
+def test_output_logs_totals_and_records_arrive_once(
+    processes, towline_inline, capsys, caplog, tmp_path
+):
     counts = towline.ThreadDataRegistry(list)
 
     def job(item):
@@ -100,7 +103,9 @@ def test_output_logs_totals_and_records_arrive_once(processes, towline_inline, c
     with towline.profile() as profile:
         work.call(processes, job, "x")
     assert (capsys.readouterr().out, caplog.messages, counts.total()) == ("x\n", ["x"], ["x"])
-    assert len([record for record in profile.records if record.name.endswith("job")]) == 1
+    profile.save(tmp_path / "trace.json")
+    events = json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
+    assert len([e for e in events if e["ph"] == "X" and e["name"].endswith("job")]) == 1
 
 
 def test_cancellation_timeouts_and_errors_work(processes, towline_inline, gate):
