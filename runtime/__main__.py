@@ -41,9 +41,9 @@ def _load_libraries() -> list[str]:
         try:
             if util.find_spec(name):
                 importlib.import_module(name)
-                libraries.wake()
         except Exception as error:
             failures.append(f"{name} ({describe(error)})")
+    libraries.wake(launching=True)
     return failures
 
 

@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Iterator
-from contextvars import ContextVar
-from typing import Any
 
 from towline import pools
 from towline.executors.core.backend import Backend
@@ -63,15 +61,13 @@ def _to_thread(state: Snapshot) -> Iterator[Line]:
         known = libraries.export_of(var, context)
         if known and not known.reaches_threads:
             yield False, known.name, known.stays
+        elif known:
+            yield True, known.name, "a context variable"
         else:
-            yield True, known.name if known else var.name, f"a context variable{_owner(var)}"
+            location = references.locate(var)
+            yield True, var.name, "a context variable" + (f" of {location[0]}" if location else "")
     for carrier, _ in captured:
         yield True, carrier.name, "a thread-local with a carrier"
-
-
-def _owner(var: ContextVar[Any]) -> str:
-    location = references.locate(var)
-    return f" of {location[0]}" if location else ""
 
 
 def _to_process(state: Snapshot, backend: Backend) -> Iterator[Line]:

@@ -45,6 +45,11 @@ def cell(tmp_path_factory):
         manager.shutdown_kernel()
 
 
+def test_the_kernels_own_variables_cause_no_warning(cell):
+    shown = cell("await remote(abs, -1)\nprint(towline.explain())")
+    assert shown["stderr"] == "" and "parent" not in shown["stdout"]
+
+
 def test_await_and_result_both_work_at_the_top_level(cell):
     assert cell("await towline.launch(abs, -1)")["text/plain"] == "1"
     assert cell("await remote(os.getpid) != os.getpid()")["text/plain"] == "True"

@@ -26,8 +26,8 @@ from towline.executors.process.commands import Phase, ProcessRequest, WorkerStat
 from towline.executors.process.supervisor import StartPlan, Supervisor, error_for
 from towline.executors.remote import main_module, pickling
 from towline.executors.remote.forwarding import capture, output
-from towline.executors.remote.request import SharedFunction, process_state, settings_packer
-from towline.guards.context import back_channel
+from towline.executors.remote.request import SharedFunction, process_state
+from towline.guards.context import back_channel, libraries
 from towline.guards.errors import TowlineError, WorkerCrashed, describe
 from towline.guards.locks import is_held_here, new_lock
 from towline.guards.settings import reloads
@@ -110,13 +110,12 @@ class ProcessBackend(Backend):
         given = {**os.environ, **self._envs[index]}
         env = given | policy.thread_limits(given, usable_cpus(), self._pool.size)
         setup = {**setup, "fixed": [*self._envs[index]]}
-        return StartPlan(env, fds, settings_packer.version(), (protocol.SETUP, setup, wire))
+        return StartPlan(env, fds, (protocol.SETUP, setup, wire))
 
     def _supervise(self) -> Supervisor:
         """Start the supervisor, on first use."""
         pool, settings = self._pool, self.settings
         reloads.watch()
-        settings_packer.version()  # here, since it imports, and this thread may be importing too
         wire, fds, close = _pack_initializer(settings)
         setup = {
             "argv": sys.argv,
@@ -251,9 +250,12 @@ class ProcessBackend(Backend):
 def _pack_initializer(settings: WorkerSettings) -> tuple[bytes | None, list[int], Action]:
     """Its pickle, the descriptors that workers are to inherit, and what closes those."""
     value = settings.initializer, settings.initargs
+    if not settings.initializer:
+        return None, [], do_nothing
+    libraries.wake_for_export()  # some integrations know how to pickle their library's objects
     try:
-        if not settings.initializer or "multiprocessing" not in sys.modules:
-            return pickling.dumps(value) if settings.initializer else None, [], do_nothing
+        if "multiprocessing" not in sys.modules:
+            return pickling.dumps(value), [], do_nothing
         from towline.executors.process.inheritance import Inheritance
 
         inheritance = Inheritance()

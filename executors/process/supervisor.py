@@ -37,7 +37,7 @@ from towline.executors.process.scheduler import Scheduler
 from towline.executors.process.worker_handle import WorkerHandle, no_fork
 from towline.executors.remote import reply
 from towline.executors.remote.pickling import Payload
-from towline.executors.remote.request import SharedFunction
+from towline.executors.remote.request import SharedFunction, settings_packer
 from towline.guards.errors import log
 from towline.guards.locks import is_held_here, new_event, new_lock
 from towline.guards.settings.sending import Version, difference
@@ -51,7 +51,6 @@ class StartPlan(NamedTuple):
 
     env: Mapping[str, str]
     fds: Sequence[int]  # further descriptors that it inherits
-    settings: Version
     setup: ToWorker
 
 
@@ -282,20 +281,26 @@ class Supervisor:
         except Exception as error:
             self.run_event(partial(self._not_spawned, worker, error))
         else:
-            self.run_event(partial(self._spawned, worker, handle, plan))
+            self._note_spawn()
+            self.run_event(partial(self._spawned, worker, handle, _settings(), plan.setup))
+        self._note_spawn()
+        system.prepare_descendants()
+
+    def _note_spawn(self) -> None:
         if self._has_spawned.empty():
             self._has_spawned.put(None)
-        system.prepare_descendants()
 
     def _not_spawned(self, worker: WorkerState, error: Exception) -> None:
         self.scheduler.spawn_failed(worker, error)
         self.notify()
 
-    def _spawned(self, worker: WorkerState, handle: WorkerHandle, plan: StartPlan) -> None:
-        worker.handle, worker.settings = handle, plan.settings
+    def _spawned(
+        self, worker: WorkerState, handle: WorkerHandle, settings: Version, setup: ToWorker
+    ) -> None:
+        worker.handle, worker.settings = handle, settings
         self.poller.watch_exit(worker, True)
         self.poller.watch_channel(worker)
-        self._send(worker, [], [(protocol.SETTINGS, difference({}, plan.settings)), plan.setup])
+        self._send(worker, [], [(protocol.SETTINGS, difference({}, settings)), setup])
         self.scheduler.spawned(worker)
 
     def _tell(self, worker: WorkerState, wire: bytes) -> None:
@@ -381,6 +386,14 @@ class Supervisor:
             handle.process.returncode = 0  # not this process's child to wait for
         self.poller.close()
         self._on_exit()
+
+
+def _settings() -> Version:
+    """For a worker that is booting. If they cannot be read, each launch fails with the reason."""
+    try:
+        return settings_packer.version()
+    except Exception:
+        return {}
 
 
 def _run_apart(effects: list[Effect]) -> None:

@@ -14,6 +14,7 @@ from towline.guards.errors import describe, log
 
 # By the module that has the `__version__`. `make test-oldest` runs the tests on these.
 OLDEST = {
+    "PIL": "10.0",
     "asgiref": "3.8",
     "cupy": "13.0",
     "dask": "2025.4",
@@ -28,6 +29,7 @@ OLDEST = {
     "pandas": "2.0",
     "polars": "1.0",
     "scipy": "1.11",
+    "sklearn": "1.3",
     "sniffio": "1.3",
     "structlog": "22.1",
     "torch": "2.4",

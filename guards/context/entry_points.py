@@ -39,12 +39,10 @@ def _may_have_some(folder: str) -> bool:
     except (OSError, TypeError):
         return False
     for name in names:
-        try:
-            with open(os.path.join(folder, name, "entry_points.txt"), "rb", buffering=0) as file:
+        if os.access(path := f"{folder or os.curdir}/{name}/entry_points.txt", os.R_OK):
+            with open(path, "rb", buffering=0) as file:
                 if GROUP.encode() in file.read():
                     return True
-        except OSError:
-            pass
     return False
 
 

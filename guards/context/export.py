@@ -71,7 +71,7 @@ def keep_local(var: ContextVar[Any] | str) -> None:
     var = getattr(var, "context_var", var)
     if not isinstance(var, ContextVar | str):
         raise TypeError(f"keep_local needs a ContextVar or a carrier's name, not {var!r}")
-    libraries.wake()  # an entry point may register it
+    libraries.wake(launching=True)  # an entry point may register it
     if isinstance(var, str) and var not in libraries.names and not carriers.named(var):
         raise ValueError(
             f"no carrier is named {var!r}; call register_state first, or pass the ContextVar itself"

@@ -34,6 +34,8 @@ VariableExporter = Callable[[ContextVar[Any], Context], Export | None]
 # to other processes are in the second.
 dormant: dict[str, Callable[[], None]] = {}
 dormant_until_export: dict[str, Callable[[], None]] = {}
+# A key of `dormant` that is always imported. A worker that launches nothing is spared its action.
+AT_FIRST_LAUNCH = "builtins"
 names: set[str] = set()  # of the built-in carriers and settings, active or not
 # For a library's objects that are to be pickled as the receiver's own. `None` means as usual.
 reducers: dict[type, Callable[[Any], tuple[Any, ...] | None]] = {}
@@ -47,13 +49,16 @@ def is_imported(name: str) -> bool:
     return module is not None and not getattr(spec, "_initializing", False)
 
 
-def wake(just_imported: str = "", table: dict[str, Callable[[], None]] = dormant) -> None:
+def wake(
+    just_imported: str = "", table: dict[str, Callable[[], None]] = dormant, launching: bool = False
+) -> None:
     """Activate the integrations of the libraries that have been imported since the last call."""
     # Until none is due, since the entry points are added by an activation.
     while due := [
         name
         for name in tuple(table)
         if name == just_imported or (name in sys.modules and is_imported(name))
+        if launching or name != AT_FIRST_LAUNCH
     ]:
         with _lock:
             if activate := table.get(due[0]):

@@ -106,6 +106,8 @@ def set_variable(var: ContextVar[Any], value: object) -> None:
 
 
 def find_carrier(name: str, value: object, accessors: bytes | None) -> tuple[Carrier, Any]:
+    if accessors is None and not carriers.named(name):
+        libraries.wake(launching=True)  # an entry point may register it
     carrier = carriers.named(name)
     if carrier is None:
         if accessors is None:

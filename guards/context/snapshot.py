@@ -19,7 +19,7 @@ _none_to_wake = functools.partial(libraries.dormant.keys().isdisjoint, sys.modul
 
 def active_carriers() -> tuple[Carrier, ...]:
     if not _none_to_wake():
-        libraries.wake()
+        libraries.wake(launching=True)
     return carriers.active
 
 

@@ -42,6 +42,7 @@ _OTHER_PROCESSES = {
     "PIL.ImageFile": ("pillow", "PIL", _SETTINGS),
     "dask": ("dask", "dask", _SETTINGS),
     "django.conf": ("django", "django", "its settings and language will not reach other processes"),
+    "ipykernel": ("ipykernel", "ipykernel", "its variables will be named in warnings"),
     "loguru": ("loguru", "loguru", compatibility.LOGURU),
     "matplotlib": ("matplotlib", "matplotlib", _SETTINGS),
     "opentelemetry.context": (
@@ -85,7 +86,7 @@ def register() -> None:
         libraries.dormant[module] = partial(_activate, module, *details)
     for module, details in _OTHER_PROCESSES.items():
         libraries.dormant_until_export[module] = partial(_activate, module, *details)
-    libraries.dormant["builtins"] = _look_up_entry_points  # so at the first launch
+    libraries.dormant[libraries.AT_FIRST_LAUNCH] = _look_up_entry_points
 
 
 def _activate(module: str, file: str, versioned: str, loss: str) -> None:

@@ -29,7 +29,6 @@ _FLAGS = [
     "cublas_allow_fp16_accumulation",
 ]
 _ATTENTION = "flash", "mem_efficient", "math", "cudnn"
-_OLD_PRECISIONS = "float32_matmul_precision", "cudnn_allow_tf32"
 _PRECISIONS = [
     ("generic", "all"),
     *((backend, op) for backend in ("cuda", "mkldnn") for op in ("all", "matmul", "conv", "rnn")),
@@ -144,9 +143,9 @@ def _anomaly() -> tuple[bool, bool]:
 def _precision() -> list[Any]:
     """One key for all, since each of their setters changes others."""
     values = []
-    for name in _OLD_PRECISIONS:
+    for getter in _native._get_float32_matmul_precision, _native._get_cudnn_allow_tf32:
         try:
-            values.append(getattr(_native, f"_get_{name}")())
+            values.append(getter())
         except RuntimeError:  # the newer flags say something that the older one cannot
             values.append(None)
     if getter := getattr(_native, "_get_fp32_precision_getter", None):  # from torch 2.9
@@ -155,9 +154,10 @@ def _precision() -> list[Any]:
 
 
 def _set_precision(values: list[Any]) -> None:
-    for name, value in zip(_OLD_PRECISIONS, values, strict=False):
+    setters = _native._set_float32_matmul_precision, _native._set_cudnn_allow_tf32
+    for setter, value in zip(setters, values, strict=False):
         if value is not None:
-            getattr(_native, f"_set_{name}")(value)
+            setter(value)
     newer = [*zip(_PRECISIONS, values[2:], strict=False)]
     # "none" means to inherit. A getter gives the inherited value, so only the others are set.
     for key, _ in newer:

@@ -77,10 +77,16 @@ class Packer:
         return _Memo(active, kept_count, readers, raws, packed, version)
 
     def _pack(self, settings: ProcessSettings, last: Packed | None) -> Packed:
-        if last and are_equal(settings.read(), last.raw):
-            return last
-        raw = copied(settings.read())
-        table, values, stays = settings.table(raw), {}, {}
+        try:
+            if last and are_equal(settings.read(), last.raw):
+                return last
+            raw = copied(settings.read())
+            table = settings.table(raw)
+        except Exception as error:  # a test may have put a mock in the library's place
+            wire = last.wire if last else (settings.modules, {})
+            reason = f"it cannot be read ({describe(error)})"
+            return Packed(_ABSENT, last.table if last else {}, wire, {"all": reason})
+        values, stays = {}, {}
         for key, value in table.items():
             if type(value) in export.PLAIN:
                 values[key] = value

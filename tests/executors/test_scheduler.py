@@ -115,6 +115,10 @@ class World:
             if kind == "reply":
                 self.end_later(worker.sent[ticket], "result")
                 self.scheduler.replied(worker, ticket, self.rng.choice(self.seconds))
+            elif kind == "outdated":
+                self.scheduler.limit_reached(worker)
+                self.run_commands()
+                self.scheduler.outdated(worker, ticket)
             elif kind == "init_failed":
                 self.scheduler.init_failed(worker, ("Error",))
             else:
@@ -141,6 +145,9 @@ class World:
                 process.said.append(("limit_reached", None))
             process.said.append(("reply", process.running))
             process.running = None
+        elif process.tickets and self.maybe(True):
+            process.retired = True
+            process.said.append(("outdated", process.tickets.popleft()))
         elif process.tickets:
             process.running = process.tickets.popleft()
             self.starts[worker.sent[process.running]] += 1

@@ -72,3 +72,19 @@ def test_a_stream_is_refused(real_gpu, processes):
     stream = real_gpu.stream() if real_gpu.name == "cupy" else real_gpu.torch.cuda.Stream()
     with pytest.raises(TowlineError, match=r"argument 1 cannot be pickled.*Stream"):
         launch.options(on=processes)(echo, stream).result()
+
+
+def test_cupys_error_state_travels_and_its_allocator_reaches_threads(real_gpu, processes):
+    cupy, cupyx = pytest.importorskip("cupy"), pytest.importorskip("cupyx")
+
+    def job():
+        import cupy
+        import cupyx
+
+        return cupyx.geterr()["linalg"], cupy.cuda.get_allocator() == cupy.cuda.malloc_managed
+
+    with cupyx.errstate(linalg="raise"), cupy.cuda.using_allocator(cupy.cuda.malloc_managed):
+        assert launch(job).result() == job() == ("raise", True)
+        assert launch.options(on=processes)(job).result() == ("raise", False)
+        assert "cupy.settings: its allocator" in towline.explain(processes)
+    assert launch(job).result() == launch.options(on=processes)(job).result() == ("ignore", False)

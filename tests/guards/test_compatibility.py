@@ -99,7 +99,8 @@ def test_a_library_that_only_workers_import_is_named_once_by_the_application(scr
 
 def test_the_installed_libraries_cause_no_warning(script):
     names = ["cupy", "distributed", "numpy", "sniffio", "structlog", "torch", "trio"]
-    names.append("opentelemetry.sdk.trace")
+    names += ["opentelemetry.sdk.trace", "scipy.special", "scipy.fft", "PIL.ImageFile", "sklearn"]
+    names += ["django.conf", "jax", "loguru", "matplotlib", "polars", "sentry_sdk", "xarray"]
     found = [name for name in names if importlib.util.find_spec(name.partition(".")[0])]
     assert script(f"import {', '.join(found)}\n{LAUNCHES}").stderr == ""
 
@@ -113,4 +114,7 @@ def test_the_docs_the_checks_and_the_tested_versions_agree():
     section = (ROOT / "docs" / "reference.md").read_text().partition("## Oldest versions")[2]
     rows = re.findall(r"^\| `([a-z]+)[-\w]*` \| (\d+\.\d+)", section, re.MULTILINE)
     assert dict(rows) == {name: tested[name] for name in tested.keys() - {"nvidia"}}
-    assert {name.partition(".")[0]: oldest for name, oldest in OLDEST.items()}.items() <= set(rows)
+    packages = {"sklearn": "scikit", "PIL": "pillow", "opentelemetry.version": "opentelemetry"}
+    assert {packages.get(name, name): oldest for name, oldest in OLDEST.items()}.items() <= set(
+        rows
+    )
