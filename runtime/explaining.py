@@ -108,7 +108,7 @@ def _settings(backend: Backend) -> Iterator[Line]:
 
 
 def _once_imported(module: str) -> str:
-    is_there = module in ("__main__", "os", "sys")
+    is_there = module in ("__main__", "os")
     return "" if is_there else f", set once the worker has imported {module}"
 
 

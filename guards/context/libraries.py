@@ -60,11 +60,21 @@ def wake(
         if name == just_imported or (name in sys.modules and is_imported(name))
         if launching or name != AT_FIRST_LAUNCH
     ]:
-        with _lock:
-            if activate := table.get(due[0]):
-                activate()
-                table.pop(due[0], None)
-        compatibility.report()
+        _activate(due[0], table)
+
+
+def wake_only(module: str) -> None:
+    """For an import hook. Another library's check might import what is half loaded just now."""
+    for table in dormant, dormant_until_export:
+        _activate(module, table)
+
+
+def _activate(module: str, table: dict[str, Callable[[], None]]) -> None:
+    with _lock:
+        if activate := table.get(module):
+            activate()
+            table.pop(module, None)
+    compatibility.report()
 
 
 def wake_for_export() -> None:

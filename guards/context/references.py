@@ -103,6 +103,11 @@ def _not_the_applications() -> list[str]:
     ]
 
 
+def located() -> list[Any]:
+    """The variables and thread-locals that searches have found so far."""
+    return [follow(*location) for location in _locations.copy().values()]
+
+
 def has_token(var: ContextVar[Any]) -> bool:
     """Whether tasks can reach `var` without a location: it was pickled, or `__main__` has it."""
     if tokens.existing(var):

@@ -79,9 +79,12 @@ def _export(var: ContextVar[Any], context: Context) -> Export | None:
     name = f"the asgiref Local with {', '.join(map(repr, contents))}"
     if not contents:
         return Export("")
+    of_thread = Export(name, stays="it belongs to one thread", reaches_threads=False)
     if type(value) is _Critical or getattr(value, "thread_id", _ANY_THREAD) is not _ANY_THREAD:
-        return Export(name, stays="it belongs to one thread", reaches_threads=False)
+        return of_thread
     module, path = references.locate(var) or ("__main__", ())
+    if not (path or _Critical) and _is_critical(var):
+        return of_thread
     if path:
         name = ".".join([module, *map(str, path[:-2])])
     for export in special:
@@ -90,6 +93,12 @@ def _export(var: ContextVar[Any], context: Context) -> Export | None:
     if path or references.has_token(var):
         return Export(name, [(module, set_contents, (var, contents))])
     return Export(name, stays="no module or class has it as an attribute", expected=False)
+
+
+def _is_critical(var: ContextVar[Any]) -> bool:
+    """For versions whose values do not say: such a variable is kept in a `threading.local`."""
+    holders = [getattr(each, "cvar", None) for each in references.located()]
+    return any(type(each).__name__ == "_CVar" and vars(each)["_data"] is var for each in holders)
 
 
 def set_contents(var: ContextVar[Any], contents: dict[str, Any]) -> None:

@@ -21,11 +21,11 @@ _ALSO_PUBLIC = "jax_enable_x64", "jax_disable_jit", "jax_check_tracer_leaks", "j
 
 def activate() -> None:
     # The other options that have a `with` block describe a trace, which stays on its thread.
-    public = {value.name for value in vars(jax).values() if isinstance(value, config.State)}
+    public = {*map(id, vars(jax).values())}
     states = {
         name: state
         for name, state in config.config_states.items()
-        if name in public or name.startswith(_ALSO_PUBLIC)
+        if id(state) in public or name.startswith(_ALSO_PUBLIC)
     }
     getters = [state.get_local for state in states.values()]
     carriers.activate(

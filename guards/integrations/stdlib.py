@@ -60,7 +60,7 @@ def _activate_interpreter() -> None:
         "integer digits": ["PYTHONINTMAXSTRDIGITS"],
     }
     of_process.activate(_Environment())  # first, since `tzset` reads it
-    interpreter = Accessors("python", "sys", accessors, variables)
+    interpreter = Accessors("python", "os", accessors, variables)
     interpreter.summary = f"the {', '.join(accessors)}"
     of_process.activate(interpreter)
     of_process.activate(reloads)

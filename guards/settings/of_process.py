@@ -20,7 +20,8 @@ Accessor = tuple[Callable[[], Any], Callable[[Any], object]]  # a getter and a s
 
 class ProcessSettings:
     name: str
-    modules: tuple[str, ...]  # a worker applies the table once it has imported one of these
+    # A worker applies the table once it has imported one of these. The first activates it.
+    modules: tuple[str, ...]
     summary = ""  # for `explain`, if the name does not say what they are
     has_fixed_keys = True  # so a key that the worker's library does not have is ignored
     is_inherited = False  # a worker starts with the application's table

@@ -60,8 +60,8 @@ class Follower:
         self.version, self._waiting = version, {}
         for name, (modules, values) in version.items():
             if self._applied.get(name) is not values:
-                if found := next(filter(libraries.is_imported, modules), None):
-                    self._apply(name, found)
+                if any(map(libraries.is_imported, modules)):
+                    self._apply(name)
                 else:
                     self._waiting |= dict.fromkeys(modules, name)
 
@@ -74,17 +74,16 @@ class Follower:
     def _imported(self, module: str) -> None:
         if name := self._waiting.get(module):
             self._waiting = {key: other for key, other in self._waiting.items() if other != name}
-            self._apply(name, module)
+            self._apply(name)
             if self.before_imports is not None and name in self._applied:
                 self.before_imports[name] = _own(name)
 
-    def _apply(self, name: str, just_imported: str) -> None:
+    def _apply(self, name: str) -> None:
         modules, values = self.version[name]
         if name not in of_process.active:
             if modules[0] not in sys.modules:
                 importlib.import_module(modules[0])
-            for table in libraries.dormant, libraries.dormant_until_export:
-                libraries.wake(just_imported, table)
+            libraries.wake_only(modules[0])
         if (settings := of_process.active.get(name)) is None:  # its check has failed, and warned
             return
         last, self._applied[name] = self._applied.get(name), values

@@ -17,7 +17,7 @@ from towline.guards.settings.of_process import ProcessSettings, Table
 
 class Reloads(ProcessSettings):
     name = "reloads"
-    modules = ("sys",)
+    modules = ("os",)
     summary = "a worker that has a module which has been reloaded is replaced"
     has_fixed_keys = False
 

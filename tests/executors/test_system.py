@@ -18,9 +18,9 @@ def test_workers_run_and_crashes_are_seen_without_memfd_and_pidfd(script):
     assert done.stdout.split() == ["1000000", "WorkerCrashed"]
 
 
-def test_with_linuxs_calls_hidden_a_pool_really_does_without_them(script, monkeypatch):
+def test_with_linuxs_calls_hidden_a_pool_really_does_without_them(request, monkeypatch):
     monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parents[1] / "support" / "not_linux"))
-    done = script("""
+    done = request.getfixturevalue("script")("""
         import os, threading, towline
 
         with towline.ProcessPool(1) as pool:

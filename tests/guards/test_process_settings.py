@@ -13,6 +13,7 @@ from support.sync import PATIENCE
 
 import towline
 from towline.executors.process.channel import Channel
+from towline.executors.process.protocol import RUN, SETTINGS
 
 
 def region(_=None):
@@ -145,6 +146,22 @@ def test_a_worker_imports_no_library_for_its_settings(make_processes):
     assert not names & set(work.call(make_processes(), eval, "list(__import__('sys').modules)"))
 
 
+def test_a_setting_applied_in_the_middle_of_an_import_imports_no_other_library(script):
+    pytest.importorskip("structlog")
+    done = script("""
+        import csv, structlog, sys, tempfile, towline
+
+        def job():
+            import structlog, tempfile
+
+            return "importlib.metadata" in sys.modules
+
+        print(towline.launch.options(on="process")(job).result())
+    """)
+    direct = script("import structlog, sys; print('importlib.metadata' in sys.modules)")
+    assert (done.stdout, done.stderr) == (direct.stdout, "")
+
+
 def test_a_setting_that_cannot_be_sent_costs_one_warning_and_no_other_setting(script):
     pytest.importorskip("dask")
     done = script("""
@@ -165,19 +182,21 @@ def test_a_setting_that_cannot_be_sent_costs_one_warning_and_no_other_setting(sc
 
 def test_a_worker_is_sent_only_what_has_changed(make_processes, monkeypatch):
     monkeypatch.setenv("LARGE", "x" * 20_000)
-    pool, sizes, send = make_processes(), [], Channel.send
+    pool, sent, send = make_processes(), [], Channel.send
     work.call(pool, region)
 
-    def measuring(channel, messages):
-        sizes.append(len(pickle.dumps(messages)))
+    def recording(channel, messages):
+        sent.extend(messages)
         send(channel, messages)
 
-    monkeypatch.setattr(Channel, "send", measuring)
+    monkeypatch.setattr(Channel, "send", recording)
     work.call(pool, region)
     monkeypatch.setenv("REGION", "eu")
     assert work.call(pool, region) == "eu"
     work.call(pool, region)
-    assert sizes[0] == sizes[2] < sizes[1] < sizes[0] + 100
+    assert [message[0] for message in sent] == [RUN, SETTINGS, RUN, RUN]
+    assert sent[1][1] == {"environ": (("os",), {"REGION": "eu"}, [])}
+    assert b"xxxx" not in pickle.dumps(sent)
 
 
 def test_launches_from_threads_that_change_a_setting_settle_on_its_last_value(make_processes):

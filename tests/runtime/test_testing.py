@@ -105,7 +105,7 @@ def test_output_logs_totals_and_records_arrive_once(
     assert (capsys.readouterr().out, caplog.messages, counts.total()) == ("x\n", ["x"], ["x"])
     profile.save(tmp_path / "trace.json")
     events = json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
-    assert len([e for e in events if e["ph"] == "X" and e["name"].endswith("job")]) == 1
+    assert len([e for e in events if e.get("cat") == "task"]) == 1
 
 
 def test_cancellation_timeouts_and_errors_work(processes, towline_inline, gate):
