@@ -40,15 +40,19 @@ def explain(on: str | Pool = "process") -> str:
     backend = pools.pool_for(on).backend
     libraries.wake_for_export()
     if backend.in_process:
-        lines, ending = [*_to_thread(snapshot())], "A thread shares the process's own settings."
+        lines, ending = (
+            sorted(_to_thread(snapshot())),
+            "A thread shares the process's own settings.",
+        )
     else:
-        lines, ending = [*_to_process(snapshot(), backend), *_settings(backend)], _NEVER_SENT
+        lines, ending = sorted(_to_process(snapshot(), backend)), _NEVER_SENT
+        lines += sorted(_settings(backend))  # last, since most are the same in every program
     lines += [
         (False, *rest) for module, rest in integrations.NO_CARRIER.items() if module in sys.modules
     ]
     sections = [
         _section(
-            title, {f"{name}: {text}" for goes, name, text in lines if name and goes == wanted}
+            title, [f"{name}: {text}" for goes, name, text in lines if name and goes == wanted]
         )
         for title, wanted in (("Travels", True), ("Stays", False))
     ]
@@ -97,7 +101,7 @@ def _settings(backend: Backend) -> Iterator[Line]:
             yield False, name, shared if backend.on_cluster else export.KEPT_LOCAL
         elif packed[name].table or settings.summary:
             what = settings.summary or "settings of the whole process"
-            yield True, name, what + _once_imported(settings.modules[0])
+            yield True, name, what + _once_imported(settings.module)
             for key, reason in packed[name].stays.items():
                 yield False, sending.label(name, key), reason
     place = "sys.path and the working directory"
@@ -108,9 +112,9 @@ def _settings(backend: Backend) -> Iterator[Line]:
 
 
 def _once_imported(module: str) -> str:
-    is_there = module in ("__main__", "os")
+    is_there = module in ("__main__", "os") or module.startswith("_")
     return "" if is_there else f", set once the worker has imported {module}"
 
 
-def _section(title: str, lines: set[str]) -> str:
-    return f"{title}:\n" + "".join(f"  {line}\n" for line in sorted(lines) or ["nothing"])
+def _section(title: str, lines: list[str]) -> str:
+    return f"{title}:\n" + "".join(f"  {line}\n" for line in dict.fromkeys(lines) or ["nothing"])

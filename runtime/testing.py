@@ -2,9 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-
 from towline.executors import inline_switch
 from towline.executors.core.admission import all_pools
 from towline.guards.cuda.simulation import simulated_devices
@@ -12,8 +9,7 @@ from towline.guards.cuda.simulation import simulated_devices
 __all__ = ["inline", "simulated_devices"]
 
 
-@contextmanager
-def inline() -> Iterator[None]:
+class inline:
     """Run the work of process and cluster pools on threads of this process, for a `with` block.
 
     Arguments, results and state are still pickled. So mocks, captured output, coverage and
@@ -28,12 +24,13 @@ def inline() -> Iterator[None]:
         ...     towline.launch.options(on="process")(os.getpid).result() == os.getpid()
         True
     """
-    from towline.executors.remote.inline import wrap
 
-    inline_switch.blocks.append(None)
-    try:
+    def __enter__(self) -> None:
+        from towline.executors.remote.inline import wrap
+
         for pool in list(all_pools):
             wrap(pool)
-        yield
-    finally:
-        inline_switch.blocks.pop()
+        inline_switch.blocks.append(self)
+
+    def __exit__(self, *exc_info: object) -> None:
+        inline_switch.blocks.remove(self)

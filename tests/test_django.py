@@ -1,5 +1,6 @@
 """A real Django project, whose workers are given no initializer."""
 
+import contextlib
 import http.client
 import socket
 import subprocess
@@ -44,6 +45,22 @@ PROJECT = {
         handler.setFormatter(logging.Formatter("%(message)s %(language)s"))
         logging.getLogger("shop").addHandler(handler)
     """,
+    "helpers.py": """
+        from django.contrib.auth import get_user_model
+        from django.dispatch import Signal
+
+        priced = Signal()
+
+        def price():
+            return [answer for _, answer in priced.send(None, price=100)]
+    """,
+    "reports.py": """
+        from shop.models import Order
+        from helpers import price as _price
+
+        def price():
+            return _price()
+    """,
     "shop/__init__.py": "",
     "shop/apps.py": """
         from django.apps import AppConfig
@@ -52,7 +69,11 @@ PROJECT = {
             name = "shop"
 
             def ready(self):
+                from helpers import priced
+                from reports import price
                 from shop.tasks import format_date  # as an app's signal handlers do
+
+                priced.connect(lambda price, **_: price - 10, weak=False)
     """,
     "shop/models.py": """
         from django.db import models
@@ -169,6 +190,66 @@ def test_a_worker_loads_django_when_a_task_needs_it_and_follows_the_test_databas
             print(pool.submit(database).result())
     """)
     assert (done.stdout, done.stderr) == ("False\nshop.db\ntest.db\n", "")
+
+
+FIRST_TASKS = {
+    "a helper that an app imports": "helpers.price",
+    "one that also imports a model": "reports.price",
+    "an import in the task": "lambda: __import__('reports').price()",
+    "one of Django's own apps": "lambda: hashers.make_password and __import__('helpers').price()",
+}
+
+
+@pytest.mark.parametrize("initializer", [None, "reports.price"])
+@pytest.mark.parametrize("task", FIRST_TASKS.values(), ids=list(FIRST_TASKS))
+def test_the_apps_are_ready_whatever_a_worker_imports_first(project, script, task, initializer):
+    done = script(f"""
+        import django, towline
+
+        django.setup()
+        import helpers, reports
+        from django.contrib.auth import hashers
+
+        with towline.ProcessPool(1, initializer={initializer}) as pool:
+            print(pool.submit({task}).result())
+    """)
+    assert (done.stdout, done.stderr) == ("[90]\n", "")
+
+
+def test_overrides_and_djangos_proxies_cause_no_warning(project, script):
+    done = script("""
+        import django, towline
+        from django.conf import settings
+        from django.core.cache import cache
+        from django.db import connection
+        from django.test import override_settings
+        from django.utils import translation
+
+        def job():
+            name = connection.settings_dict["NAME"]
+            return cache.get("key"), name, settings.LANGUAGE_CODE, hasattr(settings, "USE_TZ")
+
+        django.setup()
+        translation.activate("de"), cache.set("key", 1)
+        caches = {"default": {"BACKEND": "django.core.cache.backends.dummy.DummyCache"}}
+        launch = towline.launch.options(on="process")
+        with override_settings(LANGUAGE_CODE="fr", CACHES=caches):
+            del settings.USE_TZ
+            assert launch(job).result() == job() == (None, "shop.db", "fr", False)
+        print(*launch(job).result())
+    """)
+    assert (done.stdout, done.stderr) == ("None shop.db en-us True\n", "")
+
+
+@pytest.mark.parametrize("in_request", [True, False])
+async def test_a_sync_view_may_wait_for_a_task_that_calls_sync_to_async(in_request):
+    from asgiref.sync import ThreadSensitiveContext, sync_to_async
+
+    async def job():
+        return await sync_to_async(abs)(-1)
+
+    async with ThreadSensitiveContext() if in_request else contextlib.nullcontext():
+        assert await sync_to_async(work.call)("thread", job) == 1
 
 
 @pytest.mark.parametrize("how", ["import", "initializer", "django.setup", "nothing"])

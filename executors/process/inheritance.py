@@ -4,17 +4,21 @@ They are pickled as for a spawned child, and every worker inherits their descrip
 the "fork" start method has no name by which a fresh interpreter could open it. So a worker asks the
 application to operate it, and each thread of the worker is served by a thread of its own there.
 That thread owns a lock on the other's behalf, which makes `RLock` and `Condition` work too.
+
+What a worker puts in a `Queue` goes to the application's own buffer for that queue. A worker's
+buffer would be lost when it exits or is killed, and might leave the queue locked for ever.
 """
 
 from __future__ import annotations
 
 import os
+import pickle
 import socket
 import sys
 import threading
 from contextlib import suppress
 from functools import partial
-from multiprocessing import connection, context, reduction, resource_tracker, synchronize
+from multiprocessing import connection, context, queues, reduction, resource_tracker, synchronize
 from time import monotonic
 from types import SimpleNamespace
 from typing import Any
@@ -23,6 +27,7 @@ from towline.executors.core.background import start_thread
 from towline.executors.process.system import sigpipe_blocked
 from towline.executors.remote import pickling
 from towline.executors.remote.forwarding import config
+from towline.guards.context import tokens
 
 # The modules whose reducers pass descriptors. Others, such as torch's, would change what is copied.
 _REDUCERS = "multiprocessing.connection", "multiprocessing.heap", "multiprocessing.sharedctypes"
@@ -69,6 +74,8 @@ class Inheritance:
             self._semaphores.append(own)
             place = self._listen(), len(self._semaphores) - 1
             return _remote, (type(value), _RemoteSemaphore(*place, own.kind, own.maxvalue))
+        if isinstance(value, queues.Queue):
+            return _relaying, (type(value), value.__getstate__(), tokens.token_of(value))
         reducer = vars(reduction.ForkingPickler)["_extra_reducers"].get(type(value))
         if reducer and (reducer.__module__ in _REDUCERS or type(value) is socket.socket):
             return reducer(value)  # type: ignore[no-any-return]
@@ -118,6 +125,27 @@ def _acquire(worker: Any, semaphore: Any, block: bool, timeout: float | None) ->
     return True
 
 
+class _Pickled:
+    """Pickles as the object whose pickle it has."""
+
+    def __init__(self, data: bytes) -> None:
+        self._pickle = data
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return pickle.loads, (self._pickle,)
+
+
+def _put(token: str, data: bytes) -> None:
+    """The second half of `Queue.put`. The worker has already waited for room."""
+    queue = tokens.find(token)
+    fields = vars(queue)
+    with fields["_notempty"]:
+        if fields["_thread"] is None:
+            vars(queues.Queue)["_start_thread"](queue)
+        fields["_buffer"].append(_Pickled(data))
+        fields["_notempty"].notify()
+
+
 def _track(action: str, name: str, kind: str) -> None:
     getattr(resource_tracker, action)(name, kind)
 
@@ -140,6 +168,17 @@ class _Descriptor:
     def detach(self) -> int:
         os.set_inheritable(self._fd, False)
         return self._fd
+
+
+def _relaying(kind: type[Any], state: object, token: str) -> Any:
+    def append(item: object) -> None:
+        config.post(_put, token, bytes(reduction.ForkingPickler.dumps(item)))
+
+    queue = object.__new__(kind)
+    queue.__setstate__(state)
+    vars(queue).update(_thread="the application's", _buffer=SimpleNamespace(append=append))
+    os.register_at_fork(after_in_child=partial(queue.__setstate__, state))  # it has no channel
+    return queue
 
 
 _connections = threading.local()  # by the process and the socket that they were made through

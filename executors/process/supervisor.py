@@ -40,7 +40,7 @@ from towline.executors.remote.pickling import Payload
 from towline.executors.remote.request import SharedFunction, settings_packer
 from towline.guards.errors import log
 from towline.guards.locks import is_held_here, new_event, new_lock
-from towline.guards.settings.sending import Version, difference
+from towline.guards.settings.sending import Version, difference, for_new_worker
 
 _FIRST_SPAWN = 0.005  # seconds
 _POLL = 0.05  # seconds between looks at a process, where its exit cannot be waited for
@@ -71,6 +71,7 @@ class Supervisor:
         self.lock = new_lock()
         self.handles: set[WorkerHandle] = set()  # from before their descriptors could be inherited
         self.dead_with_events: set[WorkerHandle] = set()  # that are still to run
+        self._first_settings: Version = {}
         self._thread: threading.Thread | None = None
         self._permit = [None]  # taken for good by the first thread that starts
         self._begun = new_event()
@@ -100,6 +101,7 @@ class Supervisor:
             # Else packing the first call would keep the GIL from the thread that spawns.
             with suppress(Empty):
                 self._has_spawned.get(timeout=_FIRST_SPAWN)
+            self._initial_settings()  # now, before the caller can change them
 
     def join(self) -> None:
         """Until the workers of a closed pool have gone. Those that are slow to exit are killed."""
@@ -282,9 +284,19 @@ class Supervisor:
             self.run_event(partial(self._not_spawned, worker, error))
         else:
             self._note_spawn()
-            self.run_event(partial(self._spawned, worker, handle, _settings(), plan.setup))
+            self.run_event(
+                partial(self._spawned, worker, handle, self._initial_settings(), plan.setup)
+            )
         self._note_spawn()
         system.prepare_descendants()
+
+    def _initial_settings(self) -> Version:
+        try:
+            now = settings_packer.version()
+        except Exception:  # each launch fails with the reason
+            return {}
+        self._first_settings = self._first_settings or now
+        return for_new_worker(self._first_settings, now)
 
     def _note_spawn(self) -> None:
         if self._has_spawned.empty():
@@ -386,14 +398,6 @@ class Supervisor:
             handle.process.returncode = 0  # not this process's child to wait for
         self.poller.close()
         self._on_exit()
-
-
-def _settings() -> Version:
-    """For a worker that is booting. If they cannot be read, each launch fails with the reason."""
-    try:
-        return settings_packer.version()
-    except Exception:
-        return {}
 
 
 def _run_apart(effects: list[Effect]) -> None:

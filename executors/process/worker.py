@@ -28,12 +28,16 @@ from towline.executors.remote.pickling import Payload
 from towline.guards.context import back_channel
 from towline.guards.context.import_hooks import ImportWatcher
 from towline.guards.context.snapshot import keep_initial
-from towline.guards.errors import TowlineError
+from towline.guards.errors import TowlineError, note
 from towline.guards.locks import new_lock
 from towline.guards.settings import receiving
 from towline.guards.settings.reloads import reloads
 
 _MOST_FUNCTIONS = 256
+_NO_DEBUGGER = (
+    "a worker process has no terminal for a debugger; run the task in the application, "
+    "with TOWLINE_INLINE=1 or inside `towline.testing.inline()`"
+)
 
 
 class ProcessWorker:
@@ -145,8 +149,8 @@ class ProcessWorker:
         self._calls_left = settings["max_tasks"] or sys.maxsize
         self._max_memory = settings["max_memory"]
         caller = forwarding.put_in_force(self.back_channel, settings["config"])
-        runner.follower.install(settings["fixed"])
-        runner.follower.follow(self._settings)
+        # A copy, so that the first task's are followed even if they are the same.
+        runner.follower.start(self._settings.copy(), settings["fixed"])
         reloads.is_outdated = False  # what it has imported so far is new
         try:
             if initializer:
@@ -200,14 +204,19 @@ class ProcessWorker:
         if state is None or state.wire != wire:
             state = self._state = runner.CallerState(wire)
             forwarding.put_in_force(self.back_channel, state.config)
-        warning_filters.apply(self.back_channel.storage[config.Config])
+        warning_filters.apply(caller := self.back_channel.storage[config.Config])
         if sys.path != state.path:
             sys.path[:] = state.path
         if state.folder:
             os.chdir(state.folder)
-        return runner.run(
-            function, arguments, state, recording, self._started if has_item_timeout else None
-        )
+        streams = sys.stdout, sys.stderr
+        try:
+            return runner.run(
+                function, arguments, state, recording, self._started if has_item_timeout else None
+            )
+        finally:
+            if True in caller.replaced:  # as the caller's block will, whatever the task assigned
+                sys.stdout, sys.stderr = streams
 
     def _started(self, context: Context) -> None:
         self._send((protocol.START_CLOCK, self._ticket))
@@ -232,6 +241,8 @@ class ProcessWorker:
             self._calls_left = 1
             if self._spare:
                 os.close(self._spare.pop())
+        if type(error).__name__ == "BdbQuit":
+            note(error, _NO_DEBUGGER)
         return reply.FAILED, reply.pack_error(error)
 
     def _send(self, *messages: FromWorker) -> None:
@@ -278,7 +289,7 @@ def _share_resource_tracker(_: str) -> None:
 def _breakpoint(*args: Any, **kwargs: Any) -> Any:
     if os.getenv("PYTHONBREAKPOINT"):  # switched off, or a debugger that needs no terminal
         return sys.__breakpointhook__(*args, **kwargs)
-    raise TowlineError(f"breakpoint() was called, but {reply.NO_DEBUGGER}")
+    raise TowlineError(f"breakpoint() was called, but {_NO_DEBUGGER}")
 
 
 def main() -> None:

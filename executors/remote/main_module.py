@@ -7,6 +7,7 @@ one that it was sent, so whatever an initializer or a task assigned there stays.
 
 from __future__ import annotations
 
+import builtins
 import importlib
 import marshal
 import pickle
@@ -29,7 +30,8 @@ class Script:
     """This process's `__main__`, or a stand-in for a client's on a worker that several share."""
 
     def __init__(self, stand_in: dict[str, Any] | None = None) -> None:
-        self.stand_in = stand_in
+        # C code that imports, such as `strptime`, looks for the built-ins in its caller's globals.
+        self.stand_in = stand_in and {**stand_in, "__builtins__": builtins}
         self.classes: weakref.WeakValueDictionary[bytes, type] = weakref.WeakValueDictionary()
         self._digests: dict[str, int] = {}
         self._pending: Table = {}

@@ -24,6 +24,7 @@ from towline.guards.errors import describe
 LARGE = 256 * 1024  # from here on, shared memory is quicker than the socket
 _WITH_TABLE = b"T"  # no pickle starts with this
 _SCALARS = frozenset({type(None), bool, int, float})
+_INHERITED = {f"multiprocessing.{name}" for name in ("connection", "heap", "queues", "synchronize")}
 _MEMOISED = type(functools.cache(int))
 
 # Set once shared arrays exist. For an array inside one, it gives (that block, a reduction).
@@ -147,7 +148,7 @@ class _Pickler(pickle.Pickler):
             return self._shared_view(obj) or NotImplemented
         if module == "cupy.cuda.stream":  # its handle would be copied, and crash the receiver
             raise TypeError(f"a CUDA {kind.__name__} belongs to the process that made it")
-        if module == "multiprocessing.connection":  # so would its descriptor's number
+        if module in _INHERITED and not sys.modules["multiprocessing.context"].get_spawning_popen():
             raise TypeError(f"a {kind.__name__} can go to a worker only in the pool's initargs")
         if kind.__name__ == "builtin_function_or_method":
             return NotImplemented

@@ -16,11 +16,6 @@ PLAIN: Final = 0  # the result itself
 PICKLED: Final = 1
 FAILED: Final = 2  # a `PackedError`
 
-NO_DEBUGGER = (
-    "a worker process has no terminal for a debugger; run the task in the application, "
-    "with TOWLINE_INLINE=1 or inside `towline.testing.inline()`"
-)
-
 Packed = tuple[int, Any]  # one of those kinds, and what it says
 PackedError = tuple[str, str, bytes | str]  # a summary, the traceback, and the pickle or why not
 
@@ -44,8 +39,6 @@ def pack_error(error: BaseException) -> PackedError:
     import traceback
 
     data: bytes | str
-    if type(error).__name__ == "BdbQuit":
-        note(error, NO_DEBUGGER)
     try:
         data = pickling.dumps(error)
     except Exception as cause:

@@ -83,10 +83,9 @@ def _pack(value: object, what: str, in_band: bool, call: Call | None = None) -> 
             return pickling.pack(value, None, in_band)
         return pickling.pack(value, None, in_band, call.script_globals, call.snapshot[1])
     except Exception as error:
-        raise TowlineError(
-            f"{what} cannot be pickled for a worker process ({describe(error)}); "
-            "pass plain data, make the object in the pool's initializer, or run on a thread"
-        ) from error
+        remedy = "; pass plain data, make the object in the pool's initializer, or run on a thread"
+        text = f"{what} cannot be pickled for a worker process ({describe(error)})"
+        raise TowlineError(text if "initargs" in text else text + remedy) from error
 
 
 def _pack_call(fn: object, call: Call, in_band: bool) -> Payload:

@@ -12,7 +12,7 @@ from towline.guards.context import carriers, libraries, references, restore, tok
 from towline.guards.context.carriers import Carrier, Setter, UserCarrier
 from towline.guards.context.restore import Entry
 from towline.guards.context.retry import Failure
-from towline.guards.context.snapshot import Snapshot
+from towline.guards.context.snapshot import Snapshot, snapshot
 from towline.guards.errors import describe, log
 
 LIMIT = 64 * 1024
@@ -53,11 +53,11 @@ def keep_local(var: ContextVar[Any] | str) -> None:
     With "environ", a worker has the environment that it started with, and no later change.
 
     Args:
-        var: A `ContextVar`, or the name of a carrier or of settings as `explain` shows it.
+        var: A `ContextVar`, an asgiref `Local`, or a name as `explain` or a warning shows it.
 
     Raises:
-        TypeError: If `var` is neither.
-        ValueError: If no carrier has that name.
+        TypeError: If `var` is none of those.
+        ValueError: If nothing has that name.
 
     Example:
         >>> from contextvars import ContextVar
@@ -68,15 +68,24 @@ def keep_local(var: ContextVar[Any] | str) -> None:
         True
         >>> password.reset(token)
     """
-    var = getattr(var, "context_var", var)
+    if type(var).__module__ == "asgiref.local":
+        var = getattr(vars(var)["_storage"], "_data", var)
+    else:
+        var = getattr(var, "context_var", var)
     if not isinstance(var, ContextVar | str):
         raise TypeError(f"keep_local needs a ContextVar or a carrier's name, not {var!r}")
-    libraries.wake(launching=True)  # an entry point may register it
-    if isinstance(var, str) and var not in libraries.names and not carriers.named(var):
+    if isinstance(var, str) and var not in _known_names():
         raise ValueError(
             f"no carrier is named {var!r}; call register_state first, or pass the ContextVar itself"
         )
     kept.add(var)
+
+
+def _known_names() -> set[str]:
+    libraries.wake_for_export()
+    context, captured = snapshot()
+    variables = [(libraries.export_of(var, context) or var).name for var in context]
+    return {*libraries.names, *_warned, *variables, *(carrier.name for carrier, _ in captured)}
 
 
 def is_immutable(value: object) -> bool:
@@ -86,7 +95,7 @@ def is_immutable(value: object) -> bool:
 
 
 def warn_stays(name: str, reason: str) -> None:
-    if name not in _warned and len(_warned) < 1024:
+    if name not in _warned and name not in kept and len(_warned) < 1024:
         _warned.add(name)
         log().warning(
             "%r stays behind when work goes to another process: %s. "
@@ -175,8 +184,8 @@ class Exporter:
 
     def _judge_variable(self, var: ContextVar[Any], context: Context) -> Decision:
         known = libraries.export_of(var, context)
-        if var in kept or (known and known.name in kept):
-            return Decision(known.name if known else var.name, stays=KEPT_LOCAL, expected=True)
+        if var in kept or (known or var).name in kept:
+            return Decision((known or var).name, stays=KEPT_LOCAL, expected=True)
         if known and known.stays:
             return Decision(known.name, stays=known.stays, expected=known.expected)
         if known:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable, Sequence
+from functools import partial
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
@@ -29,16 +30,21 @@ class ImportWatcher:
             spec = finder.find_spec(name, path, target)
             if spec is not None:
                 if spec.loader is not None:
-                    spec.loader = _Watched(spec, self._then)  # type: ignore[assignment]
+                    spec.loader = _Watched(spec, self)  # type: ignore[assignment]
                 return spec
         return None
+
+    def execute(self, name: str, run: Callable[[], object]) -> None:
+        """`run` executes the module."""
+        run()
+        self._then(name)
 
 
 class _Watched:
     """Stands in for a module's loader until the module runs."""
 
-    def __init__(self, spec: ModuleSpec, then: Callable[[str], object]) -> None:
-        self._spec, self._then = spec, then
+    def __init__(self, spec: ModuleSpec, watcher: ImportWatcher) -> None:
+        self._spec, self._watcher = spec, watcher
         self._loader: Any = spec.loader
 
     def __getattr__(self, name: str) -> Any:
@@ -46,5 +52,4 @@ class _Watched:
 
     def exec_module(self, module: ModuleType) -> None:
         module.__loader__ = self._spec.loader = self._loader
-        self._loader.exec_module(module)
-        self._then(self._spec.name)
+        self._watcher.execute(self._spec.name, partial(self._loader.exec_module, module))

@@ -37,6 +37,7 @@ dormant_until_export: dict[str, Callable[[], None]] = {}
 # A key of `dormant` that is always imported. A worker that launches nothing is spared its action.
 AT_FIRST_LAUNCH = "builtins"
 names: set[str] = set()  # of the built-in carriers and settings, active or not
+with_settings: list[str] = []  # the modules whose activation adds settings of the whole process
 # For a library's objects that are to be pickled as the receiver's own. `None` means as usual.
 reducers: dict[type, Callable[[Any], tuple[Any, ...] | None]] = {}
 _exporters: tuple[VariableExporter, ...] = ()

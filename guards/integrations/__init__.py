@@ -11,7 +11,7 @@ from functools import partial
 from towline.guards.context import compatibility, libraries
 
 _SETTINGS = "its settings will not reach other processes"
-_MODULES = "calendar", "csv", "gettext", "multiprocessing", "socket", "tempfile"
+_MODULES = "_csv", "_socket", "calendar", "gettext", "multiprocessing", "tempfile"
 
 # By the module that is waited for: its file, the module with its version, and a failure's cost.
 _EVERY_TASK = {
@@ -41,6 +41,7 @@ _OTHER_PROCESSES = {
     "PIL.Image": ("pillow", "PIL", _SETTINGS),
     "PIL.ImageFile": ("pillow", "PIL", _SETTINGS),
     "dask": ("dask", "dask", _SETTINGS),
+    "django.apps": ("django_apps", "django", "workers will not load its apps"),
     "django.conf": ("django", "django", "its settings and language will not reach other processes"),
     "ipykernel": ("ipykernel", "ipykernel", "its variables will be named in warnings"),
     "loguru": ("loguru", "loguru", compatibility.LOGURU),
@@ -58,30 +59,42 @@ _OTHER_PROCESSES = {
         "structlog",
         "its bound variables will not reach other processes",
     ),
+    "torch.utils._config_module": ("torch_compile", "torch", _SETTINGS),
     "xarray": ("xarray", "xarray", _SETTINGS),
 }
+_WITH_SETTINGS = """
+    PIL.Image PIL.ImageFile dask decimal django.conf jax matplotlib numpy pandas polars
+    scipy.special torch xarray
+"""
 # What `keep_local` accepts, also before the library has been imported.
 _NAMES = """
-    PIL.Image.MAX_IMAGE_PIXELS PIL.ImageFile.LOAD_TRUNCATED_IMAGES cuda.device cupy.settings
-    dask.config decimal.DefaultContext decimal.context django.language django.script_prefix
-    django.settings django.timezone django.urlconf environ jax.blocks jax.config
-    joblib.parallel_config loguru.contextualize matplotlib.rcParams numpy.errstate
-    numpy.printoptions opentelemetry.context pandas.options polars.Config python reloads
-    scipy.fft.workers scipy.special.errstate sentry.current_scope sentry.isolation_scope
-    sklearn.config torch.autocast_and_default_device torch.grad_mode torch.modes torch.settings
-    xarray.options
+    PIL.Image.MAX_IMAGE_PIXELS PIL.ImageFile.LOAD_TRUNCATED_IMAGES calendar csv cuda.device
+    cupy.settings dask.config decimal.DefaultContext decimal.context django.apps django.language
+    django.script_prefix django.settings django.timezone django.urlconf environ flask.app_ctx
+    flask.request_ctx gettext jax.blocks jax.config joblib.parallel_config loguru.contextualize
+    matplotlib.rcParams multiprocessing numpy.errstate numpy.printoptions opentelemetry.context
+    pandas.options polars.Config python reloads scipy.fft.workers scipy.special.errstate
+    sentry.current_scope sentry.isolation_scope sklearn.config socket tempfile
+    torch.autocast_and_default_device torch.grad_mode torch.modes torch.settings xarray.options
 """
 
 # For `explain`, by the module that has it: state that no task gets, and why.
 NO_CARRIER = {
-    "django.db": ("Django's database connections", "each worker has its own, and its transactions"),
-    "sqlalchemy.orm": ("SQLAlchemy's scoped_session", "each worker has its own, between tasks too"),
+    "django.db": (
+        "Django's database connections",
+        "a task uses its worker's, outside your transaction",
+    ),
+    "sqlalchemy.orm": (
+        "SQLAlchemy's scoped_session",
+        "a task gets its worker's session, which the next task gets too",
+    ),
     "torch": ("torch.profiler", "torch has no way to pass a running profile on"),
 }
 
 
 def register() -> None:
-    libraries.names.update(_NAMES.split(), _MODULES)
+    libraries.names.update(_NAMES.split())
+    libraries.with_settings += "os", *_MODULES, *_WITH_SETTINGS.split()
     for module, details in _EVERY_TASK.items():
         libraries.dormant[module] = partial(_activate, module, *details)
     for module, details in _OTHER_PROCESSES.items():

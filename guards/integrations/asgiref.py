@@ -61,6 +61,9 @@ def _stored(contents: dict[str, Any]) -> object:
 
 
 def _share(context: Context) -> None:
+    if vars(sync.SyncToAsync.threadlocal):
+        # This is the thread that `sync_to_async` would use, and it may block on the task.
+        context.run(sync.SyncToAsync.thread_sensitive_context.set, sync.ThreadSensitiveContext())
     for var, value in [*context.items()]:
         if var is _EXECUTORS:
             context.run(var.set, _stored({}))

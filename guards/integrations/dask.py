@@ -20,7 +20,7 @@ def activate() -> None:
 
 
 class _Config(of_process.ProcessSettings):
-    name, modules = "dask.config", ("dask",)
+    name, module = "dask.config", "dask"
     has_fixed_keys = False
 
     def read(self) -> dict[str, Any]:

@@ -1,30 +1,28 @@
-"""Django: its settings and apps, and the language, time zone and URLs of a request.
+"""Django: its settings, and the language, time zone and URLs of a request.
 
-A worker sets Django up as late as it can, so that its own code may do so first: the settings when
-one is read, and the apps when one's package is imported or Django needs them.
+A worker takes the application's settings only when one is first read, so that its own code may
+configure Django before that. `django_apps` loads the apps.
 """
 
 from __future__ import annotations
 
 import os
 import sys
+import time
 from collections.abc import Sequence
 from contextvars import ContextVar
 from pathlib import PurePath
 from typing import Any
 
 from django import conf
-from django.apps import apps
 from django.conf import global_settings, settings
+from django.utils.connection import ConnectionProxy
 from django.utils.functional import empty
 
-from towline.guards.context import export
+from towline.guards.context import export, libraries, references
 from towline.guards.context.compatibility import require
-from towline.guards.context.import_hooks import ImportWatcher
 from towline.guards.context.libraries import Export
-from towline.guards.errors import describe, log
 from towline.guards.integrations import asgiref
-from towline.guards.locks import new_lock
 from towline.guards.settings import of_process
 from towline.guards.settings.of_process import Table
 
@@ -34,14 +32,24 @@ _NAMES = {
     "django.urls.base._prefixes": "django.script_prefix",
     "django.urls.base._urlconfs": "django.urlconf",
 }
-_APPS, _MODULE = "apps", "SETTINGS_MODULE"  # keys
+# Objects that stand for this process's own, and are pickled as the receiver's.
+_PROXIES = {"django.conf": "settings", "django.core.cache": "cache", "django.db": "connection"}
+_MODULE, _DELETED = "SETTINGS_MODULE", ...
 _VARIABLE = conf.ENVIRONMENT_VARIABLE
 
 
 def activate() -> None:
     require(conf, "LazySettings._setup", "UserSettingsHolder")
     asgiref.special[_export] = None
+    libraries.reducers[conf.LazySettings] = libraries.reducers[ConnectionProxy] = _reduce
     of_process.activate(_Settings())
+
+
+def _reduce(proxy: object) -> tuple[Any, ...] | None:
+    for module, name in _PROXIES.items():
+        if getattr(sys.modules.get(module), name, None) is proxy:
+            return references.resolve, (module, (name,))
+    return None
 
 
 # The state of a request.
@@ -56,7 +64,11 @@ def _export(name: str, var: ContextVar[Any], contents: dict[str, Any]) -> Export
         return Export("django.language", [(_TRANSLATION, _set_language, (language,))])
     if name.startswith("django.") and name.endswith("._connections"):
         return Export("django.caches", stays="a worker makes its own connections")
-    return Export("") if contents.keys() == {"populating"} else None  # a resolver's own flag
+    # A URL resolver's own flag, or what is left of a `Local` that `override_settings` has replaced.
+    owners = {type(value).__module__.partition(".")[0] for value in contents.values()}
+    is_djangos = contents.keys() == {"populating"} or owners <= {"django", "gettext"}
+    is_found = references.locate(var) or references.has_token(var)
+    return Export("") if is_djangos and not is_found else None
 
 
 def _set_language(language: str | None) -> None:
@@ -87,61 +99,51 @@ class _Translation:
 
 
 class _Settings(of_process.ProcessSettings):
-    name = "django.settings"
-    summary = "the settings and the loaded apps"
+    name, module = "django.settings", "django.conf"
     has_fixed_keys = False
 
     def __init__(self) -> None:
-        self._set_up: _LateSetUp | None = None
+        self._late: _LateSettings | None = None
 
-    @property
-    def modules(self) -> tuple[str, ...]:  # type: ignore[override]
-        return "django.conf", "django.apps", *(_app_packages() or ())
-
-    def read(self) -> list[Any]:
-        """Whether the apps are loaded, then each layer of overrides, then the settings module's."""
-        raw, layer = [apps.ready], vars(settings)["_wrapped"]
+    def read(self) -> list[dict[str, Any]]:
+        """Each layer of overrides, and then the settings module's."""
+        raw, layer = [], vars(settings)["_wrapped"]
         while layer is not empty and layer is not global_settings and layer is not None:
             raw.append(fields := vars(layer))
             layer = fields.get("default_settings")
         return raw
 
-    def table(self, raw: list[Any]) -> Table:
+    def table(self, raw: list[dict[str, Any]]) -> Table:
         table: Table = {}
-        for layer in reversed(raw[1:]):
+        for layer in reversed(raw):
             table |= {key: value for key, value in layer.items() if key.isupper()}
-            table = {k: value for k, value in table.items() if k not in layer.get("_deleted", ())}
+            table |= dict.fromkeys(layer.get("_deleted", ()), _DELETED)
+        if raw and "DATABASES" in raw[-1]:  # an override does not move the application's own
+            table["DATABASES"] = raw[-1]["DATABASES"]
         # A worker gets the settings module's other objects by importing it.
         module = sys.modules.get(table.get(_MODULE, ""))
         for key, value in table.copy().items():
             original = getattr(module, key, getattr(global_settings, key, empty))
             if module and not _is_data(value) and of_process.are_equal(value, original):
                 del table[key]
-        return {**table, _MODULE: table.get(_MODULE), _APPS: _app_packages()} if raw[1:] else {}
+        return {**table, _MODULE: table.get(_MODULE)} if raw else {}
 
     def write(self, key: str, value: Any) -> None:
-        if self._set_up is None:
-            self._set_up = _LateSetUp()
-        if key == _APPS:
-            self._set_up.expect_apps(value)
-        elif not settings.configured:
-            self._set_up.values[key] = value
-        elif key != _MODULE and not of_process.are_equal(getattr(settings, key, empty), value):
+        if not settings.configured:
+            self._late = self._late or _LateSettings()
+            self._late.values[key] = value
+        elif key != _MODULE:
             _change(key, value)
 
     def remove(self, key: str) -> None:
-        if not settings.configured and self._set_up:
-            self._set_up.values.pop(key, None)
-        elif key.isupper() and key != _MODULE:
+        if not settings.configured and self._late:
+            self._late.values.pop(key, None)
+        elif key != _MODULE:
             module = sys.modules.get(getattr(settings, _MODULE, None) or "")
-            _change(key, getattr(module, key, getattr(global_settings, key, empty)))
+            _change(key, getattr(module, key, getattr(global_settings, key, _DELETED)))
 
     def variables(self, key: str) -> Sequence[str]:
         return (_VARIABLE,)
-
-
-def _app_packages() -> tuple[str, ...] | None:
-    return tuple(app.name for app in apps.get_app_configs()) if apps.ready else None
 
 
 def _is_data(value: object) -> bool:
@@ -154,78 +156,49 @@ def _is_data(value: object) -> bool:
 
 def _change(key: str, value: Any) -> None:
     """As `override_settings` does, so that Django drops what it has cached."""
+    if of_process.are_equal(getattr(settings, key, _DELETED), value):
+        return
     if key == "DATABASES":  # connections refer to these dictionaries
         for alias, options in value.items():
             settings.DATABASES.setdefault(alias, {}).update(options)
         if database := sys.modules.get("django.db"):
             database.connections.close_all()
         return
-    delattr(settings, key) if value is empty else setattr(settings, key, value)
-    if key == "INSTALLED_APPS" and apps.ready:
-        apps.set_installed_apps(value)
+    delattr(settings, key) if value is _DELETED else setattr(settings, key, value)
+    from django.apps import apps
     from django.test.signals import setting_changed  # with the receivers that clear the caches
 
+    if key == "INSTALLED_APPS" and apps.ready:
+        apps.set_installed_apps(value)
     sender, value = type(settings._wrapped), getattr(settings, key, None)
     setting_changed.send(sender=sender, setting=key, value=value, enter=True)
 
 
-class _LateSetUp:
-    """In a worker: does what the application has done, if the worker's own code has not."""
+class _LateSettings:
+    """In a worker: has the application's settings ready, in case its own code configures none."""
 
     def __init__(self) -> None:
         self.values: Table = {}
         self._made: object = None
-        self._packages: tuple[str, ...] | None = None  # while the apps are to be loaded
-        self._lock = new_lock()  # so that no thread finds the apps half loaded
         lazy = conf.LazySettings
         self._setup, self._configure = lazy._setup, lazy.configure
-        lazy._setup = lambda owner, name=None: self._load_settings(owner, name)
-        lazy.configure = lambda owner, *args, **options: self._own_settings(owner, args, options)
-        for name in "check_apps_ready", "check_models_ready":
-            setattr(apps, name, self._loading_first(getattr(apps, name)))
-        # Before any of the app's modules has begun, since another app may import that.
-        ImportWatcher(self._is_app, self._load_apps).install()
+        lazy._setup = lambda owner, name=None: self._load(owner, name)
+        lazy.configure = lambda owner, *args, **options: self._configure_own(owner, args, options)
 
-    def _load_settings(self, owner: Any, name: str | None) -> None:
-        module = self.values.get(_MODULE)
+    def _load(self, owner: Any, name: str | None) -> None:
+        module, zone = self.values.get(_MODULE), os.getenv("TZ")
         if _MODULE not in self.values or os.getenv(_VARIABLE, module) != module:
             return self._setup(owner, name)  # type: ignore[no-any-return]
         made = conf.Settings(module) if module else conf.UserSettingsHolder(global_settings)
         vars(made).update(self.values)
+        for key in [key for key, value in self.values.items() if value is _DELETED]:
+            delattr(made, key)
+        if zone:  # the module's has just replaced the application's
+            os.environ["TZ"] = zone
+            time.tzset()
         owner._wrapped = self._made = made
 
-    def _own_settings(self, owner: Any, args: tuple[Any, ...], options: dict[str, Any]) -> None:
+    def _configure_own(self, owner: Any, args: tuple[Any, ...], options: dict[str, Any]) -> None:
         if owner._wrapped is self._made:
             owner._wrapped = empty
         self._configure(owner, *args, **options)
-
-    def expect_apps(self, packages: tuple[str, ...] | None) -> None:
-        self._packages = packages
-        if any(name in sys.modules for name in packages or () if not name.startswith("__")):
-            self._load_apps()
-
-    def _is_app(self, module: str) -> bool:
-        return not apps.ready and module in (self._packages or ())
-
-    def _loading_first(self, check: Any) -> Any:
-        def load_and_check() -> None:
-            if not apps.ready:
-                self._load_apps()
-            check()
-
-        return load_and_check
-
-    def _load_apps(self, _: str = "") -> None:
-        with self._lock:
-            if self._packages is None or apps.loading:
-                return
-            self._packages = None
-            try:
-                # Not `django.setup`, which also configures logging: that is the application's.
-                apps.populate(settings.INSTALLED_APPS)
-            except Exception as error:
-                log().warning(  # the task may well do without them
-                    "Django's apps cannot be loaded in a worker (%s). Give the pool "
-                    "`initializer=django.setup`, or call towline.keep_local('django.settings').",
-                    describe(error),
-                )

@@ -20,7 +20,7 @@ def activate() -> None:
 
 
 class _Params(of_process.ProcessSettings):
-    name, modules = "matplotlib.rcParams", ("matplotlib",)
+    name, module = "matplotlib.rcParams", "matplotlib"
 
     def read(self) -> list[Any]:
         return [*dict.values(matplotlib.rcParams)]  # its own methods would choose a back end

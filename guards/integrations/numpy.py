@@ -43,7 +43,7 @@ def _export_printing(wanted: object, var: ContextVar[Any], context: Context) -> 
 class _PrintOptions(of_process.ProcessSettings):
     """Before NumPy 2.1, they are the whole process's."""
 
-    name, modules = "numpy.printoptions", ("numpy",)
+    name, module = "numpy.printoptions", "numpy"
 
     def read(self) -> dict[str, Any]:
         return {"all": np.get_printoptions()}  # one key, as setting any would reset the formatter

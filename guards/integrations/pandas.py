@@ -19,7 +19,7 @@ def activate() -> None:
 
 
 class _Options(of_process.ProcessSettings):
-    name, modules = "pandas.options", ("pandas",)
+    name, module = "pandas.options", "pandas"
 
     def read(self) -> Any:
         return config._global_config

@@ -17,7 +17,7 @@ def activate() -> None:
 
 
 class _Config(of_process.ProcessSettings):
-    name, modules = "polars.Config", ("polars",)
+    name, module = "polars.Config", "polars"
 
     def __init__(self) -> None:
         self._variables = sorted(config._POLARS_CFG_ENV_VARS)

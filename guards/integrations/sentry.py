@@ -41,13 +41,16 @@ def _export(var: ContextVar[Any], context: Context) -> Export | None:
         )
         trace = {k: v for k, v in zip(("sentry-trace", "baggage"), headers, strict=True) if v}
     fields = {name: value for name in _FIELDS if (value := getattr(own, name))}
-    setters = [("sentry_sdk", _set, (fields, trace))] if fields or trace else []
+    reports_logs = sentry_sdk.get_client().get_integration("logging") is not None
+    setters = [("sentry_sdk", _set, (fields, trace, reports_logs))] if fields or trace else []
     return Export(_VARIABLES[var], setters)
 
 
-def _set(fields: dict[str, Any], trace: dict[str, str] | None) -> None:
+def _set(fields: dict[str, Any], trace: dict[str, str] | None, reports_logs: bool) -> None:
     own = scope.Scope.get_current_scope() if trace is None else scope.Scope.get_isolation_scope()
     for name, value in fields.items():
         setattr(own, name, value)
     if trace:
         own.generate_propagation_context(trace)
+    if reports_logs:  # the application gets the record too, and would report it a second time
+        own.add_event_processor(lambda event, hint: None if "log_record" in hint else event)

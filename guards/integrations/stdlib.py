@@ -11,7 +11,7 @@ from functools import partial
 from typing import Any
 
 from towline.guards.settings import of_process
-from towline.guards.settings.of_process import Accessors, Table, attribute
+from towline.guards.settings.of_process import Accessors, Table
 from towline.guards.settings.reloads import reloads
 
 # Each worker has its own share of the cores and devices.
@@ -25,8 +25,8 @@ _CATEGORIES = "ALL", "COLLATE", "CTYPE", "MESSAGES", "MONETARY", "NUMERIC", "TIM
 
 
 class _Environment(of_process.ProcessSettings):
-    name, modules = "environ", ("os",)
-    summary = "os.environ, but no thread limit, CUDA_VISIBLE_DEVICES or variable of the pool's env"
+    name, module = "environ", "os"
+    summary = "os.environ, except thread limits, CUDA_VISIBLE_DEVICES and the pool's own env"
     has_fixed_keys, is_inherited = False, True
 
     def read(self) -> Any:
@@ -47,6 +47,9 @@ class _Environment(of_process.ProcessSettings):
         return (key,)
 
 
+_ENVIRONMENT = _Environment()
+
+
 def _activate_interpreter() -> None:
     locale = partial(_locale.setlocale, _locale.LC_ALL)
     accessors: dict[str, of_process.Accessor] = {
@@ -59,7 +62,7 @@ def _activate_interpreter() -> None:
         "locale": ["LANG", *(f"LC_{category}" for category in _CATEGORIES)],
         "integer digits": ["PYTHONINTMAXSTRDIGITS"],
     }
-    of_process.activate(_Environment())  # first, since `tzset` reads it
+    of_process.activate(_ENVIRONMENT)  # first, since `tzset` reads it
     interpreter = Accessors("python", "os", accessors, variables)
     interpreter.summary = f"the {', '.join(accessors)}"
     of_process.activate(interpreter)
@@ -74,7 +77,7 @@ def activate_module(name: str) -> None:
             return _activate_interpreter()
         case "calendar":
             accessors = {"first weekday": (module.firstweekday, module.setfirstweekday)}
-        case "csv":
+        case "_csv":
             accessors = {"field size limit": (module.field_size_limit, module.field_size_limit)}
         case "gettext":
             accessors = {
@@ -90,10 +93,16 @@ def activate_module(name: str) -> None:
                     lambda key: setattr(process(), "authkey", key),
                 )
             }
-        case "socket":
+        case "_socket":
             accessors = {"timeout": (module.getdefaulttimeout, module.setdefaulttimeout)}
         case "tempfile":
-            accessors = {"folder": attribute(module, "tempdir")}
-    settings = Accessors(name, name, accessors, {"folder": ["TMPDIR"]})
+            # With the variable, since a worker remembers the folder that it found there.
+            accessors = {
+                "folder": (
+                    lambda: (module.tempdir, _ENVIRONMENT.read().get(b"TMPDIR")),
+                    lambda pair: setattr(module, "tempdir", pair[0]),
+                )
+            }
+    settings = Accessors(name.lstrip("_"), name, accessors, {"folder": ["TMPDIR"]})
     settings.summary = f"its {' and '.join(accessors)}"
     of_process.activate(settings)

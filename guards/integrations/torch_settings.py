@@ -8,6 +8,7 @@ from itertools import starmap
 from typing import Any
 
 import torch
+from torch._tensor_str import PRINT_OPTS
 from torch.utils import _python_dispatch
 
 from towline.guards.context import carriers
@@ -111,6 +112,7 @@ def _accessors() -> dict[str, Accessor]:
         "default dtype": (torch.get_default_dtype, torch.set_default_dtype),
         "deterministic": (_deterministic, _set_deterministic),
         "anomaly detection": (_anomaly, lambda pair: torch.set_anomaly_enabled(*pair)),
+        "print options": (vars(PRINT_OPTS).copy, vars(PRINT_OPTS).update),
         "float32 precision": (_precision, _set_precision),
     }
     names = {flag: (f"_get_{flag}", f"_set_{flag}") for flag in _FLAGS}

@@ -17,7 +17,7 @@ def activate() -> None:
 
 
 class _Options(of_process.ProcessSettings):
-    name, modules = "xarray.options", ("xarray",)
+    name, module = "xarray.options", "xarray"
 
     def read(self) -> Any:
         return options.OPTIONS

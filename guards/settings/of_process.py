@@ -20,8 +20,7 @@ Accessor = tuple[Callable[[], Any], Callable[[Any], object]]  # a getter and a s
 
 class ProcessSettings:
     name: str
-    # A worker applies the table once it has imported one of these. The first activates it.
-    modules: tuple[str, ...]
+    module: str  # a worker applies the table once it has imported this
     summary = ""  # for `explain`, if the name does not say what they are
     has_fixed_keys = True  # so a key that the worker's library does not have is ignored
     is_inherited = False  # a worker starts with the application's table
@@ -40,6 +39,9 @@ class ProcessSettings:
     def remove(self, key: Any) -> None:
         """The application no longer has this key."""
 
+    def before_tasks(self) -> None:
+        """In a worker: its initializer has run, and the next task's table has been written."""
+
     def variables(self, key: Any) -> Sequence[str]:
         """The environment variables that give a key its value. A pool's `env` has the last word."""
         return ()
@@ -55,7 +57,7 @@ class Accessors(ProcessSettings):
         accessors: Mapping[str, Accessor],
         variables: Mapping[str, Sequence[str]] | None = None,
     ) -> None:
-        self.name, self.modules = name, (module,)
+        self.name, self.module = name, module
         self._accessors, self._variables = accessors, variables or {}
         self._getters = [getter for getter, _ in accessors.values()]
 

@@ -9,9 +9,7 @@ since one that was held during an import could deadlock. At worst a value is wri
 
 from __future__ import annotations
 
-import importlib
-import sys
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable
 from typing import TYPE_CHECKING, Any
 
 from towline.guards.context import libraries
@@ -23,7 +21,7 @@ from towline.guards.settings.of_process import ProcessSettings, Table, are_equal
 if TYPE_CHECKING:
     from towline.guards.settings.sending import Difference, Version
 
-_ABSENT = object()
+_ABSENT, _UNKNOWN = object(), object()
 
 
 def updated(version: Version, changes: Difference) -> Version:
@@ -33,11 +31,11 @@ def updated(version: Version, changes: Difference) -> Version:
         if change is None:
             del version[name]
             continue
-        modules, values, removed = change
+        module, values, removed = change
         values = {**version[name][1], **values} if name in version else values
         for key in removed:
             del values[key]
-        version[name] = modules, values
+        version[name] = module, values
     return version
 
 
@@ -47,63 +45,76 @@ class Follower:
         self._fixed: frozenset[str] = frozenset()
         self.version: Version = {}
         self._applied: dict[str, Table] = {}  # the application's values, as last followed
-        self._waiting: dict[str, str] = {}  # a table's name, by each module that it waits for
+        # Each library's own, from its import. An application that imports it later, and leaves a
+        # setting at that value, has changed nothing.
+        self._defaults: dict[str, Table] = {}
         self.is_unpickling = False
         self.before_imports: dict[str, Table] | None = None  # the worker's own, once one begins
 
-    def install(self, fixed: Collection[str]) -> None:
-        """`fixed` are the variables that the pool's `env` sets."""
-        self._fixed = frozenset(fixed)
-        ImportWatcher(self._is_awaited, self._imported).install()
+    def start(self, version: Version, fixed: Collection[str]) -> None:
+        """Before the initializer. `fixed` are the variables that the pool's `env` sets."""
+        self._fixed, self.version = frozenset(fixed), version
+        ImportWatcher(self._has_settings, self._imported).install()
+        for module in filter(libraries.is_imported, libraries.with_settings):
+            self._imported(module)
+        self._apply_all(version.keys() - self._applied.keys())
 
     def follow(self, version: Version) -> None:
-        self.version, self._waiting = version, {}
-        for name, (modules, values) in version.items():
-            if self._applied.get(name) is not values:
-                if any(map(libraries.is_imported, modules)):
-                    self._apply(name)
-                else:
-                    self._waiting |= dict.fromkeys(modules, name)
+        """Before the first task, and before each that has another version."""
+        self.version = version
+        self._apply_all(version)
+        for name in self._applied.copy():
+            of_process.active[name].before_tasks()
 
-    def _is_awaited(self, module: str) -> bool:
+    def _apply_all(self, names: Iterable[str]) -> None:
+        for name in names:
+            module, values = self.version[name]
+            if self._applied.get(name) is not values and libraries.is_imported(module):
+                self._apply(name)
+
+    def _has_settings(self, module: str) -> bool:
         if self.is_unpickling and self.before_imports is None:
             self.before_imports = {}
             self.before_imports.update({name: _own(name) for name in self._applied.copy()})
-        return module in self._waiting
+        return module in libraries.with_settings
 
     def _imported(self, module: str) -> None:
-        if name := self._waiting.get(module):
-            self._waiting = {key: other for key, other in self._waiting.items() if other != name}
-            self._apply(name)
-            if self.before_imports is not None and name in self._applied:
-                self.before_imports[name] = _own(name)
+        libraries.wake_only(module)
+        for name, settings in of_process.active.items():
+            if settings.module == module and name not in self._defaults:
+                self._defaults[name] = _own(name)
+                if name in self.version:
+                    self._apply(name)
+                    if self.before_imports is not None:
+                        self.before_imports[name] = _own(name)
 
     def _apply(self, name: str) -> None:
-        modules, values = self.version[name]
+        values, last = self.version[name][1], self._applied.get(name)
         if name not in of_process.active:
-            if modules[0] not in sys.modules:
-                importlib.import_module(modules[0])
-            libraries.wake_only(modules[0])
+            libraries.wake_only(name)
         if (settings := of_process.active.get(name)) is None:  # its check has failed, and warned
             return
-        last, self._applied[name] = self._applied.get(name), values
         own = _own(name) if last is None or settings.has_fixed_keys else {}
         if last is None and settings.is_inherited:
-            last = own
+            # The worker's may be newer. Where they differ, the first task's value is written.
+            differ = [key for key in own | values if own.get(key) != values.get(key)]
+            self._applied[name] = values | dict.fromkeys(differ, _UNKNOWN)
+            return
+        self._applied[name], defaults = values, self._defaults.get(name, own)
         for key in (last or {}).keys() - values.keys():
             self._write(settings, key, _ABSENT)
         for key, wire in values.items():
             if settings.has_fixed_keys and key not in own:
                 continue
             if last is None:
-                self._write(settings, key, wire, unless=own.get(key, _ABSENT))
+                self._write(settings, key, wire, unless=defaults.get(key, own.get(key, _ABSENT)))
             elif last.get(key, _ABSENT) != wire:
                 self._write(settings, key, wire)
 
     def _write(
         self, settings: ProcessSettings, key: Any, wire: Any, unless: object = _ABSENT
     ) -> None:
-        if not self._fixed.isdisjoint(settings.variables(key)):
+        if wire is _UNKNOWN or not self._fixed.isdisjoint(settings.variables(key)):
             return
         try:
             if wire is _ABSENT:

@@ -17,8 +17,8 @@ from towline.guards.settings.of_process import ProcessSettings, Table
 
 class Reloads(ProcessSettings):
     name = "reloads"
-    modules = ("os",)
-    summary = "a worker that has a module which has been reloaded is replaced"
+    module = "os"
+    summary = "after you reload a module, tasks run its new code"
     has_fixed_keys = False
 
     def __init__(self) -> None:

@@ -15,11 +15,12 @@ from towline.guards.context import export, libraries
 from towline.guards.errors import describe
 from towline.guards.settings import of_process
 from towline.guards.settings.of_process import ProcessSettings, Table, are_equal, copied
+from towline.guards.settings.reloads import reloads
 
-# By name: the modules to wait for, and the values. Each is an atom, or a pickle alone in a tuple.
-Version = dict[str, tuple[tuple[str, ...], Table]]
-# By name: the modules, the new values and the removed keys, or `None` if it is no longer sent.
-Difference = dict[str, tuple[tuple[str, ...], Table, list[Any]] | None]
+# By name: the module to wait for, and the values. Each is an atom, or a pickle alone in a tuple.
+Version = dict[str, tuple[str, Table]]
+# By name: the module, the new values and the removed keys, or `None` if it is no longer sent.
+Difference = dict[str, tuple[str, Table, list[Any]] | None]
 
 _ABSENT = object()
 
@@ -29,7 +30,7 @@ class Packed(NamedTuple):
 
     raw: Any
     table: Table
-    wire: tuple[tuple[str, ...], Table]
+    wire: tuple[str, Table]
     stays: dict[Any, str]  # by key: why
 
 
@@ -83,7 +84,7 @@ class Packer:
             raw = copied(settings.read())
             table = settings.table(raw)
         except Exception as error:  # a test may have put a mock in the library's place
-            wire = last.wire if last else (settings.modules, {})
+            wire = last.wire if last else (settings.module, {})
             reason = f"it cannot be read ({describe(error)})"
             return Packed(_ABSENT, last.table if last else {}, wire, {"all": reason})
         values, stays = {}, {}
@@ -99,11 +100,19 @@ class Packer:
                     stays[key] = export.TOO_LARGE
                 except Exception as error:
                     stays[key] = f"it cannot be pickled ({describe(error)})"
-        return Packed(raw, table, (settings.modules, values), stays)
+        return Packed(raw, table, (settings.module, values), stays)
 
 
 def label(name: str, key: object) -> str:
     return f"{name}[{'.'.join(map(str, key)) if isinstance(key, tuple) else key}]"
+
+
+def for_new_worker(first: Version, now: Version) -> Version:
+    """Each of a pool's workers starts from its `first` version, so that they all agree later.
+
+    But a new worker imports the latest code, so none of the reloads so far makes it outdated.
+    """
+    return {name: (now if name == reloads.name else first)[name] for name in first if name in now}
 
 
 def difference(old: Version, new: Version) -> Difference:
@@ -111,7 +120,7 @@ def difference(old: Version, new: Version) -> Difference:
     changes: Difference = dict.fromkeys(old.keys() - new.keys())
     for name, wire in new.items():
         if old.get(name) is not wire:
-            before, (modules, now) = old[name][1] if name in old else {}, wire
+            before, (module, now) = old[name][1] if name in old else {}, wire
             values = {key: value for key, value in now.items() if before.get(key, _ABSENT) != value}
-            changes[name] = modules, values, [key for key in before if key not in now]
+            changes[name] = module, values, [key for key in before if key not in now]
     return changes

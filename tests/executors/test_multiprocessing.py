@@ -82,6 +82,36 @@ def test_queues_locks_events_and_values_work_in_initargs(script, method):
     assert (done.stdout.splitlines(), done.stderr) == ([*lines, "closed"], "")
 
 
+@pytest.mark.parametrize("method", METHODS)
+def test_what_a_worker_has_put_in_a_queue_outlasts_that_worker(script, method):
+    done = script(f"""
+        import multiprocessing, queue, towline
+        from support.work import die
+
+        def keep(*queues):
+            global large, small
+            large, small = queues
+
+        def job():
+            for number in range(20):
+                large.put((number, bytes(100_000)))
+            small.put(1)
+            try:
+                small.put(2, timeout=0.01)
+            except queue.Full:
+                die()
+
+        context = multiprocessing.get_context({method!r})
+        queues = context.JoinableQueue(), context.Queue(1)
+        with towline.ProcessPool(1, initializer=keep, initargs=queues) as pool:
+            print(type(pool.submit(job).exception()).__name__)
+        queues[0].put((20, b""))
+        print([queues[0].task_done() or queues[0].get()[0] for _ in range(21)] == [*range(21)])
+        print(queues[0].join(), queues[1].get())
+    """)
+    assert (done.stdout, done.stderr) == ("WorkerCrashed\nTrue\nNone 1\n", "")
+
+
 def test_a_worker_that_is_killed_waiting_for_a_lock_leaves_it_free_and_no_thread(script):
     done = script("""
         import multiprocessing, threading, towline
@@ -115,9 +145,9 @@ def test_a_worker_that_is_killed_waiting_for_a_lock_leaves_it_free_and_no_thread
     assert (done.stdout, done.stderr) == ("False True\n", "")
 
 
-@pytest.mark.parametrize("make", ["Lock", "Queue", "Pipe"])
+@pytest.mark.parametrize("make", ["Lock", "Queue", "Pipe", "Event"])
 def test_as_a_tasks_argument_one_is_refused_with_the_remedy(processes, make):
-    with pytest.raises(towline.TowlineError, match=r"argument 1 cannot be pickled.*initializer"):
+    with pytest.raises(towline.TowlineError, match=r"argument 1 cannot be pickled.*initargs"):
         work.call(processes, id, getattr(multiprocessing.get_context("fork"), make)())
 
 

@@ -92,6 +92,14 @@ def test_only_a_replaced_stream_is_sent_and_a_task_can_capture_its_own(script):
     assert (done.stdout, done.stderr) == ("out own\n", "err\n" * 3)
 
 
+def test_no_task_and_no_encoding_loses_later_output(make_processes):
+    pool, buffer = make_processes(), io.TextIOWrapper(io.BytesIO(), "ascii", write_through=True)
+    with contextlib.redirect_stdout(buffer):
+        work.call(pool, lambda: setattr(sys, "stdout", io.StringIO()))
+        work.call(pool, print, "né")
+    assert buffer.buffer.getvalue() == b"n\\xe9\n"
+
+
 def test_a_level_has_the_name_that_the_application_gave_it(processes, caplog):
     logging.addLevelName(37, "NOTICE")
     work.call(processes, lambda: logging.getLogger("app").log(37, "x"))
@@ -135,6 +143,22 @@ def test_a_loguru_record_reaches_the_sink_as_from_a_direct_call(pool, logger, si
         direct = seen()
         work.call(pool, job)
     assert seen() == direct and len(direct) == 3 and "'job': 'j7'" in direct[0][0]
+
+
+def test_a_traceback_is_the_workers_even_if_its_error_cannot_be_pickled(processes, logger, sink):
+    def job():
+        own = []
+        handler = logger.add(lambda message: own.append(message.record["message"]))
+        with logger.catch(message="caught"):
+            work.fail(work.WontPickleError, "stuck")
+        logger.remove(handler)
+        return own
+
+    other = logger.add(lambda message: None)
+    assert work.call(processes, job) == ["caught"]
+    logger.remove(other)
+    (text,) = sink
+    assert "WontPickleError: stuck" in text and "in fail" in text and "tblib" not in text
 
 
 def test_loguru_set_up_by_an_import_writes_each_line_once_under_the_callers_settings(

@@ -124,6 +124,103 @@ def test_what_a_worker_has_set_lasts_until_the_callers_own_value_changes(make_pr
         assert work.call(pool, read) == (33, None)
 
 
+def test_a_replacement_agrees_with_the_worker_before_it(make_processes, monkeypatch):
+    def set_own():
+        __import__("csv").field_size_limit(11)
+        os.environ.update(SEEN=str(region()), REGION="the worker's", OWN="kept")
+
+    def read():
+        return __import__("csv").field_size_limit(), region(), os.getenv("OWN")
+
+    pool = make_processes(initializer=set_own, max_tasks_per_worker=2)
+    assert work.call(pool, read) == (11, "the worker's", "kept")
+    monkeypatch.setenv("REGION", "eu")
+    with changed(csv.field_size_limit, csv.field_size_limit, 22):
+        assert [work.call(pool, read) for _ in range(3)] == [(22, "eu", "kept")] * 3
+        assert work.call(pool, os.getenv, "SEEN") == "eu"
+
+
+def test_merely_importing_a_library_later_leaves_what_an_initializer_has_set(script):
+    pytest.importorskip("pandas")
+    done = script("""
+        import towline
+
+        def set_own():
+            __import__("pandas").set_option("display.precision", 2, "display.width", 9)
+
+        def read():
+            display = __import__("pandas").options.display
+            return display.precision, display.width
+
+        with towline.ProcessPool(1, initializer=set_own) as pool:
+            print(*pool.submit(read).result())
+            __import__("pandas").set_option("display.width", 50)
+            print(*pool.submit(read).result())
+    """)
+    assert done.stdout == "2 9\n2 50\n"
+
+
+def test_settings_reach_a_task_that_has_only_a_function_of_their_module(script):
+    done = script("""
+        import os, socket, tempfile, towline
+        from csv import field_size_limit
+
+        field_size_limit(7), socket.setdefaulttimeout(8)
+        with towline.ProcessPool(1) as pool:
+            print(*[pool.submit(f).result() for f in (field_size_limit, socket.getdefaulttimeout)])
+            for os.environ["TMPDIR"] in os.getcwd(), os.path.dirname(os.getcwd()):
+                print(pool.submit(tempfile.gettempdir).result() == os.environ["TMPDIR"])
+    """)
+    assert done.stdout == "7 8.0\nTrue\nTrue\n"
+
+
+def test_torchs_compiler_options_travel_with_no_warning(script):
+    pytest.importorskip("torch", minversion="2.13")
+    done = script("""
+        import torch, towline
+
+        def read():
+            import torch._inductor.config
+
+            return torch._inductor.config.deterministic
+
+        torch.use_deterministic_algorithms(True)
+        print(towline.launch.options(on="process")(read).result(), "_hash" in towline.explain())
+    """)
+    assert (done.stdout, done.stderr) == ("True False\n", "")
+
+
+def test_keep_local_takes_what_a_warning_names(script):
+    pytest.importorskip("flask"), pytest.importorskip("asgiref")
+    done = script("""
+        import contextvars, threading, flask, towline
+        from support import asgi_locals
+
+        asgi_locals.request.user = threading.Lock()
+        contextvars.ContextVar("nobody's").set(1)
+        for each in asgi_locals.request, "nobody's", "flask.app_ctx", "flask.request_ctx":
+            towline.keep_local(each)
+        with flask.Flask("shop").test_request_context():
+            towline.launch.options(on="process")(int).result()
+    """)
+    assert done.stderr == ""
+
+
+def test_sentry_reports_a_workers_log_record_once(script, tmp_path):
+    pytest.importorskip("sentry_sdk")
+    (tmp_path / "app.py").write_text(
+        "import logging, sentry_sdk\n"
+        "from sentry_sdk.integrations.logging import LoggingIntegration as Logs\n"
+        "class Shown(sentry_sdk.transport.Transport):\n"
+        "    def capture_envelope(self, envelope): print('event', flush=True)\n"
+        "only = dict(default_integrations=False, integrations=[Logs(event_level=40)])\n"
+        "sentry_sdk.init('http://key@127.0.0.1/1', transport=Shown, **only)\n"
+        "def job(): logging.getLogger('app').error('failed')\n"
+    )
+    done = script("import app, towline; towline.launch.options(on='process')(app.job).result()")
+    assert done.stdout == "event\n"
+
+
 def test_an_import_in_the_worker_does_not_undo_what_the_caller_has_set_since(script, tmp_path):
     (tmp_path / "app.py").write_text(
         "import csv, os\ncsv.field_size_limit(5)\nos.environ['REGION'] = 'at import'\n"
@@ -195,7 +292,7 @@ def test_a_worker_is_sent_only_what_has_changed(make_processes, monkeypatch):
     assert work.call(pool, region) == "eu"
     work.call(pool, region)
     assert [message[0] for message in sent] == [RUN, SETTINGS, RUN, RUN]
-    assert sent[1][1] == {"environ": (("os",), {"REGION": "eu"}, [])}
+    assert sent[1][1] == {"environ": ("os", {"REGION": "eu"}, [])}
     assert b"xxxx" not in pickle.dumps(sent)
 
 

@@ -173,6 +173,21 @@ def test_the_variable_covers_a_whole_program_and_leaves_its_globals_alone(script
     assert (done.stdout, done.stderr) == ("True None []\n", "")
 
 
+def test_a_scripts_function_can_call_c_code_that_imports(script, monkeypatch):
+    monkeypatch.setenv("TOWLINE_INLINE", "1")
+    done = script("""
+        import datetime, towline
+
+        def job():
+            breakpoint()
+            return datetime.datetime.strptime("2030", "%Y").year
+
+        __import__("os").environ["PYTHONBREAKPOINT"] = "builtins.int"
+        print(towline.launch.options(on="process")(job).result())
+    """)
+    assert done.stdout == "2030\n"
+
+
 def test_a_misspelt_value_of_the_variable_is_refused(monkeypatch):
     with monkeypatch.context() as patch, pytest.raises(ValueError, match="must be 1 or 0"):
         patch.setenv("TOWLINE_INLINE", "yes please")

@@ -54,15 +54,6 @@ def changed(get, put, value):
 
 
 @contextlib.contextmanager
-def _bound(var, value):
-    token = var.set(value)
-    try:
-        yield
-    finally:
-        var.reset(token)
-
-
-@contextlib.contextmanager
 def _time_zone(_):
     try:
         with mock.patch.dict(os.environ, TZ="XYZ-9"):
@@ -176,7 +167,7 @@ CASES = [
         "Any `ContextVar`, under its own name",
         EVERYWHERE,
         "support.work",
-        (lambda m: _bound(m.request, "r1"), "m.request.get()"),
+        (lambda m: m.bound(m.request, "r1"), "m.request.get()"),
     ),
     *row(
         "environ",
@@ -224,7 +215,7 @@ CASES = [
     ),
     *row(
         "decimal.DefaultContext",
-        "The precision and rounding of new contexts",
+        "The precision and rounding of new `decimal` contexts",
         THIS_MACHINE,
         "decimal",
         (lambda m: _flag(m.DefaultContext, "prec", 3), "m.Context().prec"),
@@ -290,7 +281,7 @@ CASES = [
     ),
     *row(
         "torch.grad_mode",
-        "Grad mode and inference mode",
+        "torch's grad mode and inference mode",
         EVERYWHERE,
         "torch",
         (lambda m: m.no_grad(), "(m.ones(1, requires_grad=True) * 2).requires_grad"),
@@ -298,7 +289,7 @@ CASES = [
     ),
     *row(
         "torch.autocast_and_default_device",
-        "Autocast and the default device",
+        "torch's autocast and default device",
         EVERYWHERE,
         "torch",
         (lambda m: m.autocast("cpu"), "(m.ones(1, 1) @ m.ones(1, 1)).dtype"),
@@ -306,8 +297,8 @@ CASES = [
     ),
     *row(
         "torch.settings",
-        "The default dtype, deterministic algorithms, anomaly detection, float32 precision, "
-        "and the flags of `torch.backends`",
+        "torch's default dtype, deterministic algorithms, anomaly detection, float32 precision, "
+        "print options and the flags of `torch.backends`",
         THIS_MACHINE,
         "torch",
         (lambda m: changed(m.get_default_dtype, m.set_default_dtype, m.float64), "m.ones(1).dtype"),
@@ -317,6 +308,7 @@ CASES = [
             ),
             "m.are_deterministic_algorithms_enabled()",
         ),
+        (lambda m: m._tensor_str.printoptions(precision=1), "m.tensor([1 / 3])"),
         (lambda m: m.autograd.set_detect_anomaly(True), "m.is_anomaly_enabled()"),
         (
             lambda m: changed(
@@ -342,7 +334,7 @@ CASES = [
     ),
     *row(
         "torch.modes",
-        "Function modes, dispatch modes such as `FlopCounterMode`, and `saved_tensors_hooks`",
+        "torch's function and dispatch modes, such as `FlopCounterMode`, and `saved_tensors_hooks`",
         THREADS,
         "torch",
         (_function_mode, "m.ones(1)"),
@@ -404,7 +396,7 @@ CASES = [
     ),
     *row(
         "dask.config",
-        "`dask.config.set`, except the `distributed` section",
+        "`dask.config.set`, except `pool` and the `distributed` section",
         THIS_MACHINE,
         "dask",
         (lambda m: m.config.set({"shop.rows.most": 5}), "m.config.get('shop', None)"),
@@ -431,7 +423,7 @@ CASES = [
     ),
     *row(
         "matplotlib.rcParams",
-        "`rcParams`, and a back end that writes files",
+        "Matplotlib's `rcParams`, and a back end that writes files",
         THIS_MACHINE,
         "matplotlib",
         (lambda m: m.rc_context({"figure.figsize": (2, 3)}), "m.rcParams['figure.figsize']"),
@@ -460,14 +452,14 @@ CASES = [
     ),
     *row(
         "django.timezone",
-        "`timezone.override` and `activate`",
+        "Django's `timezone.override` and `activate`",
         EVERYWHERE,
         "django.utils.timezone",
         (lambda m: m.override("Asia/Tokyo"), "m.get_current_timezone_name()"),
     ),
     *row(
         "django.script_prefix",
-        "`set_script_prefix`",
+        "Django's `set_script_prefix`",
         EVERYWHERE,
         "django.urls",
         (
@@ -477,14 +469,14 @@ CASES = [
     ),
     *row(
         "django.urlconf",
-        "`set_urlconf`",
+        "Django's `set_urlconf`",
         EVERYWHERE,
         "django.urls",
         (lambda m: changed(m.get_urlconf, m.set_urlconf, "shop.urls"), "m.get_urlconf()"),
     ),
     *row(
         "django.settings",
-        "The settings, with `override_settings`, and the loaded apps",
+        "Django's settings, with `override_settings`",
         THIS_MACHINE,
         "django.test",
         (
@@ -495,7 +487,7 @@ CASES = [
     ),
     *row(
         "Django's database connections",
-        "Database connections and their transactions",
+        "Django's database connections and their transactions",
         NOWHERE,
         "django.db.transaction",
         (lambda m: m.atomic(), "m.get_connection().in_atomic_block"),
@@ -523,7 +515,7 @@ CASES = [
     ),
     *row(
         "loguru.contextualize",
-        "`logger.contextualize`",
+        "loguru's `logger.contextualize`",
         EVERYWHERE,
         "loguru",
         (lambda m: m.logger.contextualize(job="j7"), "m._logger.context.get()"),
@@ -552,7 +544,7 @@ CASES = [
     ),
     *row(
         "sentry.current_scope",
-        "Those of `sentry_sdk.new_scope`",
+        "The same for `sentry_sdk.new_scope`",
         EVERYWHERE,
         "sentry_sdk",
         (lambda m: _sentry(m.new_scope()), "m.Scope.get_current_scope()._tags"),

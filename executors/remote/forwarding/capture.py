@@ -40,17 +40,32 @@ def pack(context: Context, streams: output.Streams | None) -> bytes:
     loguru = _loguru() if "loguru" in sys.modules else None
     replaced = output.which(streams) if streams else (False, False)
     if (sources := (logs, filters, provider, loguru, replaced)) != last[0]:
-        last = _last = sources, pickle.dumps((logs, filters, _sampler(provider), loguru, replaced))
+        wire = logs, filters, _sampler(provider), _loguru_wire(loguru), replaced
+        last = _last = sources, pickle.dumps(wire)
     return last[1]
 
 
 def _loguru() -> object:
-    """The least level of any sink, the levels, the disabled modules and the sinks' names."""
+    """The least level of any sink, the levels, the disabled modules and the sinks."""
     if compatibility.LOGURU in compatibility.lost or "loguru" in libraries.dormant_until_export:
         return None
     core = sys.modules["loguru"].logger._core
-    sinks = [vars(handler)["_name"] for handler in core.handlers.values()]
-    return core.min_level, core.levels_lookup.copy(), core.activation_list, sinks
+    return core.min_level, core.levels_lookup.copy(), core.activation_list, core.handlers
+
+
+def _loguru_wire(loguru: Any) -> object:
+    """With the sinks' identities and their pickled traceback formatters in the sinks' place."""
+    if loguru is None:
+        return None
+    *levels, handlers = loguru
+    formatters = {key: pickle.dumps(h._exception_formatter) for key, h in handlers.items()}
+    return *levels, [*map(sink_of, handlers.values())], formatters
+
+
+def sink_of(handler: Any) -> tuple[object, ...]:
+    """What a loguru sink has in common with the one that the same code adds in another process."""
+    code = getattr(vars(handler._sink).get("_function"), "__code__", None)
+    return vars(handler)["_name"], code and (code.co_filename, code.co_firstlineno)
 
 
 def _logs() -> object:

@@ -51,7 +51,10 @@ def _write(index: int, data: str | bytes, flush: bool) -> None:
     if stream is None:
         return
     if isinstance(data, str):
-        stream.write(data)
+        try:
+            stream.write(data)
+        except UnicodeEncodeError:  # too late to raise in the task
+            stream.write(data.encode("ascii", "backslashreplace").decode())
     elif hasattr(stream, "buffer"):
         stream.flush()
         stream.buffer.write(data)
@@ -112,6 +115,12 @@ class _Stream:
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._own, name)
+
+    def __enter__(self) -> _Stream:
+        return self
+
+    def __exit__(self, *exc_info: object) -> None:
+        self.flush()
 
     def write(self, data: Any) -> int:
         raise NotImplementedError
