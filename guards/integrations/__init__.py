@@ -64,7 +64,7 @@ _OTHER_PROCESSES = {
 }
 _WITH_SETTINGS = """
     PIL.Image PIL.ImageFile dask decimal django.conf jax matplotlib numpy pandas polars
-    scipy.special torch xarray
+    scipy.special sentry_sdk torch xarray
 """
 # What `keep_local` accepts, also before the library has been imported.
 _NAMES = """
@@ -74,7 +74,7 @@ _NAMES = """
     flask.request_ctx gettext jax.blocks jax.config joblib.parallel_config loguru.contextualize
     matplotlib.rcParams multiprocessing numpy.errstate numpy.printoptions opentelemetry.context
     pandas.options polars.Config python reloads scipy.fft.workers scipy.special.errstate
-    sentry.current_scope sentry.isolation_scope sklearn.config socket tempfile
+    sentry.current_scope sentry.isolation_scope sentry.logging sklearn.config socket tempfile
     torch.autocast_and_default_device torch.grad_mode torch.modes torch.settings xarray.options
 """
 

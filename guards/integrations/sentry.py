@@ -14,6 +14,7 @@ from sentry_sdk import scope
 from towline.guards.context import carriers, libraries
 from towline.guards.context.compatibility import require
 from towline.guards.context.libraries import Export
+from towline.guards.settings import of_process
 
 _VARIABLES = {
     scope._isolation_scope: "sentry.isolation_scope",
@@ -27,6 +28,10 @@ def activate() -> None:
     for var in _VARIABLES:
         carriers.rewrite(var, scope.Scope.fork)
     libraries.add_exporter(_export)
+    accessors = {"is reported": (_reports_logs, _leave_logs_to_application)}
+    logs = of_process.Accessors("sentry.logging", "sentry_sdk", accessors)
+    logs.summary = "whether this process reports log records, so that a worker need not"
+    of_process.activate(logs)
 
 
 def _export(var: ContextVar[Any], context: Context) -> Export | None:
@@ -41,16 +46,29 @@ def _export(var: ContextVar[Any], context: Context) -> Export | None:
         )
         trace = {k: v for k, v in zip(("sentry-trace", "baggage"), headers, strict=True) if v}
     fields = {name: value for name in _FIELDS if (value := getattr(own, name))}
-    reports_logs = sentry_sdk.get_client().get_integration("logging") is not None
-    setters = [("sentry_sdk", _set, (fields, trace, reports_logs))] if fields or trace else []
+    setters = [("sentry_sdk", _set, (fields, trace))] if fields or trace else []
     return Export(_VARIABLES[var], setters)
 
 
-def _set(fields: dict[str, Any], trace: dict[str, str] | None, reports_logs: bool) -> None:
+def _set(fields: dict[str, Any], trace: dict[str, str] | None) -> None:
     own = scope.Scope.get_current_scope() if trace is None else scope.Scope.get_isolation_scope()
     for name, value in fields.items():
         setattr(own, name, value)
     if trace:
         own.generate_propagation_context(trace)
-    if reports_logs:  # the application gets the record too, and would report it a second time
-        own.add_event_processor(lambda event, hint: None if "log_record" in hint else event)
+
+
+def _reports_logs() -> bool:
+    return scope.Scope.get_global_scope().client.get_integration("logging") is not None
+
+
+def _leave_logs_to_application(wanted: bool) -> None:
+    """A worker's records are sent back, so each would be reported twice."""
+    if _unless_logged in scope.global_event_processors:
+        scope.global_event_processors.remove(_unless_logged)
+    if wanted:
+        scope.global_event_processors.append(_unless_logged)
+
+
+def _unless_logged(event: Any, hint: dict[str, Any]) -> Any:
+    return None if "log_record" in hint else event

@@ -91,9 +91,11 @@ def test_the_table_in_the_docs_is_that_of_the_cases():
 
 def test_every_built_in_carrier_has_a_case_and_can_be_kept_local():
     tested_apart = {"cuda.device", "cupy.settings", "django.apps", "flask.app_ctx", "reloads"}
+    tested_apart.add("sentry.logging")
     assert libraries.names - {case.name for case in CASES} == tested_apart
     assert {
         case.name for case in CASES if case.reaches and "under its" not in case.what
     } <= libraries.names
     towline.explain()
     assert set(of_process.active) <= libraries.names
+    assert {each.module for each in of_process.active.values()} <= {*libraries.with_settings}
