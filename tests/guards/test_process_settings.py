@@ -169,6 +169,7 @@ def test_settings_reach_a_task_that_has_only_a_function_of_their_module(script):
         with towline.ProcessPool(1) as pool:
             print(*[pool.submit(f).result() for f in (field_size_limit, socket.getdefaulttimeout)])
             for os.environ["TMPDIR"] in os.getcwd(), os.path.dirname(os.getcwd()):
+                tempfile.tempdir = None  # or a direct call too would give the first folder it used
                 print(pool.submit(tempfile.gettempdir).result() == os.environ["TMPDIR"])
     """)
     assert done.stdout == "7 8.0\nTrue\nTrue\n"
