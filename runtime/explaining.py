@@ -16,6 +16,7 @@ from towline.guards.context.snapshot import Snapshot, snapshot
 Line = tuple[bool, str, str]  # whether it travels, its name, and how or why not
 
 _NO_CARRIER = "Thread-locals with no carrier stay too; give one a carrier with register_state."
+_SHARED = "A thread shares the process's own settings."
 _NEVER_SENT = (
     "Random generators' states, globals of imported modules, monkey patches and open connections "
     "are never sent; set them up in the pool's initializer."
@@ -40,10 +41,7 @@ def explain(on: str | Pool = "process") -> str:
     backend = pools.pool_for(on).backend
     libraries.wake_for_export()
     if backend.in_process:
-        lines, ending = (
-            sorted(_to_thread(snapshot())),
-            "A thread shares the process's own settings.",
-        )
+        lines, ending = sorted(_to_thread(snapshot())), _SHARED
     else:
         lines, ending = sorted(_to_process(snapshot(), backend)), _NEVER_SENT
         lines += sorted(_settings(backend))  # last, since most are the same in every program

@@ -24,11 +24,11 @@ from towline.executors.pool import Pool, WorkerSettings, pool_state
 from towline.executors.process import policy, protocol, system
 from towline.executors.process.commands import Phase, ProcessRequest, WorkerState
 from towline.executors.process.supervisor import StartPlan, Supervisor, error_for
-from towline.executors.remote import main_module, pickling
+from towline.executors.remote import main_module
 from towline.executors.remote.forwarding import capture, output
-from towline.executors.remote.request import SharedFunction, process_state
-from towline.guards.context import back_channel, libraries
-from towline.guards.errors import TowlineError, WorkerCrashed, describe
+from towline.executors.remote.request import SharedFunction, pack_initializer, process_state
+from towline.guards.context import back_channel
+from towline.guards.errors import WorkerCrashed, describe
 from towline.guards.locks import is_held_here, new_lock
 from towline.guards.settings import reloads
 
@@ -116,7 +116,7 @@ class ProcessBackend(Backend):
         """Start the supervisor, on first use."""
         pool, settings = self._pool, self.settings
         reloads.watch()
-        wire, fds, close = _pack_initializer(settings)
+        wire, fds, close = _initializer_with_fds(settings)
         setup = {
             "argv": sys.argv,
             "package": main_module.namespace().get("__package__"),
@@ -247,22 +247,16 @@ class ProcessBackend(Backend):
             supervisor.after_fork()
 
 
-def _pack_initializer(settings: WorkerSettings) -> tuple[bytes | None, list[int], Action]:
+def _initializer_with_fds(settings: WorkerSettings) -> tuple[bytes | None, list[int], Action]:
     """Its pickle, the descriptors that workers are to inherit, and what closes those."""
-    value = settings.initializer, settings.initargs
     if not settings.initializer:
         return None, [], do_nothing
-    libraries.wake_for_export()  # some integrations know how to pickle their library's objects
-    try:
-        if "multiprocessing" not in sys.modules:
-            return pickling.dumps(value), [], do_nothing
-        from towline.executors.process.inheritance import Inheritance
+    if "multiprocessing" not in sys.modules:
+        return pack_initializer(settings), [], do_nothing
+    from towline.executors.process.inheritance import Inheritance
 
-        inheritance = Inheritance()
-        return inheritance.dumps(value), inheritance.fds, inheritance.close
-    except Exception as error:
-        text = f"the initializer or its arguments cannot be pickled ({describe(error)})"
-        raise TowlineError(text) from error
+    inheritance = Inheritance()
+    return pack_initializer(settings, inheritance.dumps), inheritance.fds, inheritance.close
 
 
 _quick_getcwd: list[Callable[[], bytes | None]] = []

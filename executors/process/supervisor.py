@@ -282,12 +282,12 @@ class Supervisor:
                 self.handles.add(handle)
         except Exception as error:
             self.run_event(partial(self._not_spawned, worker, error))
+            self._note_spawn()
         else:
             self._note_spawn()
             self.run_event(
                 partial(self._spawned, worker, handle, self._initial_settings(), plan.setup)
             )
-        self._note_spawn()
         system.prepare_descendants()
 
     def _initial_settings(self) -> Version:

@@ -146,7 +146,7 @@ def die_with_parent(lifeline: int) -> None:
 def check_interpreter() -> None:
     """Raise unless running `sys.executable` starts Python, and not this application again."""
     name = os.path.basename(sys.executable or "")
-    if name.removeprefix("python").rstrip("t").strip("0123456789.") == "" != name:
+    if name and not name.removeprefix("python").rstrip("t").strip("0123456789."):
         return
     if getattr(sys, "frozen", False) or not name or name.startswith("uwsgi"):
         what = "a frozen application" if getattr(sys, "frozen", False) else "not a Python"

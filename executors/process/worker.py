@@ -49,9 +49,7 @@ class ProcessWorker:
         self._ticket = 0  # of the latest call
         self._writing = new_lock()
         self._mid_frame = False
-        self._inbox: deque[tuple[Any, ...]] = (
-            deque()
-        )  # of calls: the ticket, the settings, and the rest
+        self._inbox: deque[tuple[Any, ...]] = deque()  # the arguments of `_call`
         # A loop's by its key, and those that hold nothing mutable by their pickle.
         self._functions: dict[int | bytes | None, runner.Function] = {}
         self._settings: Any = {}  # the process-wide ones, for the calls that are read next

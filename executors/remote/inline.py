@@ -30,12 +30,11 @@ from towline.executors.pool import WorkerSettings
 from towline.executors.remote import pickling, reply, runner
 from towline.executors.remote.main_module import Script
 from towline.executors.remote.pickling import Payload
-from towline.executors.remote.request import Request, SharedFunction
+from towline.executors.remote.request import Request, SharedFunction, pack_initializer
 from towline.executors.threads import ThreadBackend, ThreadWorker
 from towline.guards.context import back_channel, tokens
 from towline.guards.context.back_channel import BackChannel, Sender
 from towline.guards.context.snapshot import Snapshot, fresh_copy, keep_initial
-from towline.guards.errors import TowlineError, describe
 
 
 class InlineBackend(Backend):
@@ -189,12 +188,8 @@ class _InlineWorker(ThreadWorker):
         settings = self.backend.settings
         if not settings.initializer:
             return
-        try:
-            with pickling.reducing(_keep_inherited):
-                wire = pickling.dumps((settings.initializer, settings.initargs))
-        except Exception as error:
-            text = f"the initializer or its arguments cannot be pickled ({describe(error)})"
-            raise TowlineError(text) from error
+        with pickling.reducing(_keep_inherited):
+            wire = pack_initializer(settings)
         channel, context = self._as_worker()
         try:
             fn, args = context.run(pickling.unpack, wire)

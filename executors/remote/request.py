@@ -12,10 +12,12 @@ from typing import Any
 
 from towline.executors.core.call import Call
 from towline.executors.core.invoke import name_of
+from towline.executors.pool import WorkerSettings
 from towline.executors.remote import main_module, pickling, record_callbacks
 from towline.executors.remote.forwarding import capture, output
 from towline.executors.remote.pickling import Payload, is_plain
 from towline.executors.remote.record_callbacks import Recording
+from towline.guards.context import libraries
 from towline.guards.context.export import Exported, Exporter, is_immutable
 from towline.guards.context.snapshot import Snapshot
 from towline.guards.errors import TowlineError, describe
@@ -32,6 +34,18 @@ _ABSENT = object()
 def process_state() -> tuple[Version, output.Streams | None]:
     """What a launch takes from the whole process: its settings, and its replaced streams."""
     return settings_packer.version(), output.replaced_streams()
+
+
+def pack_initializer(
+    settings: WorkerSettings, dumps: Callable[[object], bytes] = pickling.dumps
+) -> bytes:
+    """The pickle of a pool's initializer and its arguments."""
+    libraries.wake_for_export()  # some integrations know how to pickle their library's objects
+    try:
+        return dumps((settings.initializer, settings.initargs))
+    except Exception as error:
+        text = f"the initializer or its arguments cannot be pickled ({describe(error)})"
+        raise TowlineError(text) from error
 
 
 class SharedFunction:

@@ -194,7 +194,7 @@ class Exporter:
         if location is None and not references.has_token(var):
             return Decision(var.name, stays=_NOT_FOUND)
         module = location[0] if location else "__main__"
-        return self._pack(var.name, [(module, restore.set_variable, (var, context[var]))])
+        return self._pack(var.name, [(module, libraries.set_variable, (var, context[var]))])
 
     def _judge_carrier(self, carrier: Carrier, value: object) -> Decision:
         if carrier.name in kept:

@@ -40,6 +40,7 @@ names: set[str] = set()  # of the built-in carriers and settings, active or not
 with_settings: list[str] = []  # the modules whose activation adds settings of the whole process
 # For a library's objects that are to be pickled as the receiver's own. `None` means as usual.
 reducers: dict[type, Callable[[Any], tuple[Any, ...] | None]] = {}
+_by_variable: dict[ContextVar[Any], Callable[[Context], Export]] = {}
 _exporters: tuple[VariableExporter, ...] = ()
 _lock = new_lock()
 
@@ -92,7 +93,22 @@ def variable_set_by(action: Callable[[], object]) -> ContextVar[Any]:
     return next(iter(context))
 
 
+def export_with(var: ContextVar[Any], export: Callable[[Context], Export]) -> None:
+    """`export` says what becomes of `var`, in a context that has it."""
+    _by_variable[var] = export
+
+
+def export_as_is(var: ContextVar[Any], name: str, module: str) -> None:
+    """Send the value of `var` under this name, to be set once the worker has imported `module`."""
+    export_with(var, lambda context: Export(name, [(module, set_variable, (var, context[var]))]))
+
+
+def set_variable(var: ContextVar[Any], value: object) -> None:
+    var.set(value)
+
+
 def add_exporter(exporter: VariableExporter) -> None:
+    """For variables that are made later, and are known only by their names or values."""
     global _exporters
     with _lock:
         _exporters = (*_exporters, exporter)
@@ -100,18 +116,20 @@ def add_exporter(exporter: VariableExporter) -> None:
 
 def leave_behind(var: ContextVar[Any], name: str, reason: str) -> None:
     """Keep a library's variable out of other processes, with no warning."""
-    add_exporter(lambda other, _: Export(name, stays=reason) if other is var else None)
+    export_with(var, lambda _: Export(name, stays=reason))
 
 
 def withhold(var: ContextVar[Any], name: str) -> None:
     """Keep a library's variable from every task, since it describes the caller's thread."""
     carriers.withhold(var)
     export = Export(name, stays="it describes the caller's thread", reaches_threads=False)
-    add_exporter(lambda other, _: export if other is var else None)
+    export_with(var, lambda _: export)
 
 
 def export_of(var: ContextVar[Any], context: Context) -> Export | None:
     """What becomes of `var`, if an integration knows."""
+    if export := _by_variable.get(var):
+        return export(context)
     for exporter in _exporters:
         if (found := exporter(var, context)) is not None:
             return found

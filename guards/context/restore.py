@@ -9,7 +9,7 @@ from __future__ import annotations
 import sys
 import threading
 from collections.abc import Callable, Iterable
-from contextvars import Context, ContextVar
+from contextvars import Context
 from typing import Any
 
 from towline.guards.context import carriers, libraries
@@ -99,10 +99,6 @@ class Restorer(Carrier):
 
 
 _restorer: Restorer
-
-
-def set_variable(var: ContextVar[Any], value: object) -> None:
-    var.set(value)
 
 
 def find_carrier(name: str, value: object, accessors: bytes | None) -> tuple[Carrier, Any]:

@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import decimal
-from contextvars import Context, ContextVar
-from typing import Any
+from contextvars import Context
 
 from towline.guards.context import carriers, libraries
 from towline.guards.context.libraries import Export
@@ -15,14 +14,12 @@ _variable = libraries.variable_set_by(decimal.getcontext)
 
 def activate() -> None:
     carriers.rewrite(_variable, decimal.Context.copy)
-    libraries.add_exporter(_export)
+    libraries.export_with(_variable, _export)
     # What a thread starts with, if it has not used `decimal` yet.
     keys = "prec", "rounding", "Emin", "Emax", "capitals", "clamp"
     accessors = {key: of_process.attribute(decimal.DefaultContext, key) for key in keys}
     of_process.activate(of_process.Accessors("decimal.DefaultContext", "decimal", accessors))
 
 
-def _export(var: ContextVar[Any], context: Context) -> Export | None:
-    if var is not _variable:
-        return None
-    return Export("decimal.context", [("decimal", decimal.setcontext, (context[var],))])
+def _export(context: Context) -> Export:
+    return Export("decimal.context", [("decimal", decimal.setcontext, (context[_variable],))])

@@ -12,7 +12,7 @@ from jax._src import config
 
 from towline.guards.context import carriers
 from towline.guards.settings import of_process
-from towline.guards.settings.of_thread import Changes, ThreadSettings
+from towline.guards.settings.of_thread import ThreadSettings
 
 _UNSET = config.config_ext.unset
 _DEVICE = "jax_default_device"
@@ -29,22 +29,18 @@ def activate() -> None:
     }
     getters = [state.get_local for state in states.values()]
     carriers.activate(
-        _Blocks(
+        ThreadSettings(
             "jax.blocks",
             "jax",
             dict.fromkeys(states, _UNSET),
             read=lambda: [*map(operator.call, getters)],
             write=partial(_set_local, states),
+            export=_exportable,
         )
     )
     holders = jax.config._value_holders.items()
     accessors = {name: (_getter(holder), partial(_update, name)) for name, holder in holders}
     of_process.activate(_Options("jax.config", "jax", accessors))
-
-
-class _Blocks(ThreadSettings):
-    def exportable(self, value: Changes) -> Changes:
-        return tuple((key, _exportable(item)) for key, item in value) if value else None
 
 
 class _Options(of_process.Accessors):

@@ -7,18 +7,16 @@ from typing import Any
 from joblib import parallel
 
 from towline.guards.context import carriers
-from towline.guards.settings.of_thread import Changes, ThreadSettings
+from towline.guards.settings.of_thread import ThreadSettings
 
 _local, _defaults = vars(parallel)["_backend"], parallel.default_parallel_config
+_OWN = parallel.ThreadingBackend.__module__
 
 
 def activate() -> None:
-    carriers.activate(_Config("joblib.parallel_config", "joblib", _defaults, _read, _write))
-
-
-class _Config(ThreadSettings):
-    def exportable(self, value: Changes) -> Changes:
-        return tuple((key, _unused(item)) for key, item in value) if value else None
+    carriers.activate(
+        ThreadSettings("joblib.parallel_config", "joblib", _defaults, _read, _write, export=_unused)
+    )
 
 
 def _read() -> list[Any]:
@@ -39,6 +37,3 @@ def _unused(value: Any) -> Any:
         inner_max_num_threads=value.inner_max_num_threads,
         **value.backend_kwargs,
     )
-
-
-_OWN = parallel.ThreadingBackend.__module__

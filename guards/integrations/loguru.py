@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-from contextvars import Context, ContextVar
 from typing import Any
 
 import loguru
 from loguru import _logger
 
-from towline.guards.context import libraries, restore
+from towline.guards.context import libraries
 from towline.guards.context.compatibility import require
-from towline.guards.context.libraries import Export
 
 _logger_object: Any = loguru.logger
 
@@ -21,7 +19,7 @@ def activate() -> None:
     require(_logger, "Logger._log", "context", "start_time")
     require(core, "handlers", "min_level", "levels_lookup", "activation_list", "extra", "patcher")
     libraries.reducers[type(core)] = _reduce
-    libraries.add_exporter(_export)
+    libraries.export_as_is(_logger.context, "loguru.contextualize", "loguru")
 
 
 def _reduce(core: object) -> tuple[Any, ...] | None:
@@ -30,9 +28,3 @@ def _reduce(core: object) -> tuple[Any, ...] | None:
 
 def _own_core() -> object:
     return _logger_object._core
-
-
-def _export(var: ContextVar[Any], context: Context) -> Export | None:
-    if var is not _logger.context:
-        return None
-    return Export("loguru.contextualize", [("loguru", restore.set_variable, (var, context[var]))])

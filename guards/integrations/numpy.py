@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import sys
-from contextvars import Context, ContextVar
+from contextvars import Context
 from functools import partial
 from typing import Any
 
 import numpy as np
 
-from towline.guards.context import carriers, libraries, restore
+from towline.guards.context import carriers, libraries
 from towline.guards.context.carriers import Settable
 from towline.guards.context.libraries import Export
 from towline.guards.settings import of_process
@@ -20,24 +20,16 @@ def activate() -> None:
         carriers.activate(_ErrorState(np))
     else:
         variable = libraries.variable_set_by(partial(np.seterr, all="ignore"))
-        libraries.add_exporter(partial(_export, variable))
+        libraries.export_with(variable, _export)
     if printing := getattr(sys.modules.get("numpy._core.printoptions"), "format_options", None):
-        libraries.add_exporter(partial(_export_printing, printing))
+        libraries.export_as_is(printing, "numpy.printoptions", "numpy")
     else:
         of_process.activate(_PrintOptions())
 
 
-def _export(wanted: object, var: ContextVar[Any], context: Context) -> Export | None:
-    if var is not wanted:
-        return None
+def _export(context: Context) -> Export:
     state = context.copy().run(lambda: (np.geterr(), np.geterrcall(), np.getbufsize()))
     return Export("numpy.errstate", [("numpy", _set_error_state, state)])
-
-
-def _export_printing(wanted: object, var: ContextVar[Any], context: Context) -> Export | None:
-    if var is not wanted:
-        return None
-    return Export("numpy.printoptions", [("numpy", restore.set_variable, (var, context[var]))])
 
 
 class _PrintOptions(of_process.ProcessSettings):

@@ -17,12 +17,10 @@ from towline.guards.context.libraries import Export
 
 def activate() -> None:
     variable = libraries.variable_set_by(partial(otel.attach, otel.Context()))
-    libraries.add_exporter(partial(_export, variable))
+    libraries.export_with(variable, partial(_export, variable))
 
 
-def _export(wanted: object, var: ContextVar[Any], context: Context) -> Export | None:
-    if var is not wanted:
-        return None
+def _export(var: ContextVar[Any], context: Context) -> Export:
     setters: list[Setter] = []
     for module in ("opentelemetry.trace", "opentelemetry.baggage"):
         headers: dict[str, str] = {}

@@ -6,6 +6,7 @@ A scope holds the client, so a process gets only its tags, user, extras, context
 from __future__ import annotations
 
 from contextvars import Context, ContextVar
+from functools import partial
 from typing import Any
 
 import sentry_sdk
@@ -27,16 +28,14 @@ def activate() -> None:
     require(scope.Scope(), "fork", "generate_propagation_context", *_FIELDS)
     for var in _VARIABLES:
         carriers.rewrite(var, scope.Scope.fork)
-    libraries.add_exporter(_export)
+        libraries.export_with(var, partial(_export, var))
     accessors = {"is reported": (_reports_logs, _leave_logs_to_application)}
     logs = of_process.Accessors("sentry.logging", "sentry_sdk", accessors)
     logs.summary = "whether this process reports log records, so that a worker need not"
     of_process.activate(logs)
 
 
-def _export(var: ContextVar[Any], context: Context) -> Export | None:
-    if var not in _VARIABLES:
-        return None
+def _export(var: ContextVar[Any], context: Context) -> Export:
     own, trace = context[var], None
     if own is None:
         return Export("")

@@ -26,6 +26,7 @@ class ThreadSettings(Settable):
         read: Gives this thread's values, as a list in the order of `defaults`.
         write: Takes a whole table like `defaults`.
         local: The keys whose values mean nothing in another process.
+        export: Gives what is sent to another process for a value, if not the value itself.
     """
 
     blank = None
@@ -38,10 +39,11 @@ class ThreadSettings(Settable):
         read: Callable[[], list[Any]],
         write: Callable[[dict[str, Any]], object],
         local: Sequence[str] = (),
+        export: Callable[[Any], Any] = lambda value: value,
     ) -> None:
         self.name, self.module = name, module
         self._defaults, self._default_values = dict(defaults), [*defaults.values()]
-        self._read, self._write, self._local = read, write, local
+        self._read, self._write, self._local, self._export = read, write, local, export
         self._initial = _Initial()
         self._last: tuple[list[Any], Changes] = [], None
 
@@ -63,7 +65,8 @@ class ThreadSettings(Settable):
         self._initial.changes = self.capture()
 
     def exportable(self, value: Changes) -> Changes:
-        return tuple(pair for pair in value or () if pair[0] not in self._local) or None
+        sent = [(key, self._export(item)) for key, item in value or () if key not in self._local]
+        return tuple(sent) or None
 
     def setters(self, value: Changes) -> list[Setter]:
         changes = self.exportable(value)

@@ -64,9 +64,7 @@ class Packer:
         return memo.version
 
     def packed(self) -> dict[str, Packed]:
-        """For `explain`, which gives no warnings."""
-        libraries.wake()
-        libraries.wake_for_export()
+        """For `explain`, which has activated the integrations and gives no warnings."""
         return self._renewed().packed
 
     def _renewed(self) -> _Memo:
