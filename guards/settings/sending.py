@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 from towline.guards.context import export, libraries
 from towline.guards.errors import describe
+from towline.guards.locks import new_lock
 from towline.guards.settings import of_process
 from towline.guards.settings.of_process import ProcessSettings, Table, are_equal, copied
 from towline.guards.settings.reloads import reloads
@@ -47,17 +48,23 @@ class Packer:
     def __init__(self, dumps: export.Dumps) -> None:
         self._dumps = dumps
         self._memo = _Memo(None, 0, [], [], {}, {})
+        self._lock = new_lock()
 
     def version(self) -> Version:
         libraries.wake_for_export()
-        active, kept_count, readers, raws, _, version = self._memo
-        if active is of_process.active and kept_count == len(export.kept):
-            try:
-                if [*map(operator.call, readers)] == raws:
-                    return version
-            except Exception:  # from comparing a changed value, such as an array
-                pass
-        memo = self._memo = self._renewed()
+        while True:
+            active, kept_count, readers, raws, _, version = last = self._memo
+            if active is of_process.active and kept_count == len(export.kept):
+                try:
+                    if [*map(operator.call, readers)] == raws:
+                        return version
+                except Exception:  # from comparing a changed value, such as an array
+                    pass
+            memo = self._renewed(last)
+            with self._lock:
+                if self._memo is last:  # else another thread's version may already be this one
+                    self._memo = memo
+                    break
         for name, packed in memo.packed.items():
             for key, reason in packed.stays.items():
                 export.warn_stays(label(name, key), reason)
@@ -65,10 +72,10 @@ class Packer:
 
     def packed(self) -> dict[str, Packed]:
         """For `explain`, which has activated the integrations and gives no warnings."""
-        return self._renewed().packed
+        return self._renewed(self._memo).packed
 
-    def _renewed(self) -> _Memo:
-        active, kept_count, last = of_process.active, len(export.kept), self._memo
+    def _renewed(self, last: _Memo) -> _Memo:
+        active, kept_count = of_process.active, len(export.kept)
         sent = [settings for name, settings in active.items() if name not in export.kept]
         packed = {each.name: self._pack(each, last.packed.get(each.name)) for each in sent}
         version = {name: each.wire for name, each in packed.items()}

@@ -297,6 +297,31 @@ def test_a_worker_is_sent_only_what_has_changed(make_processes, monkeypatch):
     assert b"xxxx" not in pickle.dumps(sent)
 
 
+def test_threads_that_notice_a_change_together_get_one_version(script):
+    done = script("""
+        import pickle, threading
+        from concurrent.futures import ThreadPoolExecutor
+        from support.sync import PATIENCE
+        from towline.guards.settings import of_process, sending
+
+        both = threading.Barrier(2, timeout=PATIENCE)
+
+        def dumps(value, limit):
+            if value == ["changed"]:
+                both.wait()
+            return pickle.dumps(value)
+
+        packer, value = sending.Packer(dumps), []
+        of_process.activate(of_process.Accessors("shop", "os", {"key": (value.copy, print)}))
+        with ThreadPoolExecutor(2) as threads:
+            before = packer.version()
+            value.append("changed")
+            first, second = threads.map(lambda _: packer.version(), range(2))
+        print(first is second is packer.version(), [*sending.difference(before, first)])
+    """)
+    assert (done.stdout, done.stderr) == ("True ['shop']\n", "")
+
+
 def test_launches_from_threads_that_change_a_setting_settle_on_its_last_value(make_processes):
     pool, barrier = make_processes(2), threading.Barrier(3, timeout=PATIENCE)
 
