@@ -16,7 +16,6 @@ import uvloop
 from rows import OURS, Bench, Result, Row, Sample, Trial, load_suite
 
 MIN_ROUNDS, MAX_ROUNDS = 3, 21
-ROUNDS_SECONDS = 2.0
 FAR_BEHIND = 4  # Times the best peer.
 TIMEOUT_SECONDS = 600
 
@@ -62,7 +61,7 @@ async def _interleave(row: Row, quick: bool) -> dict[str, list[Sample]]:
             return warm_up
         samples: dict[str, list[Sample]] = {name: [] for name in trials}
         order = list(trials)
-        deadline = time.monotonic() + (0 if quick else ROUNDS_SECONDS)
+        deadline = time.monotonic() + (0 if quick else row.seconds)
         for done in range(MAX_ROUNDS):
             if done >= MIN_ROUNDS and time.monotonic() > deadline:
                 break

@@ -43,6 +43,7 @@ class Row:
     yardsticks: tuple[str, ...] = ()  # Contenders that are not peers, such as a serial run.
     loop: str = "asyncio"
     once: bool = False  # One round and no warm-up, for a long or a deterministic measurement.
+    seconds: float = 2.0  # For which the contenders take turns.
 
 
 @dataclass(frozen=True)

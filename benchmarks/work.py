@@ -23,6 +23,7 @@ STATE: dict[ContextVar[Any], object] = {
 FLOATS_A_PAGE = 512
 
 _arrays: dict[int, Any] = {}
+_tensors: dict[int, Any] = {}
 
 
 def set_state() -> None:
@@ -36,6 +37,10 @@ def read_state() -> list[object]:
 
 def increment(x: int) -> int:
     return x + 1
+
+
+def echo(value: Any) -> Any:
+    return value
 
 
 def map_chunk(fn: Callable[[Any], Any], chunk: Sequence[Any]) -> list[Any]:
@@ -74,6 +79,17 @@ def big_array(length: int) -> Any:
     if length not in _arrays:
         _arrays[length] = numpy.arange(length, dtype="float64")
     return _arrays[length]
+
+
+def renew_tensor(length: int) -> None:
+    """A new one for each trial, since torch's reducers move a tensor into shared memory for good."""
+    import torch
+
+    _tensors[length] = torch.from_numpy(big_array(length)).clone()
+
+
+def big_tensor(length: int) -> Any:
+    return _tensors[length]
 
 
 def census(path: str) -> dict[str, int] | None:

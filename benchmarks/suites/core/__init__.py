@@ -1,5 +1,9 @@
 """The core: `launch`, the loops and `stream`, on threads and processes."""
 
-from suites.core import arrays, calls, footprint, loops
+from suites.core import arrays, calls, footprint, loops, round_trips, tensors
 
-ROWS = [*calls.ROWS, *loops.ROWS, *arrays.ROWS, *footprint.ROWS]
+ROWS = [
+    row
+    for module in (round_trips, calls, loops, tensors, arrays, footprint)
+    for row in module.ROWS
+]

@@ -79,7 +79,7 @@ ROWS = [
             "`gather` of 5,000, a task",
             "µs",
             partial(per_call, gathered, "thread", 5_000),
-            (faster(3),),
+            (faster(4),),
         ),
         Row(
             "process-await",
@@ -93,7 +93,7 @@ ROWS = [
             "`gather` of 2,000, a task",
             "µs",
             partial(per_call, gathered, "process", 2_000),
-            (faster(3),),
+            (faster(4),),
         ),
         Row("start-up", "a new interpreter to its first result", "ms", start_up, (faster(1),)),
     ),

@@ -11,7 +11,7 @@ import peers
 import work
 from peers import CORES
 from rows import OURS, Bench, Contenders, Row, Sample, Trial, faster, on_both_loops, within
-from trials import MS, NS, timed, tuned
+from trials import MS, NS, US, timed, tuned
 
 import towline
 
@@ -52,6 +52,25 @@ async def tiny(on: str, bench: Bench) -> Contenders:
     return {**contenders, PLAIN: timed(partial(plain_loop, fn, items), expected, scale)}
 
 
+async def streamed(bench: Bench) -> Contenders:
+    count = bench.size(20_000)
+    await peers.ours("process")
+    pool = bench.stack.enter_context(peers.SPAWN.Pool(CORES))
+
+    async def ours() -> list[int]:
+        async with towline.stream(work.increment, iter(range(count)), on="process") as results:
+            return [result async for result in results]
+
+    async def imap() -> list[int]:  # It blocks the loop, which spares it any waking of that.
+        return list(pool.imap(work.increment, iter(range(count)), 1))
+
+    expected = list(range(1, count + 1))
+    return {
+        name: timed(drive, expected, US / count)
+        for name, drive in ((OURS, ours), ("Pool.imap", imap))
+    }
+
+
 async def skewed(bench: Bench) -> Contenders:
     # The dear items come last, after the cheap ones have tempted the chunks to grow.
     dear, dear_seconds = bench.size(40), 100 * CHEAP_SECONDS
@@ -78,13 +97,14 @@ async def census(bench: Bench) -> Contenders:
 
 
 ROWS = on_both_loops(
+    Row("process-stream", "a `stream` of tiny items, an item", "µs", streamed, (faster(10),)),
     *(
         Row(
             f"{on}-map",
             "500,000 tiny items, an item",
             "ns",
             partial(tiny, on),
-            (target,),
+            (faster(1.1), target),
             yardsticks=(PLAIN,),
         )
         for on, target in (("thread", within(1.5, PLAIN)), ("process", faster(1.3)))
