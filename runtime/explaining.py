@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import pickle
 import sys
 from collections.abc import Iterator
 
@@ -76,9 +77,9 @@ def _to_process(state: Snapshot, backend: Backend) -> Iterator[Line]:
     from towline.executors.remote.request import exporter
 
     sent = backend.exported(state)
-    for _, decision in exporter.judge(sent):
+    for decision in exporter.judge(sent):
         if entries := decision.entries:
-            size = sum(len(entry[2]) for entry in entries)
+            size = sum(len(pickle.dumps(entry[2:])) for entry in entries)
             yield True, decision.name, f"{size} bytes{_once_imported(entries[0][1])}"
         if decision.stays:
             yield False, decision.name, decision.stays
@@ -89,7 +90,7 @@ def _to_process(state: Snapshot, backend: Backend) -> Iterator[Line]:
 
 def _settings(backend: Backend) -> Iterator[Line]:
     from towline.executors.remote.forwarding import output
-    from towline.executors.remote.request import settings_packer
+    from towline.executors.remote.process_state import settings_packer
     from towline.guards.settings import of_process, sending
 
     shared = "a Dask worker is shared, so it keeps its own"

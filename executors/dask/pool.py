@@ -33,8 +33,7 @@ from towline.executors.core.timers import Timer
 from towline.executors.dask import worker
 from towline.executors.dask.request import DaskFunction, DaskRequest, Remote, unique_key
 from towline.executors.pool import Pool, pool_state
-from towline.executors.remote import pickling, reply
-from towline.executors.remote.request import process_state
+from towline.executors.remote import pickling, process_state, reply
 from towline.guards.context.back_channel import Sender
 from towline.guards.context.snapshot import Snapshot, fresh_copy
 from towline.guards.errors import WorkerCrashed, describe, log
@@ -174,7 +173,7 @@ class DaskBackend(Backend):
                 context.run(var.set, snapshot[0][var])
         return context, snapshot[1]
 
-    process_state = staticmethod(process_state)
+    process_state = staticmethod(process_state.current)
 
     def share(self, fn: Callable[..., Any]) -> Callable[..., Any]:
         shared = DaskFunction(fn)

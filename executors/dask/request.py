@@ -88,5 +88,5 @@ class DaskRequest(Request):
         function: Any = self.function
         if isinstance(function, DaskFunction):
             function = function.name, function.data if len(function.data) <= SMALL else None
-        parts = function, self.arguments, self.state, self.recording
+        parts = function, self.arguments, self.state, self.changes, self.recording
         return worker.Message(self.key, client, worker.PROCESS, self.keep, *parts)

@@ -35,6 +35,7 @@ class Message(NamedTuple):
     function: bytes | tuple[str, bytes | None] | None  # a shared one has a name
     arguments: Any
     state: bytes
+    changes: list[Any]
     recording: Any
 
 
@@ -125,7 +126,7 @@ def perform(wire: bytes, *kept: tuple[Any, Any]) -> tuple[tuple[Any, ...], Any]:
         state = runner.CallerState(message.state)
         if message.process != PROCESS:
             forwarding.put_in_force(channel, state.config)
-        parts = function, message.arguments, state, message.recording, furnish
+        parts = function, message.arguments, state, message.changes, message.recording, furnish
         kind, result = context.run(reply.pack, context.run(runner.run, *parts))
     except BaseException as error:
         kind, result = reply.FAILED, context.run(reply.pack_error, deliverable(error))

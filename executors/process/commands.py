@@ -31,6 +31,7 @@ class WorkerState:
         self.loading: Call | None = None
         self.functions: set[int] = set()  # the keys of the shared functions that it has
         self.settings = _NO_SETTINGS  # the process-wide ones that it was last sent
+        self.state: bytes | None = None  # the caller's state that it was last sent
         self.progress = 0.0  # when it last replied, or stopped being idle
         self.stalled = False  # in a long call, so nothing more is sent ahead to it
         self.kill_at: float | None = None

@@ -24,9 +24,9 @@ from towline.executors.pool import Pool, WorkerSettings, pool_state
 from towline.executors.process import policy, protocol, system
 from towline.executors.process.commands import Phase, ProcessRequest, WorkerState
 from towline.executors.process.supervisor import StartPlan, Supervisor, error_for
-from towline.executors.remote import main_module
+from towline.executors.remote import main_module, process_state
 from towline.executors.remote.forwarding import capture, output
-from towline.executors.remote.request import SharedFunction, pack_initializer, process_state
+from towline.executors.remote.request import SharedFunction, pack_initializer
 from towline.guards.context import back_channel
 from towline.guards.errors import WorkerCrashed, describe
 from towline.guards.locks import is_held_here, new_lock
@@ -176,7 +176,7 @@ class ProcessBackend(Backend):
         weakref.finalize(shared, self._forget, shared.key).atexit = False
         return shared
 
-    process_state = staticmethod(process_state)
+    process_state = staticmethod(process_state.current)
 
     def _forget(self, key: int) -> None:
         if supervisor := self.supervisor:

@@ -27,9 +27,9 @@ RELEASED: Final = 7  # in both directions
 SETTINGS: Final = 15
 
 ToWorker = (
-    # ticket, function (or the key that it is kept under), the caller's state, arguments, whether
-    # to send START_CLOCK, and the `Recording` if there is one
-    tuple[Literal[0], int, bytes | int | None, bytes, list[Any] | Wire, bool, Any]
+    # ticket, function (or the key that it is kept under), the caller's state (unless it is that of
+    # the last call), the changes to it, arguments, whether to send START_CLOCK, and the `Recording`
+    tuple[Literal[0], int, bytes | int | None, bytes | None, list[Any], list[Any] | Wire, bool, Any]
     | tuple[Literal[1], dict[str, Any], bytes | None]  # settings, initializer
     | tuple[Literal[2], int, Wire]  # key, a function that many calls will use
     | tuple[Literal[3], int]  # key

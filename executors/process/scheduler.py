@@ -126,7 +126,7 @@ class Scheduler:
             worker.progress = self._clock()
         tickets: list[int] = []
         messages: list[ToWorker] = []
-        settings = worker.settings
+        settings, state = worker.settings, worker.state
         for call in calls:
             ticket = worker.last_ticket = worker.last_ticket + 1
             request: Any = call.request
@@ -141,13 +141,22 @@ class Scheduler:
                 settings = request.settings
             if call.flag[0]:
                 self.commands.append(Flag(worker, ticket, call.flag[0]))
-            arguments, timed = loaded or request.arguments, call.options.from_start
+            new_state, state = None if request.state is state else request.state, request.state
             tickets.append(ticket)
             messages.append(
-                (protocol.RUN, ticket, function, request.state, arguments, timed, request.recording)
+                (
+                    protocol.RUN,
+                    ticket,
+                    function,
+                    new_state,
+                    request.changes,
+                    loaded or request.arguments,
+                    call.options.from_start,
+                    request.recording,
+                )
             )
             worker.sent[ticket] = call
-        send, worker.settings = Send(worker, tickets, messages), settings
+        send, worker.settings, worker.state = Send(worker, tickets, messages), settings, state
         self.commands.append(send)  # with no call in between, at which Ctrl-C could strike
         if len(worker.sent) > 1:
             self.review_at(worker.progress + policy.STALL)
@@ -178,7 +187,7 @@ class Scheduler:
             return
         if arguments:  # with no ticket, it is not run
             self.commands.append(
-                Send(worker, [], [(protocol.RUN, 0, None, b"", arguments, False, None)])
+                Send(worker, [], [(protocol.RUN, 0, None, None, [], arguments, False, None)])
             )
         text = "the task's arguments cannot be put in shared memory"
         self._end(

@@ -37,7 +37,8 @@ from towline.executors.process.scheduler import Scheduler
 from towline.executors.process.worker_handle import WorkerHandle, no_fork
 from towline.executors.remote import reply
 from towline.executors.remote.pickling import Payload
-from towline.executors.remote.request import SharedFunction, settings_packer
+from towline.executors.remote.process_state import settings_packer
+from towline.executors.remote.request import SharedFunction
 from towline.guards.errors import log
 from towline.guards.locks import is_held_here, new_event, new_lock
 from towline.guards.settings.sending import Version, difference, for_new_worker

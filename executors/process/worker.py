@@ -33,7 +33,7 @@ from towline.guards.locks import new_lock
 from towline.guards.settings import receiving
 from towline.guards.settings.reloads import reloads
 
-_MOST_FUNCTIONS = 256
+_MOST_FUNCTIONS, _MOST_STATES = 256, 16
 _NO_DEBUGGER = (
     "a worker process has no terminal for a debugger; run the task in the application, "
     "with TOWLINE_INLINE=1 or inside `towline.testing.inline()`"
@@ -53,7 +53,8 @@ class ProcessWorker:
         # A loop's by its key, and those that hold nothing mutable by their pickle.
         self._functions: dict[int | bytes | None, runner.Function] = {}
         self._settings: Any = {}  # the process-wide ones, for the calls that are read next
-        self._state: runner.CallerState | None = None
+        self._state: Any = None  # the caller's, for the same calls
+        self._states: dict[bytes, runner.CallerState] = {}
         self._calls_left = sys.maxsize
         self._max_memory: int | None = None
         self._spare = [os.dup(page)]  # given up to import what it takes to report an error
@@ -107,10 +108,12 @@ class ProcessWorker:
             raise EOFError
         for message in messages:
             if message[0] == protocol.RUN:
-                _, ticket, function, state, arguments, has_item_timeout, recording = message
+                _, ticket, function, state, changes, arguments, timed, recording = message
+                if state is not None:
+                    self._state = self._states.get(state) or self._new_state(state)
                 known = self._functions.get(function) or self._new_function(function)
                 arguments = arguments if type(arguments) is list else self._mapped(arguments)
-                parts = known, state, arguments, has_item_timeout, recording
+                parts = known, arguments, self._state, changes, recording, timed
                 self._inbox.append((ticket, self._settings, *parts))
             elif message[0] == protocol.SETTINGS:
                 self._settings = receiving.updated(self._settings, message[1])
@@ -137,6 +140,12 @@ class ProcessWorker:
             self._functions = {key: f for key, f in self._functions.items() if type(key) is int}
         function = self._functions[wire] = runner.Function(wire)
         return function
+
+    def _new_state(self, wire: bytes) -> runner.CallerState:
+        if len(self._states) >= _MOST_STATES:
+            self._states = {}
+        state = self._states[wire] = runner.CallerState(wire)
+        return state
 
     def _mapped(self, wire: Any) -> Any:
         return self._channel.segments().read(wire) if type(wire) is tuple else wire
@@ -193,25 +202,24 @@ class ProcessWorker:
         ticket: int,
         settings: object,
         function: Any,
-        wire: bytes,
         arguments: Any,
-        has_item_timeout: bool,
+        state: runner.CallerState,
+        changes: list[Any],
         recording: Any,
+        has_item_timeout: bool,
     ) -> Any:
-        state = self._state
-        if state is None or state.wire != wire:
-            state = self._state = runner.CallerState(wire)
-            forwarding.put_in_force(self.back_channel, state.config)
-        warning_filters.apply(caller := self.back_channel.storage[config.Config])
+        caller = self.back_channel.storage[config.Config]
+        if caller.wire != state.config:
+            caller = forwarding.put_in_force(self.back_channel, state.config)
+        warning_filters.apply(caller)
         if sys.path != state.path:
             sys.path[:] = state.path
         if state.folder:
             os.chdir(state.folder)
         streams = sys.stdout, sys.stderr
         try:
-            return runner.run(
-                function, arguments, state, recording, self._started if has_item_timeout else None
-            )
+            started = self._started if has_item_timeout else None
+            return runner.run(function, arguments, state, changes, recording, started)
         finally:
             if True in caller.replaced:  # as the caller's block will, whatever the task assigned
                 sys.stdout, sys.stderr = streams

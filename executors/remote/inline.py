@@ -217,8 +217,8 @@ class _InlineWorker(ThreadWorker):
         """The result is returned too, since its pickle may refer to what it holds."""
         connect = partial(back_channel.connect_task, channel=channel)
         try:
-            parts = _joined(request.arguments), runner.CallerState(request.state), request.recording
-            result = runner.run(self._function_of(request), *parts, connect)
+            parts = _joined(request.arguments), runner.CallerState(request.state), request.changes
+            result = runner.run(self._function_of(request), *parts, request.recording, connect)
             with pickling.reducing(_keep_mock):
                 return result, reply.pack(result, _joined, in_band=True)
         except BaseException as error:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import itertools
 import pickle
-import sys
 from collections.abc import Callable
 from contextvars import ContextVar
 from types import BuiltinFunctionType, FunctionType, ModuleType
@@ -13,27 +12,23 @@ from typing import Any
 from towline.executors.core.call import Call
 from towline.executors.core.invoke import name_of
 from towline.executors.pool import WorkerSettings
-from towline.executors.remote import main_module, pickling, record_callbacks
+from towline.executors.remote import main_module, pickling, process_state, record_callbacks
 from towline.executors.remote.forwarding import capture, output
 from towline.executors.remote.pickling import Payload, is_plain
 from towline.executors.remote.record_callbacks import Recording
 from towline.guards.context import libraries
-from towline.guards.context.export import Exported, Exporter, is_immutable
+from towline.guards.context.baselines import Baselines
+from towline.guards.context.export import Exporter, is_immutable
 from towline.guards.context.snapshot import Snapshot
 from towline.guards.errors import TowlineError, describe
 from towline.guards.profiler import records
 from towline.guards.settings.reloads import reloads
-from towline.guards.settings.sending import Packer, Version
+from towline.guards.settings.sending import Version
 
 exporter = Exporter(pickling.dumps)
-settings_packer = Packer(pickling.dumps)
+_baselines = Baselines(exporter)
 Globals = dict[str, Any]
 _ABSENT = object()
-
-
-def process_state() -> tuple[Version, output.Streams | None]:
-    """What a launch takes from the whole process: its settings, and its replaced streams."""
-    return settings_packer.version(), output.replaced_streams()
 
 
 def pack_initializer(
@@ -66,12 +61,16 @@ class SharedFunction:
 class Request:
     """`runner.run` takes its parts. Each backend adds what it has to remember of the call."""
 
-    __slots__ = ("arguments", "classes", "function", "recording", "settings", "state")
+    __slots__ = ("arguments", "changes", "classes", "function", "recording", "settings", "state")
 
     def pack(self, call: Call, state: Snapshot, folder: bytes | None, in_band: bool) -> None:
         """With `in_band`, large buffers are not set apart for shared memory."""
         # First, since it activates the integrations that know how to pickle their objects.
-        settings, streams = call.process_state or process_state()
+        settings, streams, path, config = now = process_state.current()
+        scoped = capture.scoped_filters and call.snapshot[0].get(capture.scoped_filters)
+        if scoped or (call.process_state or now) is not now:
+            settings, streams = (call.process_state or now)[:2]
+            config = capture.pack(call.snapshot[0], streams)
         self.settings: Version = settings
         fn, args, kwargs, space = call.fn, call.args, call.kwargs, call.script_globals
         self.function = fn if isinstance(fn, SharedFunction) else _fixed_function(fn, space)
@@ -86,7 +85,12 @@ class Request:
         if records.ceiling and (callbacks := record_callbacks.pack(call.snapshot[0])):
             self.recording = call.name(), call.launched_at, callbacks
         # Last, since packing the function is what reveals the variables that it closes over.
-        self.state = _pack_state(state, folder, streams)
+        baseline, self.changes = _baselines.export(state)
+        rest, wire = baseline.memo
+        if rest != (path, folder, config):
+            wire = pickle.dumps((baseline.entries, path, folder, config), 5)
+            baseline.memo = (path, folder, config), wire
+        self.state: bytes = wire
         if streams:
             output.direct_to(call.snapshot[0], streams)
 
@@ -165,19 +169,3 @@ def _unchanged(
         if fn.__code__ is not code or fn.__defaults__ is not defaults or fn.__dict__:
             return False
     return True
-
-
-_last_state: tuple[Exported | None, list[str], bytes | None, bytes, bytes]
-_last_state = None, [], None, b"", b""
-
-
-def _pack_state(state: Snapshot, folder: bytes | None, streams: output.Streams | None) -> bytes:
-    """The caller's state, `sys.path`, working directory, log levels and warning filters."""
-    global _last_state
-    exported, config, last = exporter.export(state), capture.pack(state[0], streams), _last_state
-    same = (exported is last[0] or exported == last[0]) and sys.path == last[1]
-    if same and folder == last[2] and config is last[3]:
-        return last[4]
-    wire = pickle.dumps((*exported, [p for p in sys.path if isinstance(p, str)], folder, config), 5)
-    _last_state = exported, sys.path.copy(), folder, config, wire
-    return wire

@@ -17,8 +17,8 @@ from towline.executors.remote.main_module import Table
 from towline.executors.remote.pickling import Mapped
 from towline.executors.remote.record_callbacks import Recording
 from towline.guards.context import carriers
-from towline.guards.context.restore import Restorer
-from towline.guards.context.snapshot import Snapshot, fresh_copy
+from towline.guards.context.restore import Entry, Restorer, Setters
+from towline.guards.context.snapshot import Snapshot, detach
 from towline.guards.errors import TowlineError, describe
 from towline.guards.profiler import records
 from towline.guards.settings.receiving import Follower
@@ -71,19 +71,24 @@ class Function:
 
 
 class CallerState:
-    """What a request says of its caller. A worker may use it for all that say the same."""
+    """The part of a caller's state that many requests share. Each brings its changes to it."""
 
     def __init__(self, wire: bytes) -> None:
         self.wire = wire
-        self._entries, self._immutable, self.path, self.folder, self.config = pickle.loads(wire)
+        self._entries, self.path, self.folder, self.config = pickle.loads(wire)
+        self._setters: Setters = {}
         self._built: tuple[Snapshot, int, object] | None = None
 
-    def snapshot(self) -> Snapshot:
+    def snapshot(self, changes: list[Entry]) -> Snapshot:
         built = self._built
         if not built or built[1] != len(sys.modules) or built[2] is not carriers.active:
-            built = restorer.rebuild(self._entries), len(sys.modules), carriers.active
-            self._built = built if self._immutable else None
-        return fresh_copy(built[0])
+            rebuilt = restorer.rebuild(self._entries, self._setters)
+            built = self._built = rebuilt, len(sys.modules), carriers.active
+        context, captured = built[0]
+        context = context.copy()
+        if changes:
+            captured = context.run(restorer.add, captured, changes, self._setters)
+        return detach(context) if carriers.rewritten or carriers.rewriters else context, captured
 
 
 def _refuse(name: str, reason: str) -> None:
@@ -100,6 +105,7 @@ def run(
     function: Function | None,
     arguments: list[Any] | bytes | Mapped,
     state: CallerState,
+    changes: list[Entry],
     recording: Recording | None,
     before_call: Callable[[Context], object] | None,
 ) -> Any:
@@ -113,7 +119,7 @@ def run(
         else:
             (own, args, kwargs), own_table = unpack_quietly(arguments)
             fn, table = fn if function else own, own_table | table
-        context, captured = state.snapshot()
+        context, captured = state.snapshot(changes)
         if table:  # last, since earlier tasks, hooks and the state may all have brought others
             main_module.current().update(table, function.globals if function else None)
     except Exception as error:

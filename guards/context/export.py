@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import gc
 from collections.abc import Callable, Iterator, Sequence
 from contextvars import Context, ContextVar
+from functools import partial
 from time import thread_time
 from typing import Any, NamedTuple
 
@@ -16,6 +16,7 @@ from towline.guards.context.snapshot import Snapshot, snapshot
 from towline.guards.errors import describe, log
 
 LIMIT = 64 * 1024
+SMALL = 4096  # characters or bytes of text that need no pickle of their own
 PLAIN = frozenset({type(None), bool, int, float, str, bytes})
 ATOMS = PLAIN | {type(...), complex}
 TOO_LARGE = f"its value is over {LIMIT // 1024} KiB"
@@ -23,8 +24,10 @@ TOO_LARGE = f"its value is over {LIMIT // 1024} KiB"
 # Pickles a value, or raises `OverflowError` as soon as it has passed the limit.
 Dumps = Callable[[object, int], bytes]
 
-Unreachable = list[ContextVar[Any]]  # variables that stay behind until they are given a token
+Source = ContextVar[Any] | Carrier
 
+_NAMES = frozenset({type(None), str, bytes, ContextVar})
+_MOST_REMEMBERED = 4096
 _NOT_FOUND = "no module or class has it as an attribute"
 KEPT_LOCAL = "keep_local was called on it"
 kept: set[object] = set()
@@ -38,11 +41,7 @@ class Decision(NamedTuple):
     entries: tuple[Entry, ...] = ()
     stays: str = ""  # why, if it does
     expected: bool = False  # it stays on purpose, so no warning is due
-
-
-class Exported(NamedTuple):
-    entries: tuple[Entry, ...]
-    immutable: bool  # so the receiver may unpickle it once for many tasks
+    takes_any_value: bool = False  # its one entry would do for another value in this one's place
 
 
 def keep_local(var: ContextVar[Any] | str) -> None:
@@ -106,81 +105,59 @@ def warn_stays(name: str, reason: str) -> None:
 
 
 class Exporter:
-    """Exports snapshots. Its caches are replaced entry by entry, so any thread may use it."""
+    """Exports values. Its caches are replaced entry by entry, so any thread may use it."""
 
     def __init__(self, dumps: Dumps) -> None:
         self._dumps = dumps
         # The last decision on each carrier and variable, with the immutable value that it was for,
         # or else the failure. A variable with a token is under that, so that it can be freed.
         self._decisions: dict[object, tuple[object, Decision]] = {}
+        self._setters: dict[tuple[object, ...], bytes] = {}
         self._accessors: dict[Carrier, bytes | None] = {}
-        self._last: tuple[object, carriers.Captured, Exported, Unreachable] | None = None
         self._kept_count = 0
 
-    def export(self, state: Snapshot) -> Exported:
-        context, captured = state
-        # Fast path, which saves a pass over the variables: copies of an unchanged context share
-        # one immutable mapping, and that is the only thing they refer to.
-        mapping = gc.get_referents(context)[-1]
-        last = self._last
-        if (
-            last
-            and last[0] is mapping
-            and (last[1] is captured or _same(last[1], captured))
-            and self._kept_count == len(kept)
-            and not (last[3] and any(map(tokens.existing, last[3])))
-        ):
-            return last[2]
-        entries: list[Entry] = []
-        reusable = immutable = True
-        unreachable: Unreachable = []
-        for value, decision in self.judge(state):
-            entries += decision.entries
-            if decision.stays and not decision.expected:
-                warn_stays(decision.name, decision.stays)
-                if decision.stays is _NOT_FOUND:
-                    unreachable += [var for var in context if var.name == decision.name]
-            if not is_immutable(value):
-                reusable = False
-                immutable = immutable and not decision.entries
-        exported = Exported(tuple(entries), immutable)
-        self._last = (mapping, captured, exported, unreachable) if reusable else None
-        return exported
-
-    def judge(self, state: Snapshot) -> Iterator[tuple[object, Decision]]:
-        """Each value in `state`, with what becomes of it."""
+    def judge(self, state: Snapshot) -> Iterator[Decision]:
+        """What becomes of each value in `state`."""
         context, captured = state
         libraries.wake_for_export()
-        if self._kept_count != len(kept):
-            self._decisions, self._last, self._kept_count = {}, None, len(kept)
         sources: tuple[tuple[Any, Any], ...] = (*context.items(), *captured)
         for source, value in sources:
-            if source in carriers.never_exported:
-                continue
-            known = self._decisions.get(source) or self._decisions.get(tokens.existing(source))
-            failure = known[0] if known and type(known[0]) is Failure else None
-            if known and (known[0] is value or (failure and failure.still_holds(value))):
-                yield value, known[1]
-                continue
-            began = thread_time() if failure else None
-            if isinstance(source, Carrier):
-                decision = self._judge_carrier(source, value)
-            else:
-                decision = self._judge_variable(source, context)
-            key = tokens.existing(source) or source
-            if len(self._decisions) > 1024:  # some programs make a variable per request
-                self._decisions = {}
-            if decision.stays is _NOT_FOUND or decision.expected:
-                pass  # these are quick to decide again
-            elif is_immutable(value):
-                self._decisions[key] = value, decision
-            elif decision.stays and not decision.entries:
-                # The first attempt is not timed: it may have included a search of the modules.
-                seconds = 0.0 if began is None else thread_time() - began
-                self._decisions[key] = Failure(value, LIMIT, seconds, failure), decision
-            elif failure:
-                self._decisions.pop(key, None)
-            yield value, decision
+            if source not in carriers.never_exported:
+                yield self.decide(source, value, context)
+
+    def entries(self, source: Source, value: object, context: Context) -> tuple[Entry, ...]:
+        """What is sent for one value. This warns if it stays behind."""
+        decision = self.decide(source, value, context)
+        if decision.stays and not decision.expected:
+            warn_stays(decision.name, decision.stays)
+        return decision.entries
+
+    def decide(self, source: Source, value: object, context: Context) -> Decision:
+        if self._kept_count != len(kept):
+            self._decisions, self._kept_count = {}, len(kept)
+        known = self._decisions.get(source) or self._decisions.get(tokens.existing(source))
+        failure = known[0] if known and type(known[0]) is Failure else None
+        if known and (known[0] is value or (failure and failure.still_holds(value))):
+            return known[1]
+        began = thread_time() if failure else None
+        if isinstance(source, Carrier):
+            decision = self._judge_carrier(source, value)
+        else:
+            decision = self._judge_variable(source, context)
+        key = tokens.existing(source) or source
+        if len(self._decisions) > _MOST_REMEMBERED:  # some programs make a variable per request
+            self._decisions = {}
+        if decision.stays is _NOT_FOUND or decision.expected:
+            pass  # these are quick to decide again
+        elif is_immutable(value):
+            self._decisions[key] = value, decision
+        elif decision.stays and not decision.entries:
+            # The first attempt is not timed: it may have included a search of the modules.
+            seconds = 0.0 if began is None else thread_time() - began
+            self._decisions[key] = Failure(value, LIMIT, seconds, failure), decision
+        elif failure:
+            self._decisions.pop(key, None)
+        return decision
 
     def _judge_variable(self, var: ContextVar[Any], context: Context) -> Decision:
         known = libraries.export_of(var, context)
@@ -202,7 +179,7 @@ class Exporter:
         if (setters := carrier.setters(value)) is not None:
             decision = self._pack(carrier.name, setters)
             return decision._replace(stays=decision.stays or carrier.stays(value))
-        arguments = carrier.name, carrier.exportable(value), self._accessors_of(carrier)
+        arguments = carrier.name, self._accessors_of(carrier), carrier.exportable(value)
         return self._pack(carrier.name, [(carrier.module, restore.find_carrier, arguments)])
 
     def _accessors_of(self, carrier: Carrier) -> bytes | None:
@@ -216,19 +193,28 @@ class Exporter:
 
     def _pack(self, name: str, setters: Sequence[Setter]) -> Decision:
         try:
-            # The allowance is for the setter around the value.
-            packed = [(name, s[0], self._dumps(s[1:], LIMIT + 512)) for s in setters]
+            entries = tuple([(name, module, *self._split(*rest)) for module, *rest in setters])
         except OverflowError:
             return Decision(name, stays=TOO_LARGE)
         except Exception as error:
             return Decision(name, stays=f"it cannot be pickled ({describe(error)})")
-        return Decision(name, tuple(packed))
+        # The setter of such an entry replaces whatever an earlier one has set.
+        is_simple = len(setters) == 1 and setters[0][1] in libraries.plain_setters
+        return Decision(name, entries, takes_any_value=is_simple)
+
+    def _split(self, function: Any, args: Any) -> tuple[bytes, tuple[Any, ...] | bytes]:
+        """The setter with the arguments that name what it sets, which is pickled once; the rest."""
+        names = args[:-1] if _NAMES.issuperset(map(type, args[:-1])) else ()
+        key = function, *[tokens.existing(name) or name for name in names]
+        if (setter := self._setters.get(key)) is None:
+            if len(self._setters) > _MOST_REMEMBERED:
+                self._setters = {}
+            setter = self._setters[key] = self._dumps(partial(function, *names), LIMIT)
+        rest = args[len(names) :]
+        if len(rest) == 1 and _is_small_atom(rest[0]):
+            return setter, rest
+        return setter, self._dumps(rest, LIMIT + 512)  # an allowance for what is around the value
 
 
-def _same(a: carriers.Captured, b: carriers.Captured) -> bool:
-    if len(a) != len(b):
-        return False
-    for index, (carrier, value) in enumerate(a):
-        if carrier is not b[index][0] or value is not b[index][1]:
-            return False
-    return True
+def _is_small_atom(value: Any) -> bool:
+    return type(value) in PLAIN and not (type(value) in (str, bytes) and len(value) > SMALL)

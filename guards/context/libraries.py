@@ -40,6 +40,9 @@ names: set[str] = set()  # of the built-in carriers and settings, active or not
 with_settings: list[str] = []  # the modules whose activation adds settings of the whole process
 # For a library's objects that are to be pickled as the receiver's own. `None` means as usual.
 reducers: dict[type, Callable[[Any], tuple[Any, ...] | None]] = {}
+# For a variable whose value is mutable: a quick way to text that is equal for equal values. Its
+# integration must give each task a copy, with `carriers.rewrite`.
+descriptions: dict[object, Callable[[Any], str]] = {}
 _by_variable: dict[ContextVar[Any], Callable[[Context], Export]] = {}
 _exporters: tuple[VariableExporter, ...] = ()
 _lock = new_lock()
@@ -105,6 +108,10 @@ def export_as_is(var: ContextVar[Any], name: str, module: str) -> None:
 
 def set_variable(var: ContextVar[Any], value: object) -> None:
     var.set(value)
+
+
+# Those that only set one variable to their last argument, so that a second call undoes the first.
+plain_setters: set[Callable[..., object]] = {set_variable}
 
 
 def add_exporter(exporter: VariableExporter) -> None:

@@ -13,13 +13,14 @@ from contextvars import Context
 from typing import Any
 
 from towline.guards.context import carriers, libraries
-from towline.guards.context.carriers import Carrier, Undo
+from towline.guards.context.carriers import Captured, Carrier, Undo
 from towline.guards.context.import_hooks import ImportWatcher
 from towline.guards.context.snapshot import Snapshot
 from towline.guards.errors import describe
 
-# (name, module to wait for, pickled (function, arguments) that sets it)
-Entry = tuple[str, str, bytes]
+# (name, module to wait for, the pickled function that sets it, its arguments or their pickle)
+Entry = tuple[str, str, bytes, tuple[Any, ...] | bytes]
+Setters = dict[bytes, Callable[..., Any]]  # those that have been unpickled
 
 
 class _Waiting(threading.local):
@@ -44,29 +45,33 @@ class Restorer(Carrier):
         carriers.activate(self)
         ImportWatcher(self._is_awaited, self.catch_up).install()
 
-    def rebuild(self, entries: Iterable[Entry]) -> Snapshot:
+    def rebuild(self, entries: Iterable[Entry], setters: Setters) -> Snapshot:
         libraries.wake()
         context = Context()
         # Blanks first, so that a mode which one task leaves behind does not reach the next.
-        values = {c: c.blank for c in carriers.active if hasattr(c, "blank")}
-        waiting = []
-        for entry in entries:
-            if entry[1] not in sys.modules:
-                waiting.append(entry)
-            elif found := context.run(self._load, entry):
-                values[found[0]] = found[1]
-        if waiting:
-            values[self] = tuple(waiting)
-        return context, tuple(values.items())
+        blanks = tuple([(c, c.blank) for c in carriers.active if hasattr(c, "blank")])
+        return context, context.run(self.add, blanks, entries, setters)
 
-    def _load(self, entry: Entry) -> tuple[Carrier, Any] | None:
-        try:
-            function, args = self.loads(entry[2])
-            found: tuple[Carrier, Any] | None = function(*args)
-        except Exception as error:
-            self._refuse(entry[0], f"it cannot be unpickled in the worker ({describe(error)})")
-            return None
-        return found
+    def add(self, captured: Captured, entries: Iterable[Entry], setters: Setters) -> Captured:
+        """Set further entries: in the current context, or in the `captured` that is returned."""
+        values = None
+        for entry in entries:
+            name, module, setter, args = entry
+            if module not in sys.modules:
+                values = values or dict(captured)
+                values[self] = (*values.pop(self, ()), entry)
+                continue
+            try:
+                if (function := setters.get(setter)) is None:
+                    function = setters[setter] = self.loads(setter)
+                found = function(*(self.loads(args) if type(args) is bytes else args))
+            except Exception as error:
+                self._refuse(name, f"it cannot be unpickled in the worker ({describe(error)})")
+                continue
+            if found:
+                values = values or dict(captured)
+                values[found[0]] = found[1]
+        return captured if values is None else tuple(values.items())
 
     def capture(self) -> tuple[Entry, ...]:
         return self._waiting.entries
@@ -76,11 +81,15 @@ class Restorer(Carrier):
         before = waiting.entries, waiting.undos
         undos: list[Undo] = []
         waiting.entries, waiting.undos = value, undos
-        self.catch_up()
+        for entry in value:
+            if entry[1] in sys.modules:
+                self.catch_up()
+                break
 
         def undo() -> None:
             waiting.entries, waiting.undos = before
-            carriers.undo_all(undos)
+            if undos:
+                carriers.undo_all(undos)
 
         return undo
 
@@ -91,7 +100,7 @@ class Restorer(Carrier):
         if ready and waiting.undos is not None:
             waiting.entries = tuple(e for e in waiting.entries if e not in ready)
             libraries.wake(just_imported)
-            for carrier, value in filter(None, map(self._load, ready)):
+            for carrier, value in self.add((), ready, {}):
                 waiting.undos.append(carrier.apply(value))
 
     def _is_awaited(self, module: str) -> bool:
@@ -101,7 +110,7 @@ class Restorer(Carrier):
 _restorer: Restorer
 
 
-def find_carrier(name: str, value: object, accessors: bytes | None) -> tuple[Carrier, Any]:
+def find_carrier(name: str, accessors: bytes | None, value: object) -> tuple[Carrier, Any]:
     if accessors is None and not carriers.named(name):
         libraries.wake(launching=True)  # an entry point may register it
     carrier = carriers.named(name)

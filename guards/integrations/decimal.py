@@ -15,6 +15,7 @@ _variable = libraries.variable_set_by(decimal.getcontext)
 def activate() -> None:
     carriers.rewrite(_variable, decimal.Context.copy)
     libraries.export_with(_variable, _export)
+    libraries.descriptions[_variable] = decimal.Context.__repr__
     # What a thread starts with, if it has not used `decimal` yet.
     keys = "prec", "rounding", "Emin", "Emax", "capitals", "clamp"
     accessors = {key: of_process.attribute(decimal.DefaultContext, key) for key in keys}

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import warnings
+from collections.abc import Callable
 from typing import Any
 
 import pandas as pd
@@ -23,6 +24,9 @@ class _Options(of_process.ProcessSettings):
 
     def read(self) -> Any:
         return config._global_config
+
+    def probes(self) -> list[Callable[[], Any]]:
+        return [of_process.reader(config, "_global_config")]
 
     def table(self, raw: Any) -> Table:
         return of_process.flatten(raw)

@@ -6,12 +6,13 @@ import _locale
 import os
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
+from operator import attrgetter
 from typing import Any
 
 from towline.guards.settings import of_process
-from towline.guards.settings.of_process import Accessors, Table
+from towline.guards.settings.of_process import Accessors, Table, reader
 from towline.guards.settings.reloads import reloads
 
 # Each worker has its own share of the cores and devices.
@@ -32,6 +33,9 @@ class _Environment(of_process.ProcessSettings):
     def read(self) -> Any:
         # Its own dictionary of bytes is compared 100 times sooner. A mock may have none.
         return getattr(os.environ, "_data", os.environ)
+
+    def probes(self) -> list[Callable[[], Any]]:
+        return [partial(attrgetter("environ._data"), os)]
 
     def table(self, raw: Any) -> Table:
         pairs = ((os.fsdecode(name), os.fsdecode(value)) for name, value in raw.items())
@@ -54,7 +58,7 @@ def _activate_interpreter() -> None:
     locale = partial(_locale.setlocale, _locale.LC_ALL)
     accessors: dict[str, of_process.Accessor] = {
         "locale": (locale, locale),
-        "time zone": (lambda: (time.timezone, time.tzname), lambda _: time.tzset()),
+        "time zone": (reader(time, "timezone", "tzname"), lambda _: time.tzset()),
         "recursion limit": (sys.getrecursionlimit, sys.setrecursionlimit),
         "integer digits": (sys.get_int_max_str_digits, sys.set_int_max_str_digits),
     }
@@ -72,6 +76,7 @@ def _activate_interpreter() -> None:
 def activate_module(name: str) -> None:
     module = sys.modules[name]
     accessors: dict[str, of_process.Accessor]
+    probes = {}
     match name:
         case "os":
             return _activate_interpreter()
@@ -84,6 +89,7 @@ def activate_module(name: str) -> None:
                 "domain": (module.textdomain, module.textdomain),
                 "folders": (module._localedirs.copy, module._localedirs.update),
             }
+            probes["domain"] = reader(module, "_current_domain")
         case "multiprocessing":
             # As its own children get it. Managers and their proxies need it.
             process = module.current_process
@@ -93,6 +99,7 @@ def activate_module(name: str) -> None:
                     lambda key: setattr(process(), "authkey", key),
                 )
             }
+            probes["authkey"] = reader(module.process, "_current_process._config")
         case "_socket":
             accessors = {"timeout": (module.getdefaulttimeout, module.setdefaulttimeout)}
         case "tempfile":
@@ -103,6 +110,7 @@ def activate_module(name: str) -> None:
                     lambda pair: setattr(module, "tempdir", pair[0]),
                 )
             }
-    settings = Accessors(name.lstrip("_"), name, accessors, {"folder": ["TMPDIR"]})
+            probes["folder"] = reader(module, "tempdir")  # the environment has a probe of its own
+    settings = Accessors(name.lstrip("_"), name, accessors, {"folder": ["TMPDIR"]}, probes)
     settings.summary = f"its {' and '.join(accessors)}"
     of_process.activate(settings)

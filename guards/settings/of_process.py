@@ -26,8 +26,12 @@ class ProcessSettings:
     is_inherited = False  # a worker starts with the application's table
 
     def read(self) -> Any:
-        """The settings in any form. Each launch compares this with a copy, so it must be quick."""
+        """The settings in any form."""
         raise NotImplementedError
+
+    def probes(self) -> list[Callable[[], Any]]:
+        """Each launch compares their values with a copy, to notice a change. They must be quick."""
+        return [self.read]
 
     def table(self, raw: Any) -> Table:
         """What `read` gave, as one value for each key."""
@@ -56,13 +60,19 @@ class Accessors(ProcessSettings):
         module: str,
         accessors: Mapping[str, Accessor],
         variables: Mapping[str, Sequence[str]] | None = None,
+        probes: Mapping[str, Callable[[], Any]] | None = None,
     ) -> None:
+        """`probes` are for the keys whose changes can be noticed sooner than by their getters."""
         self.name, self.module = name, module
         self._accessors, self._variables = accessors, variables or {}
         self._getters = [getter for getter, _ in accessors.values()]
+        self._probes = [(probes or {}).get(key, pair[0]) for key, pair in accessors.items()]
 
     def read(self) -> list[Any]:
         return [*map(operator.call, self._getters)]
+
+    def probes(self) -> list[Callable[[], Any]]:
+        return self._probes
 
     def table(self, raw: list[Any]) -> Table:
         return dict(zip(self._accessors, raw, strict=True))
@@ -77,6 +87,13 @@ class Accessors(ProcessSettings):
 def attribute(owner: object, name: str) -> Accessor:
     getattr(owner, name)  # fails now, if the library has dropped it
     return partial(getattr, owner, name), partial(setattr, owner, name)
+
+
+def reader(owner: object, *paths: str) -> Callable[[], Any]:
+    """A probe that reads attributes with no call of Python code."""
+    probe = partial(operator.attrgetter(*paths), owner)
+    probe()  # fails now, if the library has dropped one
+    return probe
 
 
 def flatten(nested: Mapping[Any, Any], path: tuple[Any, ...] = ()) -> Table:

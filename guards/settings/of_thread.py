@@ -70,7 +70,7 @@ class ThreadSettings(Settable):
 
     def setters(self, value: Changes) -> list[Setter]:
         changes = self.exportable(value)
-        return [(self.module, restore.find_carrier, (self.name, changes, None))] if changes else []
+        return [(self.module, restore.find_carrier, (self.name, None, changes))] if changes else []
 
     def stays(self, value: Changes) -> str:
         keys = [key for key, _ in value or () if key in self._local]

@@ -36,6 +36,9 @@ class Reloads(ProcessSettings):
             self._known.update(sys.modules.copy())
         return self._counts
 
+    def probes(self) -> list[Callable[[], Any]]:
+        return [self._counts.copy]  # `read` follows any import, as that may bring new settings
+
     def note(self, module: str) -> None:
         self._counts[module] = self._counts.get(module, 0) + 1
         for observer in self.observers:

@@ -7,7 +7,6 @@ version that it has. The memo is replaced whole, and any thread may call.
 
 from __future__ import annotations
 
-import operator
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -36,10 +35,6 @@ class Packed(NamedTuple):
 
 
 class _Memo(NamedTuple):
-    active: object
-    kept_count: int
-    readers: list[Callable[[], Any]]
-    raws: list[Any]
     packed: dict[str, Packed]
     version: Version
 
@@ -47,20 +42,19 @@ class _Memo(NamedTuple):
 class Packer:
     def __init__(self, dumps: export.Dumps) -> None:
         self._dumps = dumps
-        self._memo = _Memo(None, 0, [], [], {}, {})
+        self._memo = _Memo({}, {})
         self._lock = new_lock()
+
+    def probes(self) -> list[Callable[[], Any]]:
+        """While these give equal values, and no settings are added, `version` stays the same."""
+        return [probe for settings in _sent() for probe in settings.probes()]
 
     def version(self) -> Version:
         libraries.wake_for_export()
         while True:
-            active, kept_count, readers, raws, _, version = last = self._memo
-            if active is of_process.active and kept_count == len(export.kept):
-                try:
-                    if [*map(operator.call, readers)] == raws:
-                        return version
-                except Exception:  # from comparing a changed value, such as an array
-                    pass
-            memo = self._renewed(last)
+            memo = self._renewed(last := self._memo)
+            if memo is last:
+                return last.version
             with self._lock:
                 if self._memo is last:  # else another thread's version may already be this one
                     self._memo = memo
@@ -75,12 +69,10 @@ class Packer:
         return self._renewed(self._memo).packed
 
     def _renewed(self, last: _Memo) -> _Memo:
-        active, kept_count = of_process.active, len(export.kept)
-        sent = [settings for name, settings in active.items() if name not in export.kept]
-        packed = {each.name: self._pack(each, last.packed.get(each.name)) for each in sent}
-        version = {name: each.wire for name, each in packed.items()}
-        readers, raws = [each.read for each in sent], [each.raw for each in packed.values()]
-        return _Memo(active, kept_count, readers, raws, packed, version)
+        packed = {each.name: self._pack(each, last.packed.get(each.name)) for each in _sent()}
+        if [*map(id, packed.values())] == [*map(id, last.packed.values())]:
+            return last
+        return _Memo(packed, {name: each.wire for name, each in packed.items()})
 
     def _pack(self, settings: ProcessSettings, last: Packed | None) -> Packed:
         try:
@@ -106,6 +98,10 @@ class Packer:
                 except Exception as error:
                     stays[key] = f"it cannot be pickled ({describe(error)})"
         return Packed(raw, table, (settings.module, values), stays)
+
+
+def _sent() -> list[ProcessSettings]:
+    return [settings for name, settings in of_process.active.items() if name not in export.kept]
 
 
 def label(name: str, key: object) -> str:

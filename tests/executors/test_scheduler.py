@@ -163,7 +163,7 @@ class World:
         )
         call = Call(self, int, (), {}, NO_SNAPSHOT, options, SITE)
         call.request = request = ProcessRequest()
-        request.function, request.state, request.recording = b"f", b"", None
+        request.function, request.state, request.changes, request.recording = b"f", b"", [], None
         request.arguments = Payload(None, False, {}) if rng.random() < 0.08 else []
         call.subscribe(lambda: self.wakes.update([call]))
         self.calls.append(call)

@@ -1,7 +1,6 @@
 """Packing a caller's log levels, warning filters and sampler, which a worker reads as a `Config`.
 
-This runs at each launch to another process, so each part is remembered until it changes. Every
-memo is replaced whole, and any thread may call.
+Each part is remembered until it changes. Every memo is replaced whole, and any thread may call.
 """
 
 from __future__ import annotations
@@ -19,17 +18,29 @@ from towline.executors.remote.forwarding import output
 from towline.guards.context import carriers, compatibility, libraries
 from towline.guards.context.export import warn_stays
 
-_KEY = object()
+_KEY, _EPOCH = object(), object()
 _root: Any = logging.root
 _every_handler: list[Any] = logging._handlerList  # type: ignore[attr-defined]
 # From 3.14, `catch_warnings` may keep its filters in a context variable.
-_scoped: Any = getattr(warnings, "_warnings_context", None)
-if _scoped is not None:
-    carriers.never_exported.add(_scoped)
+scoped_filters: Any = getattr(warnings, "_warnings_context", None)
+if scoped_filters is not None:
+    carriers.never_exported.add(scoped_filters)
 
 _versions = itertools.count()
 _filters: tuple[object, list[Any], Any] = None, [], None
 _last: tuple[tuple[object, ...], bytes] = (), b""
+
+
+def probe() -> list[object]:
+    """A quick look at all that `pack` reads, except `scoped_filters`."""
+    filters, modules = warnings.filters, sys.modules
+    epoch = _root._cache.get(_EPOCH) or _root._cache.setdefault(_EPOCH, object())  # see `_logs`
+    marks = [epoch, len(_every_handler), len(_root.handlers), filters, filters.copy]
+    if "opentelemetry.trace" in modules:
+        marks.append(getattr(modules["opentelemetry.trace"], "_TRACER_PROVIDER", None))
+    if "loguru" in modules:
+        marks.append(_loguru())
+    return marks
 
 
 def pack(context: Context, streams: output.Streams | None) -> bytes:
@@ -99,7 +110,7 @@ def kind_of(handler: logging.Handler) -> tuple[str, str]:
 
 def _warning_filters(context: Context) -> object:
     global _filters
-    scope = _scoped and context.get(_scoped)
+    scope = scoped_filters and context.get(scoped_filters)
     filters: Any = scope._filters if scope else warnings.filters
     last = _filters
     if filters is last[0] and filters == last[1]:
