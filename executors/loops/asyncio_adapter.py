@@ -97,6 +97,9 @@ class AsyncioLoop(EventLoop):
     def _resolve(self) -> None:
         self._covered_until = 0.0  # first, so that a future which comes later is never missed
         due = self._due
+        if len(due) == 1:
+            _resume(due.popleft())
+            return
         while due:
             future = due.popleft()
             if not future.done():
@@ -116,6 +119,21 @@ class AsyncioLoop(EventLoop):
             self.takes_readers = False
             return None
         return lambda: self._loop().remove_reader(fd)
+
+
+def _resume(future: Any) -> None:
+    """Resolve `future`, and run its task here. That saves a turn of the loop: a tenth of a call."""
+    if future.done():
+        return
+    callbacks = future._callbacks
+    # Whoever has replaced `call_soon`, as a guard does, must see each step of a task.
+    if callbacks and len(callbacks) == 1 and "call_soon" not in vars(future.get_loop()):
+        step, context = callbacks[0]
+        future.remove_done_callback(step)
+        future.set_result(None)
+        context.run(step, future)
+    else:
+        future.set_result(None)
 
 
 _spawned: set[object] = set()  # asyncio holds its tasks only weakly

@@ -8,8 +8,11 @@ from __future__ import annotations
 import ctypes
 import mmap
 import os
+import time
 from collections.abc import Callable
+from contextlib import suppress
 from ctypes import c_int, c_long, c_size_t, c_void_p
+from functools import partial
 from typing import Any
 
 from towline.executors.core.finalizers import when_dropped
@@ -44,6 +47,25 @@ class Mapping:
         if on_release:
             when_dropped(exporter, on_release)
         return memoryview(exporter).cast("B")
+
+
+class Alarm:
+    """A descriptor that turns readable at a set time. Raises `AttributeError` except on Linux."""
+
+    def __init__(self, seconds: float) -> None:
+        self.fd: int = _libc.timerfd_create(time.CLOCK_MONOTONIC, os.O_CLOEXEC | os.O_NONBLOCK)
+        if self.fd < 0:
+            raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+        delay = (c_long * 4)(0, 0, int(seconds), int(seconds % 1 * 1e9))
+        # For `seconds` from now. It keeps the GIL, and replaces the time that was set before.
+        self.set = partial(_python.timerfd_settime, self.fd, 0, delay, None)
+
+    def silence(self) -> None:
+        with suppress(BlockingIOError):  # it has just been set again
+            os.read(self.fd, 8)
+
+    def close(self) -> None:
+        os.close(self.fd)
 
 
 def address_of(view: memoryview) -> int:

@@ -1,8 +1,9 @@
 """Waiting for a pool's descriptors, on the supervisor's thread or on a waiter's event loop.
 
-A loop that awaits a task reads the replies itself, which saves waking a thread for each. It does so
-only while it keeps asking, and the supervisor looks in every `TICK` meanwhile. So a loop that is
-blocked or closed delays a reply by one tick at most.
+A loop that awaits a task reads the replies itself, which saves waking a thread for each. The loop
+may block or close, so it has a deadline for as long as a worker is busy. Each read puts the
+deadline off, and when it passes the supervisor reads instead. So a reply is at most `PATIENCE`
+late. While all workers are idle the loop keeps its place for `LEASE`, ready for the next call.
 
 `wake` is for any thread, and `wait` for the supervisor's. The rest needs the supervisor's lock.
 """
@@ -14,12 +15,16 @@ import math
 import os
 import weakref
 from selectors import EVENT_READ, EVENT_WRITE, DefaultSelector
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from towline.executors.loops.interface import Action, EventLoop
 from towline.executors.process.commands import WorkerState
 
-TICK = 0.004
+if TYPE_CHECKING:
+    from towline.executors.process.libc import Alarm
+
+PATIENCE = 0.004  # seconds
+LEASE = 1.0  # seconds
 
 
 class Poller:
@@ -31,6 +36,11 @@ class Poller:
         self._all.register(self._wakes, EVENT_READ)
         self._all.register(self._channels, EVENT_READ)
         self.reader: LoopReader | None = None
+        self.alarm: Alarm | None = None  # it ends a `wait` later, without waking that thread now
+
+    def add_alarm(self, alarm: Alarm) -> None:
+        self._all.register(alarm.fd, EVENT_READ)
+        self.alarm = alarm
 
     def wake(self) -> None:
         if not self._woken:
@@ -46,9 +56,12 @@ class Poller:
     def wait(self, seconds: float) -> list[WorkerState]:
         """Until there is something to do. Returns the workers that have exited."""
         events = self._all.select(None if seconds == math.inf else min(max(seconds, 0), 86400))
-        if any(key.fileobj is self._wakes for key, _ in events):
-            self._wakes.recv(4096)
-            self._woken = False
+        for key, _ in events:
+            if key.fileobj is self._wakes:
+                self._wakes.recv(4096)
+                self._woken = False
+            elif self.alarm and key.fd == self.alarm.fd:
+                self.alarm.silence()
         return [key.data for key, _ in events if key.data]
 
     def watch_exit(self, worker: WorkerState, wanted: bool) -> None:
@@ -88,12 +101,15 @@ class Poller:
     def close(self) -> None:
         for each in self._all, self._channels, self._waker, self._wakes:  # no SIGPIPE
             each.close()
+        if self.alarm:
+            self.alarm.close()
 
 
 class LoopReader:
     def __init__(self, loop: EventLoop, channels: int, read: Action) -> None:
         self.loop = loop
-        self.asked = True  # since the last tick
+        self.deadline = 0.0  # while a worker is busy
+        self.lease_ends = 0.0  # while none is
         # A copy, since the pool may close its own while the loop still watches that number.
         fd = os.dup(channels)
         self.close = weakref.finalize(self, os.close, fd)

@@ -62,8 +62,10 @@ class Receiver:
         ):
             self.read_all()
 
-    def read_all(self) -> None:
-        for key, mask in self._poller.ready_channels() if self._scheduler.workers else ():
+    def read_all(self) -> bool:
+        """False if no channel was ready."""
+        ready = self._poller.ready_channels() if self._scheduler.workers else ()
+        for key, mask in ready:
             worker = key.data
             if mask & EVENT_READ:
                 self.read(worker)
@@ -71,6 +73,7 @@ class Receiver:
                 worker.handle.channel.flush_or_drop()
                 if not worker.handle.channel.unsent:
                     self._poller.watch_channel(worker)
+        return bool(ready)
 
     def read(self, worker: WorkerState) -> bool:
         """False if there was nothing to read."""

@@ -30,7 +30,7 @@ from towline.executors.loops.interface import Action, EventLoop
 from towline.executors.loops.running import running_loop
 from towline.executors.process import commands, policy, protocol, system
 from towline.executors.process.commands import Phase, Problem, ProcessRequest, WorkerState
-from towline.executors.process.poller import TICK, Poller
+from towline.executors.process.poller import LEASE, PATIENCE, LoopReader, Poller
 from towline.executors.process.protocol import ToWorker
 from towline.executors.process.receiver import Effect, Receiver, in_background
 from towline.executors.process.scheduler import Scheduler
@@ -64,7 +64,7 @@ class Supervisor:
         on_exit: Action,
     ) -> None:
         """`plan` is given a worker's index. `on_exit` is called once the last worker has gone."""
-        self._pool, self._plan, self._on_exit = pool, plan, on_exit
+        self._pool, self._queue, self._plan, self._on_exit = pool, pool.queue, plan, on_exit
         self.scheduler = Scheduler(pool.queue, limits, monotonic)
         self.scheduler.warm_up(1)  # it boots while the first call is being packed
         self.poller = Poller()
@@ -137,7 +137,7 @@ class Supervisor:
                 event()
                 if scheduler.commands:
                     self.run_commands()
-            if dispatch and self._pool.queue:
+            if dispatch and self._queue:
                 scheduler.dispatch()
                 self.run_commands()
             if effects:
@@ -219,14 +219,19 @@ class Supervisor:
         scheduler, poller = self.scheduler, self.poller
         if self._pool.phase == CLOSED and not scheduler.closed:
             scheduler.close()
-        self.receiver.read_all()
+        had_news = self.receiver.read_all()
         for worker in exited:
             self._died(worker)
         self.run_posted()
         scheduler.dispatch()
         self.run_commands()
-        if scheduler.next_review > (now := monotonic()):
-            return
+        if scheduler.next_review <= (now := monotonic()):
+            self._review(now)
+        if poller.reader:
+            self._check_reader(poller.reader, now, had_news)
+
+    def _review(self, now: float) -> None:
+        scheduler = self.scheduler
         if scheduler.wanted:
             self.notify()
         scheduler.review()
@@ -238,11 +243,6 @@ class Supervisor:
                 self._died(worker)
             elif worker.handle.exit_fd is None and worker not in scheduler.idle:
                 scheduler.review_at(now + _POLL)
-        if poller.reader and poller.reader.asked:
-            poller.reader.asked = False
-            scheduler.review_at(now + TICK)
-        else:
-            poller.take_back()
 
     def run_posted(self) -> None:
         while self._posted:
@@ -257,20 +257,56 @@ class Supervisor:
         if reader is None:
             if loop and loop.takes_readers:
                 self.run_event(partial(self._hand_to, loop))
-        elif reader.loop is loop:
-            reader.asked = True
-        elif loop is None:  # the reader's loop may be what is about to block
-            self.post(self.poller.take_back)
+        elif reader.loop is not loop and (loop is None or reader.loop.has_stopped()):
+            self.post(self.poller.take_back)  # the reader's loop may be what is about to block
 
     def _hand_to(self, loop: EventLoop) -> None:
         if not self.poller.reader and not self.scheduler.closed and running_loop() is loop:
-            self.scheduler.review_at(monotonic() + TICK)
-            self.poller.hand_to(loop, self._read_on_loop)
+            self.scheduler.review_at(monotonic() + PATIENCE)
+            self.poller.hand_to(loop, partial(self.run_event, self._read_on_loop))
+            if self.poller.reader:
+                self._set_deadline(self.poller.reader)
 
     def _read_on_loop(self) -> None:
         if reader := self.poller.reader:
-            reader.asked = True
-            self.run_event(self.receiver.read_expected)
+            self.receiver.read_expected()
+            if reader.deadline < monotonic() + PATIENCE / 2:
+                self._set_deadline(reader)
+
+    def _set_deadline(self, reader: LoopReader) -> None:
+        deadline = monotonic() + PATIENCE
+        if alarm := self.poller.alarm:
+            alarm.set()
+        else:
+            self.scheduler.review_at(deadline)
+        reader.deadline = deadline
+
+    def _check_reader(self, reader: LoopReader, now: float, had_news: bool) -> None:
+        """Take the reading back from a loop that has left replies unread, or has no use for it."""
+        scheduler = self.scheduler
+        if now < reader.deadline:
+            if not self.poller.alarm:
+                scheduler.review_at(reader.deadline)
+        elif had_news or len(scheduler.idle) < len(scheduler.workers):
+            self.poller.take_back()
+        elif reader.deadline or now < reader.lease_ends:
+            if reader.deadline:
+                reader.deadline, reader.lease_ends = 0.0, now + LEASE
+            scheduler.review_at(reader.lease_ends)
+        else:
+            self.poller.take_back()
+
+    def _add_alarm(self) -> None:
+        """On a background thread, since the import would slow the first call."""
+        from towline.executors.process.libc import Alarm
+
+        def add() -> None:
+            if not (self.poller.alarm or self.scheduler.closed):
+                with suppress(AttributeError, OSError):  # the supervisor then keeps the time
+                    self.poller.take_back()  # its deadline would have no alarm
+                    self.poller.add_alarm(Alarm(PATIENCE))
+
+        self.run_event(add)
 
     # Commands.
 
@@ -290,6 +326,7 @@ class Supervisor:
                 partial(self._spawned, worker, handle, self._initial_settings(), plan.setup)
             )
         system.prepare_descendants()
+        self._add_alarm()
 
     def _initial_settings(self) -> Version:
         try:
@@ -332,6 +369,8 @@ class Supervisor:
             return
         if handle.channel.unsent:
             self.poller.watch_channel(worker)
+        if (reader := self.poller.reader) and not reader.deadline:
+            self._set_deadline(reader)
 
     def _recall(self, worker: WorkerState, withdrawn: Call | None) -> None:
         self.scheduler.recalled(worker, worker.handle.recall() if worker.sent else [], withdrawn)

@@ -21,7 +21,7 @@ for owner, names in [
 
 
 def _without_linux_calls(library, name, find=ctypes.CDLL.__getitem__):
-    if name in ("memfd_create", "pidfd_open", "prctl"):
+    if name in ("memfd_create", "pidfd_open", "prctl", "timerfd_create"):
         raise AttributeError(name)
     return find(library, name)
 
