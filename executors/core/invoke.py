@@ -8,7 +8,7 @@ from types import CoroutineType
 from typing import Any
 
 from towline.executors.core.current import checkpoint, current
-from towline.guards.context.carriers import Captured, apply_all, undo_all
+from towline.guards.context.carriers import Captured, undo_all
 from towline.guards.profiler import records
 
 NO_KEYWORDS: dict[str, Any] = {}
@@ -43,9 +43,12 @@ def invoke(
 def _run_carrying(
     captured: Captured, fn: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]
 ) -> Any:
-    undos = apply_all(captured)
-    try:
-        return run_to_end(fn, args, kwargs)
+    undos = []
+    try:  # `apply_all` and `run_to_end` in line
+        for carrier, value in captured:
+            undos.append(carrier.apply(value))
+        result = fn(*args, **kwargs)
+        return run_coroutine(result) if type(result) is CoroutineType else result
     finally:
         undo_all(undos)
 

@@ -360,7 +360,7 @@ class DaskBackend(Backend):
             return
         sender = self._senders.setdefault(report.worker, Sender(f"Dask worker {report.worker}"))
         context.run(sender.run, report.events, pickling.unpack)
-        if report.kind == reply.PICKLED and report.wire is None:
+        if report.kind != reply.PLAIN and report.wire is None:
             call.end(remote)
             return
         result, error = reply.unpack(report.kind, report.wire)

@@ -50,7 +50,7 @@ class Remote:
 
 def upload(value: object) -> object:
     """What to pass in place of an argument of many calls, so that it is sent only once."""
-    if isinstance(value, Remote) or pickling.is_plain(value):
+    if isinstance(value, Remote) or type(value) in pickling.SCALARS:
         return value
     wire = pickling.dumps(value)
     return Remote(wire=wire) if len(wire) > SMALL else value

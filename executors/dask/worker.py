@@ -137,7 +137,7 @@ def perform(wire: bytes, *kept: tuple[Any, Any]) -> tuple[tuple[Any, ...], Any]:
             if _flags.get(message.key) is flag:
                 del _flags[message.key]
     context.run(channel.collect, True)
-    stays = message.keep and kind == reply.PICKLED
+    stays = message.keep and kind in (reply.PICKLED, reply.DATA)
     report = kind, None if stays else result, channel.take(), address, monotonic() - began
     return report, result if stays else None
 

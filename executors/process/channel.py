@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import _socket
-import pickle
+from pickle import dumps, loads
 from typing import TYPE_CHECKING, Any
 
 from towline.executors.process.protocol import RELEASED
@@ -35,16 +35,16 @@ class Channel:
         """Write a frame. What a non-blocking socket does not take is left in `unsent`."""
         if self._segments and self._segments.to_release:
             messages = [(RELEASED, self._segments.take_released()), *messages]
-        body = pickle.dumps(messages, 5)
+        body = dumps(messages, 5)
         frame = len(body).to_bytes(8) + body
         if not self.unsent:
             try:
-                frame = frame[self._send(frame, NO_SIGPIPE) :]
+                if not (frame := frame[self._send(frame, NO_SIGPIPE) :]):
+                    return
             except BlockingIOError:
                 pass
-        if frame:
-            self.unsent += frame
-            self._flush()
+        self.unsent += frame
+        self._flush()
 
     def flush_or_drop(self) -> None:
         try:
@@ -68,6 +68,8 @@ class Channel:
         if not data:
             return None
         partial = self._partial
+        if not partial and int.from_bytes(data[:8]) == len(data) - 8:
+            return loads(data[8:])  # type: ignore[no-any-return]  # most reads are one frame
         if partial:
             partial += data
             data = partial
@@ -77,7 +79,7 @@ class Channel:
             end = start + 8 + int.from_bytes(data[start : start + 8])
             if end > size:
                 break
-            messages += pickle.loads(data[start + 8 : end])
+            messages += loads(data[start + 8 : end])
             start = end
         if partial:
             del partial[:start]

@@ -40,13 +40,10 @@ class WorkerState:
 
 
 class ProcessRequest(Request):
-    __slots__ = ("crashes", "deaths_before_start", "ending")
-
-    def __init__(self) -> None:
-        self.settings = _NO_SETTINGS
-        self.crashes = 0  # workers that died in it
-        self.deaths_before_start = 0  # workers that died just before it would have begun
-        self.ending = False  # its outcome is known, and is on its way to the call
+    settings = _NO_SETTINGS
+    crashes = 0  # workers that died in it
+    deaths_before_start = 0  # workers that died just before it would have begun
+    ending = False  # its outcome is known, and is on its way to the call
 
 
 class Start(NamedTuple):

@@ -11,6 +11,10 @@ STALL = 0.01  # a call that has run this long loses the calls waiting behind it
 LINGER = 0.025  # for which finished calls are gathered, to be dropped by a background thread
 BACK_OFF = 1.0  # without new starts, when some workers are fine and one cannot start
 EXIT_GRACE = 3.0  # for a leaving worker's exit handlers
+# Waking a process takes as long as a short call. So a worker polls, and does not sleep, while its
+# next call is about to come: after a reply if the last came this soon, or when a launch says so.
+POLL_AFTER_REPLY = 0.0002
+POLL_FOR_LAUNCH = 0.0005
 TRIM_AFTER = 20.0  # without a large value, before a worker's shared memory is given back
 
 MOST_AHEAD = 256
@@ -25,6 +29,7 @@ class Limits(NamedTuple):
     size: int
     idle_timeout: float | None
     kill_after: float | None
+    polls: bool = False  # its workers do, since they need not take the application's core for it
 
 
 def most_sent(cost: float) -> int:

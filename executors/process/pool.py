@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import os
 import sys
 import weakref
@@ -122,9 +123,10 @@ class ProcessBackend(Backend):
             "package": main_module.namespace().get("__package__"),
             "max_tasks": settings.max_tasks,
             "max_memory": self._max_memory,
+            "polls": (polls := usable_cpus() > 1),
             "config": capture.pack(copy_context(), output.replaced_streams()),
         }
-        limits = policy.Limits(pool.name, pool.size, settings.idle_timeout, self._kill_after)
+        limits = policy.Limits(pool.name, pool.size, settings.idle_timeout, self._kill_after, polls)
         with self._starting:
             if self.supervisor:  # another thread was first
                 close()
@@ -143,18 +145,27 @@ class ProcessBackend(Backend):
             return self.supervisor
 
     def submit(self, call: Call) -> None:
-        queue, request = self._pool.queue, ProcessRequest()
+        request = ProcessRequest()
         try:
             supervisor = self.supervisor or self._supervise()
+            scheduler = supervisor.scheduler
             if back_channel.before_launch:  # what workers are told must be ahead of this call
                 back_channel.run_before_launch()
                 supervisor.run_event(supervisor.run_posted, dispatch=False)
-            request.pack(call, call.snapshot, _working_directory(bool(queue)), False)
+            if scheduler.idle and call.created > scheduler.asleep_from:
+                supervisor.run_event(scheduler.expect_call, wait=False)
+            try:
+                folder = (os.getcwdb if scheduler.idle else _getcwd_in_burst)()
+            except FileNotFoundError:
+                folder = None
+            request.pack(call, call.snapshot, folder, False)
         except Exception as error:
             call.fail(deliverable(error))
             return
-        call.request, scheduler = request, supervisor.scheduler
-        queue.add(call)
+        call.request = request
+        if scheduler.idle and supervisor.send_at_once(call):
+            return
+        self._pool.queue.add(call)
         if call.options.priority > 0:
             supervisor.run_event(scheduler.outranked, wait=False)
         elif scheduler.idle:
@@ -259,21 +270,18 @@ def _initializer_with_fds(settings: WorkerSettings) -> tuple[bytes | None, list[
     return pack_initializer(settings, inheritance.dumps), inheritance.fds, inheritance.close
 
 
-_quick_getcwd: list[Callable[[], bytes | None]] = []
+def _load_getcwd() -> bytes | None:
+    """Not for the first calls, which the import would slow."""
+    global _getcwd_in_burst
+    if next(_bursts) == _CALLS_BEFORE_IMPORT:  # only once, even if a signal handler launches
+        from towline.executors.process import libc
+
+        _getcwd_in_burst = libc.working_directory
+    return os.getcwdb()
 
 
-def _working_directory(in_burst: bool) -> bytes | None:
-    """`None` if it has been deleted."""
-    if in_burst and not _quick_getcwd:
-        # First, since a signal handler that launches must not enter this import a second time.
-        _quick_getcwd.append(partial(_working_directory, False))
-        from towline.executors.process import libc  # not earlier: it would slow the first call
-
-        _quick_getcwd[0] = getattr(libc, "working_directory", _quick_getcwd[0])
-    try:
-        return _quick_getcwd[0]() if in_burst else os.getcwdb()
-    except FileNotFoundError:
-        return None
+_getcwd_in_burst: Callable[[], bytes | None] = _load_getcwd
+_bursts, _CALLS_BEFORE_IMPORT = itertools.count(), 8
 
 
 def _checked(env: object) -> dict[str, str]:

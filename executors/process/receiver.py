@@ -5,6 +5,7 @@ All of it runs under the supervisor's lock.
 
 from __future__ import annotations
 
+import pickle
 from collections.abc import Callable
 from functools import partial
 from selectors import EVENT_READ
@@ -23,7 +24,7 @@ from towline.executors.process.scheduler import Scheduler
 from towline.executors.process.worker_handle import WorkerHandle
 from towline.executors.remote import reply
 from towline.executors.remote.pickling import Payload
-from towline.executors.remote.reply import PICKLED, PLAIN, Reply
+from towline.executors.remote.reply import DATA, PICKLED, PLAIN, Reply
 from towline.guards.tasklocal import debug
 
 Effect = tuple[Any, ...]  # a function and its arguments; it may be run twice
@@ -52,15 +53,10 @@ class Receiver:
     def read_expected(self) -> None:
         """Fast path, which saves a poll: with one worker at work, it is that one which replied."""
         scheduler, worker = self._scheduler, self.last_sent_to
-        alone = worker and worker.sent and len(scheduler.workers) - len(scheduler.idle) == 1
-        if not (
-            worker
-            and alone
-            and worker.handle.connected
-            and not worker.handle.on_hold
-            and self.read(worker)
-        ):
-            self.read_all()
+        if worker and worker.sent and len(scheduler.workers) - len(scheduler.idle) == 1:
+            if worker.handle.connected and not worker.handle.on_hold and self.read(worker):
+                return
+        self.read_all()
 
     def read_all(self) -> bool:
         """False if no channel was ready."""
@@ -83,7 +79,10 @@ class Receiver:
             if messages is None:
                 self.disconnect(worker)
                 return False
-            self._receive(worker, messages)
+            if len(messages) == 1 and messages[0][0] == protocol.REPLY:  # saves a call
+                self._take_reply(worker, messages[0])
+            else:
+                self._receive(worker, messages)
             if worker.sent:
                 self._scheduler.check_sent_ahead(worker)
         except BlockingIOError:
@@ -111,23 +110,25 @@ class Receiver:
                 self._take_message(worker, message)
                 continue
             try:
-                self._take_reply(worker, *message[1:])
+                self._take_reply(worker, message)
             except Exception as error:
                 fault = fault or error
         if fault:
             raise fault
 
-    def _take_reply(
-        self, worker: WorkerState, ticket: int, kind: int, wire: Any, began: float, ended: float
-    ) -> None:
+    def _take_reply(self, worker: WorkerState, message: Any) -> None:
+        _, ticket, kind, outcome, began, ended = message
         call, handle = worker.sent[ticket], worker.handle
-        request, call.started, outcome = call.request, began, wire
+        call.started = began
         # An error is opened now, to be counted and logged. Shared memory is to be freed at once.
-        urgent = type(request.arguments) is Payload
-        if kind != PLAIN:
-            urgent = urgent or type(wire) is not bytes
+        urgent = type(call.request.arguments) is Payload
+        if kind == DATA:
+            outcome = pickle.loads(outcome)
+        elif kind != PLAIN:
+            urgent = urgent or type(outcome) is not bytes
             origin = call.options.name or call.fn, call.site, debug.info_in(call.snapshot[0])
-            outcome = Reply((kind, self._mapped(worker, kind, wire)), origin, request.classes)
+            packed = kind, self._mapped(worker, kind, outcome)
+            outcome = Reply(packed, origin, call.request.classes)
         effect = in_background(_end_opened, call, outcome) if urgent else (Call.end, call, outcome)
         if handle.events.serial.actions:
             self.after_events(handle, effect)

@@ -37,7 +37,7 @@ from towline.executors.process.commands import (
     Trim,
     WorkerState,
 )
-from towline.executors.process.protocol import Manifest, ToWorker
+from towline.executors.process.protocol import RUN, Manifest, ToWorker
 from towline.executors.remote.pickling import Payload
 from towline.executors.remote.request import SharedFunction
 from towline.guards.errors import TowlineError, WorkerCrashed, describe
@@ -57,6 +57,7 @@ class Scheduler:
         self.closed = False
         self.wanted = 0  # workers to start although no call is waiting for them
         self.start_problem: Problem | None = None
+        self.asleep_from = 0.0  # when the newest idle worker will have stopped polling
         self._cost = policy.AHEAD  # seconds that a call has lately taken
         self._failed_starts = 0
         self._no_starts_before = self._garbage_due = 0.0
@@ -90,6 +91,35 @@ class Scheduler:
                 held = len(worker.sent)
                 if 0 < held <= limit // 2 and worker.phase is SERVING and not worker.stalled:
                     self._feed(worker, min(limit - held, len(queue) // size))
+
+    def expect_call(self) -> None:
+        """A call is being packed. An empty frame wakes its worker in the meantime."""
+        if self.idle and self._limits.polls:
+            self.commands.append(Send(self.idle[-1], [], []))
+        self.asleep_from = math.inf  # until the next reply
+
+    def assign(self, call: Call) -> ToWorker | None:
+        """Fast path for a new call, which saves the queue and the commands: the message for it.
+
+        `None` if the call must be queued. Else the worker is the one that was newest in `idle`.
+        """
+        request, worker = call.request, self.idle[-1]
+        function, arguments, state = request.function, request.arguments, request.state
+        if (
+            request.settings is not worker.settings
+            or state is not worker.state
+            or type(arguments) is Payload
+            or (type(function) is SharedFunction and (function := function.key) not in worker.functions)
+            or self._queue
+            or call.flag[0]
+            or not call.claim()
+        ):
+            return None
+        ticket = worker.last_ticket = worker.last_ticket + 1
+        del self.idle[-1]
+        worker.sent[ticket], worker.progress = call, call.created
+        timed = call.options.from_start
+        return RUN, ticket, function, None, request.changes, arguments, timed, request.recording
 
     def _feed(self, worker: WorkerState, most: int) -> None:
         calls: list[Call] = []
@@ -143,18 +173,9 @@ class Scheduler:
                 self.commands.append(Flag(worker, ticket, call.flag[0]))
             new_state, state = None if request.state is state else request.state, request.state
             tickets.append(ticket)
-            messages.append(
-                (
-                    protocol.RUN,
-                    ticket,
-                    function,
-                    new_state,
-                    request.changes,
-                    loaded or request.arguments,
-                    call.options.from_start,
-                    request.recording,
-                )
-            )
+            arguments, timed = loaded or request.arguments, call.options.from_start
+            changes, recording = request.changes, request.recording
+            messages.append((RUN, ticket, function, new_state, changes, arguments, timed, recording))
             worker.sent[ticket] = call
         send, worker.settings, worker.state = Send(worker, tickets, messages), settings, state
         self.commands.append(send)  # with no call in between, at which Ctrl-C could strike
@@ -187,7 +208,7 @@ class Scheduler:
             return
         if arguments:  # with no ticket, it is not run
             self.commands.append(
-                Send(worker, [], [(protocol.RUN, 0, None, None, [], arguments, False, None)])
+                Send(worker, [], [(RUN, 0, None, None, [], arguments, False, None)])
             )
         text = "the task's arguments cannot be put in shared memory"
         self._end(
@@ -212,11 +233,13 @@ class Scheduler:
 
     def replied(self, worker: WorkerState, ticket: int, seconds: float) -> None:
         """The supervisor ends the call itself."""
-        worker.sent[ticket].request.ending = True
-        del worker.sent[ticket]
+        sent = worker.sent
+        sent[ticket].request.ending = True
+        del sent[ticket]
         self._cost = policy.next_cost(self._cost, seconds)
         worker.progress, worker.stalled = self._clock(), False
-        if not worker.sent:
+        if not sent:
+            self.asleep_from = worker.progress + policy.POLL_AFTER_REPLY
             self._mark_idle(worker)
 
     def check_sent_ahead(self, worker: WorkerState) -> None:

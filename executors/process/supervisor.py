@@ -12,7 +12,9 @@ it. Such work is noted as an *effect*, which runs after the release, or on a bac
 from __future__ import annotations
 
 import operator
+import os
 import threading
+from array import array
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
@@ -20,7 +22,7 @@ from functools import partial
 from itertools import starmap
 from queue import Empty, SimpleQueue
 from time import monotonic
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from towline.executors.core import background, interrupts
 from towline.executors.core.admission import CLOSED, PoolState
@@ -43,6 +45,7 @@ from towline.guards.errors import log
 from towline.guards.locks import is_held_here, new_event, new_lock
 from towline.guards.settings.sending import Version, difference, for_new_worker
 
+_HALF_PATIENCE = PATIENCE / 2
 _FIRST_SPAWN = 0.005  # seconds
 _POLL = 0.05  # seconds between looks at a process, where its exit cannot be waited for
 
@@ -80,6 +83,7 @@ class Supervisor:
         self._posted: deque[Action] = deque()
         self.effects: list[Effect] = []
         self._command: commands.Command | None = None  # the one being carried out
+        self._sending_to: WorkerState | None = None  # in `send_at_once`
         self._garbage: list[list[object]] = []
         self._cut_short: BaseException | None = None
         self._handlers: dict[type, Callable[..., object]] = {
@@ -160,6 +164,37 @@ class Supervisor:
         finally:
             current.role = role
 
+    def send_at_once(self, call: Call) -> bool:
+        """`run_event` cut down for a new call and an idle worker. False if it must be queued."""
+        lock, scheduler, role = self.lock, self.scheduler, current.role
+        if is_held_here(lock):
+            return False
+        message: Any = None
+        try:
+            if not lock.acquire(False):
+                return False
+            current.role, review = SERVICE, scheduler.next_review
+            if scheduler.idle and not self._cut_short:
+                worker = self._sending_to = scheduler.idle[-1]
+                if message := scheduler.assign(call):
+                    self._send(worker, [message[1]], [message])
+                self._sending_to = None
+            lock.release()
+            if scheduler.next_review < review:
+                self.poller.wake()
+            return message is not None
+        except BaseException as error:
+            if self._sending_to:
+                self._cut_short = error
+            try:  # as in `run_event`
+                lock.release()
+            except RuntimeError:
+                pass
+            interrupts.recover(self.poller.wake)
+            raise
+        finally:
+            current.role = role
+
     def run_commands(self) -> None:
         """Carry out the scheduler's commands."""
         pending = self.scheduler.commands
@@ -179,6 +214,10 @@ class Supervisor:
                 scheduler.kill(command.worker)
             elif isinstance(error, Exception):  # it would only fail again
                 scheduler.commands.popleft()
+        worker, self._sending_to = self._sending_to, None
+        if worker and worker.sent:
+            worker.handle.fault = error
+            scheduler.kill(worker)
         self.run_commands()
         scheduler.repair(self._pool.counts.unfinished.copy(), error)
         self.run_commands()
@@ -270,7 +309,7 @@ class Supervisor:
     def _read_on_loop(self) -> None:
         if reader := self.poller.reader:
             self.receiver.read_expected()
-            if reader.deadline < monotonic() + PATIENCE / 2:
+            if reader.deadline < monotonic() + _HALF_PATIENCE:
                 self._set_deadline(reader)
 
     def _set_deadline(self, reader: LoopReader) -> None:
@@ -359,17 +398,17 @@ class Supervisor:
     def _send(self, worker: WorkerState, tickets: list[int], messages: list[ToWorker]) -> None:
         handle = worker.handle
         if tickets:
-            handle.issue(tickets)
-            self.receiver.last_sent_to = worker
-        if handle.exit_fd is None:
-            self.scheduler.review_at(monotonic() + _POLL)
+            os.write(handle.ticket_writer, array("Q", tickets))
         try:
             handle.channel.send(messages)
         except OSError:  # it has died, and `_died` will recover the calls
-            return
+            pass
         if handle.channel.unsent:
             self.poller.watch_channel(worker)
-        if (reader := self.poller.reader) and not reader.deadline:
+        if handle.exit_fd is None:
+            self.scheduler.review_at(monotonic() + _POLL)
+        self.receiver.last_sent_to = worker
+        if (reader := self.poller.reader) and not reader.deadline and messages:
             self._set_deadline(reader)
 
     def _recall(self, worker: WorkerState, withdrawn: Call | None) -> None:

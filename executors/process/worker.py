@@ -10,6 +10,7 @@ import faulthandler
 import mmap
 import os
 import pickle
+import select
 import sys
 from collections import deque
 from contextvars import Context
@@ -21,7 +22,8 @@ from towline.executors.core.invoke import NO_KEYWORDS, invoke
 from towline.executors.core.outcome import deliverable
 from towline.executors.process import protocol, system
 from towline.executors.process.channel import Channel
-from towline.executors.process.protocol import FLAG_PAGE, FromWorker, Manifest, ToWorker
+from towline.executors.process.policy import POLL_AFTER_REPLY, POLL_FOR_LAUNCH
+from towline.executors.process.protocol import FLAG_PAGE, TICKET_BYTES, FromWorker, Manifest, ToWorker
 from towline.executors.remote import forwarding, main_module, pickling, reply, runner
 from towline.executors.remote.forwarding import config, warning_filters
 from towline.executors.remote.pickling import Payload
@@ -45,6 +47,9 @@ class ProcessWorker:
         self.back_channel = back_channel.BackChannel(pickling.dumps, self._flush)
         self._flags = memoryview(mmap.mmap(page, FLAG_PAGE))
         self._channel = Channel(socket, passing, blocking=True)
+        poller = select.poll()
+        poller.register(socket, select.POLLIN)
+        self._poll, self._polls = poller.poll, False
         self._tickets = tickets
         self._ticket = 0  # of the latest call
         self._writing = new_lock()
@@ -77,12 +82,17 @@ class ProcessWorker:
         runner.restorer.install()
         forwarding.install()
         ImportWatcher("multiprocessing.shared_memory".__eq__, _share_resource_tracker).install()
-        inbox = self._inbox
+        inbox, poll_for = self._inbox, 0.0
         while True:
-            while not inbox:
-                self._read()
+            if not inbox:
+                idle_since = monotonic()
+                while not inbox:
+                    self._read(poll_for)
+                    poll_for = self._polls and POLL_FOR_LAUNCH  # a call may be on its way
+                came_soon = monotonic() - idle_since < POLL_AFTER_REPLY and len(inbox) == 1
+                poll_for = came_soon and self._polls and POLL_AFTER_REPLY
             try:
-                data = os.read(self._tickets, protocol.TICKET_BYTES)
+                data = os.read(self._tickets, TICKET_BYTES)
             except BlockingIOError:  # the application has taken them all back
                 inbox.clear()
                 continue
@@ -93,7 +103,7 @@ class ProcessWorker:
                 if inbox:
                     inbox.popleft()
                 else:
-                    self._read()
+                    self._read(0)
             settings = inbox[0][1]
             if settings is not runner.follower.version:
                 runner.follower.follow(settings)
@@ -102,7 +112,11 @@ class ProcessWorker:
                     raise EOFError
             self._run(ticket)
 
-    def _read(self) -> None:
+    def _read(self, poll_for: float) -> None:
+        if poll_for:
+            deadline = monotonic() + poll_for
+            while not self._poll(0) and monotonic() < deadline:
+                os.sched_yield()
         messages: list[ToWorker] | None = self._channel.receive()
         if messages is None:
             raise EOFError
@@ -112,9 +126,11 @@ class ProcessWorker:
                 if state is not None:
                     self._state = self._states.get(state) or self._new_state(state)
                 known = self._functions.get(function) or self._new_function(function)
-                arguments = arguments if type(arguments) is list else self._mapped(arguments)
-                parts = known, arguments, self._state, changes, recording, timed
-                self._inbox.append((ticket, self._settings, *parts))
+                if type(arguments) is tuple:
+                    arguments = self._mapped(arguments)
+                self._inbox.append(
+                    (ticket, self._settings, known, arguments, self._state, changes, recording, timed)
+                )
             elif message[0] == protocol.SETTINGS:
                 self._settings = receiving.updated(self._settings, message[1])
             elif message[0] == protocol.KEEP:
@@ -154,7 +170,7 @@ class ProcessWorker:
         sys.argv[:] = settings["argv"]
         main_module.namespace()["__package__"] = settings["package"]
         self._calls_left = settings["max_tasks"] or sys.maxsize
-        self._max_memory = settings["max_memory"]
+        self._max_memory, self._polls = settings["max_memory"], settings["polls"]
         caller = forwarding.put_in_force(self.back_channel, settings["config"])
         # A copy, so that the first task's are followed even if they are the same.
         runner.follower.start(self._settings.copy(), settings["fixed"])

@@ -11,7 +11,6 @@ from __future__ import annotations
 import _socket
 import os
 import signal
-import struct
 import subprocess
 import sys
 from collections.abc import Callable, Mapping, Sequence
@@ -62,7 +61,7 @@ class WorkerHandle:
             socket, our_socket = pair(_socket_pair())
             passing, our_passing = pair(_socket_pair())
             lifeline, self._lifeline = pair(os.pipe())
-            self._ticket_reader, self._ticket_writer = (own(ours, fd) for fd in os.pipe())
+            self._ticket_reader, self.ticket_writer = (own(ours, fd) for fd in os.pipe())
             os.set_blocking(self._ticket_reader, False)
             # The flags, followed by whatever `faulthandler` writes.
             self._page = own(ours, system.memory_file(FLAG_PAGE))
@@ -80,9 +79,6 @@ class WorkerHandle:
         self.channel = Channel(our_socket, our_passing, blocking=False)
         self.exit_fd = system.exit_notifier(self.process.pid)
         self.events = EventQueue(self.process.pid, tell)
-
-    def issue(self, tickets: list[int]) -> None:
-        os.write(self._ticket_writer, struct.pack(f"{len(tickets)}Q", *tickets))
 
     def recall(self) -> list[int]:
         """Take back the tickets of the calls that the worker has not started."""
@@ -153,7 +149,7 @@ class WorkerHandle:
         for fd in (
             self._lifeline,
             self._ticket_reader,
-            self._ticket_writer,
+            self.ticket_writer,
             self._page,
             self.exit_fd,
         ):

@@ -146,7 +146,7 @@ class _InlineFunction(SharedFunction):
 
 
 class _InlineRequest(Request):
-    __slots__ = ()
+    pass
 
 
 def _keep_mock(value: Any) -> tuple[Any, ...] | None:

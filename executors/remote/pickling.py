@@ -22,8 +22,9 @@ from towline.guards.context.carriers import Captured
 from towline.guards.errors import describe
 
 LARGE = 256 * 1024  # from here on, shared memory is quicker than the socket
+_FRAME = 64 * 1024  # a pickler writes whenever it has this much
 _WITH_TABLE = b"T"  # no pickle starts with this
-_SCALARS = frozenset({type(None), bool, int, float})
+SCALARS = frozenset({type(None), bool, int, float})
 _INHERITED = {f"multiprocessing.{name}" for name in ("connection", "heap", "queues", "synchronize")}
 _MEMOISED = type(functools.cache(int))
 
@@ -53,9 +54,40 @@ def reducing(reducer: Reducer) -> Iterator[None]:
 
 def is_plain(value: object) -> bool:
     """Whether `value` can go in a message as it is: small, immutable, and free of users' code."""
-    if type(value) in _SCALARS:
+    if type(value) in SCALARS:
         return True
-    return (type(value) is str or type(value) is bytes) and len(value) < 4096
+    return (type(value) is str or type(value) is bytes) and len(value) < _FRAME
+
+
+class _NotData(Exception):
+    pass
+
+
+class _DataPickler(pickle.Pickler):
+    def reducer_override(self, obj: Any) -> Any:
+        raise _NotData
+
+
+class _OneFrame:
+    data = b""
+
+    def write(self, piece: bytes) -> None:
+        if self.data:
+            raise _NotData
+        self.data = piece
+
+
+def dumps_data(value: object) -> bytes | None:
+    """The pickle of a small value of built-in types alone, or `None` for any other.
+
+    This fast path saves most of the cost of `pack`, and unpickling its result runs no users' code.
+    """
+    file = _OneFrame()
+    try:
+        _DataPickler(file, 5).dump(value)
+    except Exception:  # if it cannot be pickled at all, `pack` says why
+        return None
+    return file.data
 
 
 class Payload:
@@ -287,6 +319,8 @@ def unpack(wire: bytes | Mapped) -> Any:
 
 def unpack_with_table(wire: bytes | Mapped) -> tuple[Any, Table]:
     """The value, and the globals that it came with, which are now in force."""
+    if type(wire) is bytes and wire[0] != _WITH_TABLE[0]:
+        return pickle.loads(wire), {}
     table, body = _split(wire)
     if table:
         main_module.current().update(table)

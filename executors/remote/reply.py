@@ -15,6 +15,9 @@ from towline.guards.locks import new_lock
 PLAIN: Final = 0  # the result itself
 PICKLED: Final = 1
 FAILED: Final = 2  # a `PackedError`
+DATA: Final = 3  # a pickle that any thread may load, since it runs no users' code
+
+_CONTAINERS = frozenset({dict, list, tuple})
 
 Packed = tuple[int, Any]  # one of those kinds, and what it says
 PackedError = tuple[str, str, bytes | str]  # a summary, the traceback, and the pickle or why not
@@ -26,6 +29,8 @@ def pack(
     """`share` puts a large result in shared memory. Raises if the result cannot be sent."""
     if pickling.is_plain(result):
         return PLAIN, result
+    if type(result) in _CONTAINERS and (data := pickling.dumps_data(result)):
+        return DATA, data
     problem = "pickled"
     try:
         wire = pickling.pack(result, None, in_band).wire() if share else pickling.dumps(result)

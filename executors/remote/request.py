@@ -29,6 +29,8 @@ exporter = Exporter(pickling.dumps)
 _baselines = Baselines(exporter)
 Globals = dict[str, Any]
 _ABSENT = object()
+_UNSET: ContextVar[None] = ContextVar("unset")
+_FUNCTIONS = frozenset({FunctionType, BuiltinFunctionType, type})
 
 
 def pack_initializer(
@@ -61,36 +63,41 @@ class SharedFunction:
 class Request:
     """`runner.run` takes its parts. Each backend adds what it has to remember of the call."""
 
-    __slots__ = ("arguments", "changes", "classes", "function", "recording", "settings", "state")
+    arguments: list[Any] | bytes | Payload
+    classes: list[type] | None = None  # kept alive, as the reply may refer to them
+    recording: Recording | None = None
 
     def pack(self, call: Call, state: Snapshot, folder: bytes | None, in_band: bool) -> None:
         """With `in_band`, large buffers are not set apart for shared memory."""
         # First, since it activates the integrations that know how to pickle their objects.
         settings, streams, path, config = now = process_state.current()
-        scoped = capture.scoped_filters and call.snapshot[0].get(capture.scoped_filters)
-        if scoped or (call.process_state or now) is not now:
-            settings, streams = (call.process_state or now)[:2]
-            config = capture.pack(call.snapshot[0], streams)
+        if call.process_state or capture.scoped_filters:
+            settings, streams, _, _ = then = call.process_state or now
+            if then is not now or call.snapshot[0].get(capture.scoped_filters or _UNSET):
+                config = capture.pack(call.snapshot[0], streams)
         self.settings: Version = settings
-        fn, args, kwargs, space = call.fn, call.args, call.kwargs, call.script_globals
-        self.function = fn if isinstance(fn, SharedFunction) else _fixed_function(fn, space)
-        self.classes: list[type] | None = None  # kept alive, as the reply may refer to them
-        # Fast path, which saves a pickler for each call: plain arguments go in the message.
-        if self.function and not kwargs and all(map(is_plain, args)):
-            self.arguments: list[Any] | bytes | Payload = [*args]
+        fn, args = call.fn, call.args
+        function: SharedFunction | bytes | None
+        # Fast paths, which save a check of the script and a pickler for each call.
+        if not (type(fn) in _FUNCTIONS and (function := _self_contained.get(fn))):
+            shared = isinstance(fn, SharedFunction)
+            function = fn if shared else _fixed_function(fn, call.script_globals)  # type: ignore[assignment]
+        self.function = function
+        if function and not call.kwargs and all(map(is_plain, args)):
+            self.arguments = [*args]
+        elif function and (data := pickling.dumps_data((None, args, call.kwargs))):
+            self.arguments = data
         else:
-            payload = _pack_call(None if self.function else fn, call, in_band)
+            payload = _pack_call(None if function else fn, call, in_band)
             self.arguments, self.classes = payload.wire(), payload.classes
-        self.recording: Recording | None = None
         if records.ceiling and (callbacks := record_callbacks.pack(call.snapshot[0])):
             self.recording = call.name(), call.launched_at, callbacks
         # Last, since packing the function is what reveals the variables that it closes over.
         baseline, self.changes = _baselines.export(state)
-        rest, wire = baseline.memo
+        rest, self.state = baseline.memo
         if rest != (path, folder, config):
-            wire = pickle.dumps((baseline.entries, path, folder, config), 5)
-            baseline.memo = (path, folder, config), wire
-        self.state: bytes = wire
+            self.state = pickle.dumps((baseline.entries, path, folder, config), 5)
+            baseline.memo = (path, folder, config), self.state
         if streams:
             output.direct_to(call.snapshot[0], streams)
 
@@ -119,16 +126,17 @@ def _pack_call(fn: object, call: Call, in_band: bool) -> Payload:
 
 
 _fixed: dict[object, tuple[bytes, list[tuple[str, object]], list[tuple[Any, ...]]]] = {}
-reloads.observers.append(_fixed.clear)  # an old function's name now means the new one
+_self_contained: dict[object, bytes] = {}  # those of them that use nothing of the script
+reloads.observers += _fixed.clear, _self_contained.clear  # an old name now means a new function
 
 
 def _fixed_function(fn: Any, space: Globals | None) -> bytes | None:
     """The pickle of a function that holds nothing mutable, so that both sides may cache it."""
-    if type(fn) not in (FunctionType, BuiltinFunctionType, type):
+    if type(fn) not in _FUNCTIONS:
         return None
     if known := _fixed.get(fn):
         wire, values, functions = known
-        if not values or _unchanged(space or main_module.namespace(), values, functions):
+        if _unchanged(space or main_module.namespace(), values, functions):
             return wire
     if not _is_fixed(fn):
         return None
@@ -143,7 +151,10 @@ def _fixed_function(fn: Any, space: Globals | None) -> bytes | None:
     functions = [(f, f.__code__, f.__defaults__) for _, f in values if type(f) is FunctionType]
     if len(_fixed) > 256:
         _fixed.clear()
+        _self_contained.clear()
     _fixed[fn] = packed, values, functions
+    if not values:
+        _self_contained[fn] = packed
     return packed
 
 

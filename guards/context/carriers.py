@@ -65,7 +65,10 @@ class Settable(Carrier):
         return before
 
     def apply(self, value: Any) -> Undo:
-        return partial(self.swap, self.swap(value))
+        before = self.capture()  # `swap` in line
+        if before != value:
+            self.set(value)
+        return partial(self.swap, before)
 
 
 class UserCarrier(Settable):
@@ -89,6 +92,9 @@ class UserCarrier(Settable):
         before = self.capture()
         self._set(value)  # users' values may have no `!=`, or a surprising one
         return before
+
+    def apply(self, value: Any) -> Undo:
+        return partial(self.swap, self.swap(value))
 
 
 Captured = tuple[tuple[Carrier, Any], ...]

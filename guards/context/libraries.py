@@ -106,10 +106,7 @@ def export_as_is(var: ContextVar[Any], name: str, module: str) -> None:
     export_with(var, lambda context: Export(name, [(module, set_variable, (var, context[var]))]))
 
 
-def set_variable(var: ContextVar[Any], value: object) -> None:
-    var.set(value)
-
-
+set_variable: Callable[[ContextVar[Any], Any], object] = ContextVar.set
 # Those that only set one variable to their last argument, so that a second call undoes the first.
 plain_setters: set[Callable[..., object]] = {set_variable}
 

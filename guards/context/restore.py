@@ -68,7 +68,7 @@ class Restorer(Carrier):
             except Exception as error:
                 self._refuse(name, f"it cannot be unpickled in the worker ({describe(error)})")
                 continue
-            if found:
+            if type(found) is tuple:
                 values = values or dict(captured)
                 values[found[0]] = found[1]
         return captured if values is None else tuple(values.items())

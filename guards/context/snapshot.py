@@ -41,7 +41,11 @@ def detach(context: Context) -> Context:
 
 def snapshot() -> Snapshot:
     """This thread's state, for one use: running under it changes its context."""
-    captured = capture() if carriers.active or not _none_to_wake() else ()
+    if not _none_to_wake():
+        libraries.wake(launching=True)
+    captured: Captured = ()
+    for carrier in carriers.active:  # `capture` in line, which saves three calls
+        captured += ((carrier, carrier.capture()),)
     context = copy_context()
     return detach(context) if carriers.rewritten or carriers.rewriters else context, captured
 

@@ -14,8 +14,9 @@ _OWN = parallel.ThreadingBackend.__module__
 
 
 def activate() -> None:
+    name = "joblib.parallel_config"
     carriers.activate(
-        ThreadSettings("joblib.parallel_config", "joblib", _defaults, _read, _write, export=_unused)
+        ThreadSettings(name, "joblib", _defaults, _read, _write, export=_unused, store=_local)
     )
 
 

@@ -37,5 +37,6 @@ def _activate_fft(fft: Any) -> None:
             {"default_workers": 1},
             read=lambda: [vars(local).get("default_workers", 1)],
             write=lambda table: vars(local).update(table),
+            store=local,
         )
     )

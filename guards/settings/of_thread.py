@@ -27,6 +27,7 @@ class ThreadSettings(Settable):
         write: Takes a whole table like `defaults`.
         local: The keys whose values mean nothing in another process.
         export: Gives what is sent to another process for a value, if not the value itself.
+        store: The library's thread-local, if it is empty while the thread has the defaults.
     """
 
     blank = None
@@ -40,14 +41,17 @@ class ThreadSettings(Settable):
         write: Callable[[dict[str, Any]], object],
         local: Sequence[str] = (),
         export: Callable[[Any], Any] = lambda value: value,
+        store: threading.local | None = None,
     ) -> None:
         self.name, self.module = name, module
         self._defaults, self._default_values = dict(defaults), [*defaults.values()]
         self._read, self._write, self._local, self._export = read, write, local, export
-        self._initial = _Initial()
+        self._store, self._initial = store, _Initial()
         self._last: tuple[list[Any], Changes] = [], None
 
     def capture(self) -> Changes:
+        if self._store and not self._store.__dict__:
+            return None
         values = self._read()
         if values == self._default_values:
             return None
