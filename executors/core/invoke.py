@@ -50,7 +50,7 @@ def _run_carrying(
         result = fn(*args, **kwargs)
         return run_coroutine(result) if type(result) is CoroutineType else result
     finally:
-        undo_all(undos)
+        undos[0]() if len(undos) == 1 else undo_all(undos)
 
 
 def recorded(

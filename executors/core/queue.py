@@ -10,6 +10,7 @@ from __future__ import annotations
 import heapq
 from collections import deque
 from collections.abc import Sequence
+from functools import partial
 
 from towline.executors.core import background
 from towline.executors.core.call import Call
@@ -26,6 +27,8 @@ class CallQueue:
         self._unsorted: deque[Call] = deque()
         self._ranked: list[tuple[float, float, int, Call]] = []
         self._stale = 0
+        # `bool(self)`, with no call of Python code.
+        self.has_entries = partial(any, (self._plain, self._unsorted, self._ranked))
 
     def __len__(self) -> int:
         """With the stale entries."""

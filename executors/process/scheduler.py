@@ -110,7 +110,7 @@ class Scheduler:
             or state is not worker.state
             or type(arguments) is Payload
             or (type(function) is SharedFunction and (function := function.key) not in worker.functions)
-            or self._queue
+            or self._queue.has_entries()
             or call.flag[0]
             or not call.claim()
         ):

@@ -46,6 +46,8 @@ from towline.guards.locks import is_held_here, new_event, new_lock
 from towline.guards.settings.sending import Version, difference, for_new_worker
 
 _HALF_PATIENCE = PATIENCE / 2
+# From an event whose effects only end calls with no finalizers. Those are dropped on the spot.
+_ONLY_DATA = object()
 _FIRST_SPAWN = 0.005  # seconds
 _POLL = 0.05  # seconds between looks at a process, where its exit cannot be waited for
 
@@ -137,14 +139,13 @@ class Supervisor:
             current.role, self.effects, review = SERVICE, effects, scheduler.next_review
             if self._cut_short:
                 self._repair(self._cut_short)
-            if event:
-                event()
-                if scheduler.commands:
-                    self.run_commands()
-            if dispatch and self._queue:
+            harmless = len(effects) if event and event() is _ONLY_DATA else 0
+            if scheduler.commands:
+                self.run_commands()
+            if dispatch and self._queue.has_entries():
                 scheduler.dispatch()
                 self.run_commands()
-            if effects:
+            if len(effects) > harmless:
                 scheduler.discard(dropped)
             must_wake = scheduler.next_review < review or not dispatch
             changing = False
@@ -152,6 +153,8 @@ class Supervisor:
             if must_wake and threading.current_thread() is not self._thread:
                 self.poller.wake()
             dropped += starmap(operator.call, effects)
+            if len(effects) == harmless:
+                effects.clear()
         except BaseException as error:
             if changing:
                 self._cut_short = error
@@ -306,11 +309,15 @@ class Supervisor:
             if self.poller.reader:
                 self._set_deadline(self.poller.reader)
 
-    def _read_on_loop(self) -> None:
+    def _read_on_loop(self) -> object:
         if reader := self.poller.reader:
             self.receiver.read_expected()
             if reader.deadline < monotonic() + _HALF_PATIENCE:
                 self._set_deadline(reader)
+        for effect in self.effects:
+            if effect[0] is not Call.end or not effect[1].request.is_data:
+                return None
+        return _ONLY_DATA
 
     def _set_deadline(self, reader: LoopReader) -> None:
         deadline = monotonic() + PATIENCE

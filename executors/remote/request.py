@@ -14,7 +14,7 @@ from towline.executors.core.invoke import name_of
 from towline.executors.pool import WorkerSettings
 from towline.executors.remote import main_module, pickling, process_state, record_callbacks
 from towline.executors.remote.forwarding import capture, output
-from towline.executors.remote.pickling import Payload, is_plain
+from towline.executors.remote.pickling import SCALARS, Payload, is_plain
 from towline.executors.remote.record_callbacks import Recording
 from towline.guards.context import libraries
 from towline.guards.context.baselines import Baselines
@@ -66,6 +66,7 @@ class Request:
     arguments: list[Any] | bytes | Payload
     classes: list[type] | None = None  # kept alive, as the reply may refer to them
     recording: Recording | None = None
+    is_data = False  # its function is cached and its arguments are built-in, so no finalizer is due
 
     def pack(self, call: Call, state: Snapshot, folder: bytes | None, in_band: bool) -> None:
         """With `in_band`, large buffers are not set apart for shared memory."""
@@ -83,10 +84,11 @@ class Request:
             shared = isinstance(fn, SharedFunction)
             function = fn if shared else _fixed_function(fn, call.script_globals)  # type: ignore[assignment]
         self.function = function
-        if function and not call.kwargs and all(map(is_plain, args)):
-            self.arguments = [*args]
+        are_plain = SCALARS.issuperset(map(type, args)) or all(map(is_plain, args))
+        if function and are_plain and not call.kwargs:
+            self.arguments, self.is_data = [*args], type(function) is bytes
         elif function and (data := pickling.dumps_data((None, args, call.kwargs))):
-            self.arguments = data
+            self.arguments, self.is_data = data, type(function) is bytes
         else:
             payload = _pack_call(None if function else fn, call, in_band)
             self.arguments, self.classes = payload.wire(), payload.classes

@@ -115,14 +115,13 @@ class Baselines:
         return baseline
 
     def _include(self, baseline: Baseline, source: Source, value: object, context: Context) -> Rule:
-        describe = libraries.descriptions.get(source)
-        if not (describe or is_immutable(value)):
+        make_test = libraries.equality_tests.get(source)
+        if not (make_test or is_immutable(value)):
             return _EXPORT
         decision = self._exporter.decide(source, value, context)
         if decision.stays and not decision.expected:  # a later launch may find that it can go
             return _EXPORT
         baseline.entries += decision.entries
-        if describe:
-            text = describe(value)
-            return lambda other: describe(other) == text
+        if make_test:
+            return make_test(value)
         return decision.entries[0][:3] if decision.takes_any_value else _RENEW

@@ -40,9 +40,9 @@ names: set[str] = set()  # of the built-in carriers and settings, active or not
 with_settings: list[str] = []  # the modules whose activation adds settings of the whole process
 # For a library's objects that are to be pickled as the receiver's own. `None` means as usual.
 reducers: dict[type, Callable[[Any], tuple[Any, ...] | None]] = {}
-# For a variable whose value is mutable: a quick way to text that is equal for equal values. Its
-# integration must give each task a copy, with `carriers.rewrite`.
-descriptions: dict[object, Callable[[Any], str]] = {}
+# For a variable whose value is mutable: given a value, a quick test of whether another is equal to
+# it. The integration must give each task a copy, with `carriers.rewrite`.
+equality_tests: dict[object, Callable[[Any], Callable[[Any], bool]]] = {}
 _by_variable: dict[ContextVar[Any], Callable[[Context], Export]] = {}
 _exporters: tuple[VariableExporter, ...] = ()
 _lock = new_lock()

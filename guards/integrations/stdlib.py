@@ -76,12 +76,13 @@ def _activate_interpreter() -> None:
 def activate_module(name: str) -> None:
     module = sys.modules[name]
     accessors: dict[str, of_process.Accessor]
-    probes = {}
+    probes = None
     match name:
         case "os":
             return _activate_interpreter()
         case "calendar":
             accessors = {"first weekday": (module.firstweekday, module.setfirstweekday)}
+            probes = [reader(module, "c._firstweekday")]
         case "_csv":
             accessors = {"field size limit": (module.field_size_limit, module.field_size_limit)}
         case "gettext":
@@ -89,7 +90,7 @@ def activate_module(name: str) -> None:
                 "domain": (module.textdomain, module.textdomain),
                 "folders": (module._localedirs.copy, module._localedirs.update),
             }
-            probes["domain"] = reader(module, "_current_domain")
+            probes = [reader(module, "_current_domain", "_localedirs")]
         case "multiprocessing":
             # As its own children get it. Managers and their proxies need it.
             process = module.current_process
@@ -99,7 +100,7 @@ def activate_module(name: str) -> None:
                     lambda key: setattr(process(), "authkey", key),
                 )
             }
-            probes["authkey"] = reader(module.process, "_current_process._config")
+            probes = [reader(module.process, "_current_process._config")]
         case "_socket":
             accessors = {"timeout": (module.getdefaulttimeout, module.setdefaulttimeout)}
         case "tempfile":
@@ -110,7 +111,7 @@ def activate_module(name: str) -> None:
                     lambda pair: setattr(module, "tempdir", pair[0]),
                 )
             }
-            probes["folder"] = reader(module, "tempdir")  # the environment has a probe of its own
+            probes = [reader(module, "tempdir")]  # the environment has a probe of its own
     settings = Accessors(name.lstrip("_"), name, accessors, {"folder": ["TMPDIR"]}, probes)
     settings.summary = f"its {' and '.join(accessors)}"
     of_process.activate(settings)

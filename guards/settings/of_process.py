@@ -60,13 +60,13 @@ class Accessors(ProcessSettings):
         module: str,
         accessors: Mapping[str, Accessor],
         variables: Mapping[str, Sequence[str]] | None = None,
-        probes: Mapping[str, Callable[[], Any]] | None = None,
+        probes: list[Callable[[], Any]] | None = None,
     ) -> None:
-        """`probes` are for the keys whose changes can be noticed sooner than by their getters."""
+        """`probes` are needed only if they are quicker than the getters."""
         self.name, self.module = name, module
         self._accessors, self._variables = accessors, variables or {}
         self._getters = [getter for getter, _ in accessors.values()]
-        self._probes = [(probes or {}).get(key, pair[0]) for key, pair in accessors.items()]
+        self._probes = probes or self._getters
 
     def read(self) -> list[Any]:
         return [*map(operator.call, self._getters)]
@@ -111,8 +111,8 @@ def copied(value: Any) -> Any:
     """`value` with new dictionaries, lists and sets, so that a change in place shows against it."""
     if type(value) is dict:
         return {key: copied(item) for key, item in value.copy().items()}
-    if type(value) is list:
-        return [copied(item) for item in value]
+    if type(value) in (list, tuple):
+        return type(value)([copied(item) for item in value])
     return value.copy() if type(value) is set else value
 
 

@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from towline.guards.context import restore
-from towline.guards.context.carriers import Settable, Setter
+from towline.guards.context.carriers import Settable, Setter, Undo
 
 Changes = tuple[tuple[str, Any], ...] | None
 
@@ -50,7 +50,7 @@ class ThreadSettings(Settable):
         self._last: tuple[list[Any], Changes] = [], None
 
     def capture(self) -> Changes:
-        if self._store and not self._store.__dict__:
+        if self._store is not None and not self._store.__dict__:
             return None
         values = self._read()
         if values == self._default_values:
@@ -61,6 +61,13 @@ class ThreadSettings(Settable):
             changes = tuple([(key, value) for (key, default), value in pairs if value != default])
             last = self._last = values, changes or None
         return last[1]
+
+    def apply(self, value: Changes) -> Undo:
+        if self._store is None or (own := self._store.__dict__):
+            return super().apply(value)
+        if value is not None:
+            self.set(value)
+        return own.clear  # saves reading the table before and after the task
 
     def set(self, value: Changes) -> None:
         self._write({**self._defaults, **dict(self._initial.changes or ()), **dict(value or ())})
