@@ -277,7 +277,7 @@ class ThreadWorker:
                     return
                 continue
             try:
-                if idle[-1].alarm.empty():  # as in `submit`
+                if not idle or idle[-1].alarm.empty():  # as in `submit`
                     backend.wake()
             except IndexError:
                 backend.wake()

@@ -9,11 +9,12 @@ from typing import Any, Protocol
 
 from towline.executors.core import background, interrupts
 from towline.executors.core.current import SPLIT, STOP, current
-from towline.executors.core.invoke import NO_KEYWORDS, invoke, name_of, recorded
+from towline.executors.core.invoke import NO_KEYWORDS, invoke, name_of, recorded, run_carrying
 from towline.executors.core.options import Options
 from towline.executors.core.outcome import Failure, Site, deliverable
-from towline.executors.core.state import NO_SNAPSHOT, QUEUED, RUNNING, Counts, TaskState
+from towline.executors.core.state import NO_SNAPSHOT, NO_WAITERS, QUEUED, RUNNING, Counts, TaskState
 from towline.executors.loops.interface import Action, EventLoop
+from towline.executors.loops.running import running_loop
 from towline.guards.context.snapshot import Snapshot
 from towline.guards.errors import TaskCancelled
 from towline.guards.profiler import records
@@ -65,7 +66,22 @@ class Call(TaskState):
         options: Options,
         site: Site,
     ) -> None:
-        TaskState.__init__(self, snapshot, options, site, pool.counts)
+        # `TaskState.__init__` in line, which saves a twentieth of a launch.
+        self.snapshot = snapshot
+        self.options = options
+        self.site = site
+        self.counts = pool.counts
+        self.phase = QUEUED
+        self.waiters = NO_WAITERS
+        self.needed = False
+        self.outcome = self.timer = None
+        self.parent = parent = current.job
+        if parent is None:
+            self.depth = 0
+            self.loop = running_loop()
+        else:
+            self.depth, self.loop = parent.depth + 1, parent.loop or running_loop()
+        self.created = monotonic()
         self.pool = pool
         self.fn = fn
         self.args = args
@@ -90,6 +106,8 @@ class Call(TaskState):
             if records.ceiling and self.options.recorded:
                 parts = self.name(), self.launched_at, self.fn, self.args, self.kwargs
                 return invoke(context, captured, recorded, parts, NO_KEYWORDS)
+            if captured:  # `invoke` in line
+                return context.run(run_carrying, captured, self.fn, self.args, self.kwargs)
             return invoke(context, captured, self.fn, self.args, self.kwargs)
         except BaseException as error:
             return self.failure(deliverable(error))

@@ -34,20 +34,20 @@ def invoke(
 ) -> Any:
     """`run_to_end` under a snapshot."""
     if captured:
-        return context.run(_run_carrying, captured, fn, args, kwargs)
+        return context.run(run_carrying, captured, fn, args, kwargs)
     # `run_to_end` in line, since every task comes here.
     result = context.run(fn, *args, **kwargs) if kwargs else context.run(fn, *args)
     return context.run(run_coroutine, result) if type(result) is CoroutineType else result
 
 
-def _run_carrying(
+def run_carrying(
     captured: Captured, fn: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]
 ) -> Any:
     undos = []
     try:  # `apply_all` and `run_to_end` in line
         for carrier, value in captured:
             undos.append(carrier.apply(value))
-        result = fn(*args, **kwargs)
+        result = fn(*args, **kwargs) if kwargs else fn(*args)
         return run_coroutine(result) if type(result) is CoroutineType else result
     finally:
         undos[0]() if len(undos) == 1 else undo_all(undos)

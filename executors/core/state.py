@@ -45,7 +45,7 @@ _END =              DONE,   DONE,      DONE,      DONE,      DONE
 # fmt: on
 
 NO_SNAPSHOT: Snapshot = Context(), ()
-_NO_WAITERS: list[Action] = []
+NO_WAITERS: list[Action] = []
 _lock = new_fork_blocking_lock()
 
 
@@ -77,16 +77,14 @@ class TaskState:
     )
     late_failure: Failure | None = None  # kept by the parts of a group, which reports it
 
-    def __init__(
-        self, snapshot: Snapshot, options: Options, site: Site, counts: Counts | None = None
-    ) -> None:
+    def __init__(self, snapshot: Snapshot, options: Options, site: Site) -> None:
         self.snapshot = snapshot
         self.options = options
         self.site = site
-        self.counts = counts
+        self.counts: Counts | None = None
         self.phase = QUEUED
         self.outcome: Any = None
-        self.waiters = _NO_WAITERS  # many tasks end before anyone waits, which saves a list
+        self.waiters = NO_WAITERS  # many tasks end before anyone waits, which saves a list
         self.timer: Timer | None = None
         self.needed = False  # a task that holds a thread is waiting for this one
         self.parent = parent = current.job
@@ -164,7 +162,7 @@ class TaskState:
         itself, since that may run finalizers.
         """
         if type(outcome) is not Failure:
-            return self._move(_END, outcome)[1]
+            return self._move(_END, outcome, False)[1]
         if RUNNING < self.phase < DONE:
             self.failed_late(outcome)
         references = self._move(_END, outcome)[1]
@@ -172,9 +170,8 @@ class TaskState:
             outcome.mark_seen()
         return references
 
-    def _move(self, moves: tuple[int, ...], outcome: object) -> tuple[int, object]:
+    def _move(self, moves: tuple[int, ...], outcome: object, failed: bool = True) -> tuple[int, object]:
         """The one completion path. Returns the phase that was left, and the dropped references."""
-        failed = type(outcome) is Failure
         try:
             with _lock:
                 before = self.phase
@@ -255,7 +252,7 @@ class TaskState:
         """Have `wake` called once the task is done: by any thread, and perhaps twice."""
         own = [wake]
         with _lock:
-            if self.waiters is _NO_WAITERS:
+            if self.waiters is NO_WAITERS:
                 self.waiters = own
             else:
                 self.waiters += own

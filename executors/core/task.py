@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import sys
 from collections import deque
 from collections.abc import Callable, Coroutine, Generator
 from functools import partial
 from types import TracebackType
 from typing import Any, Generic, Self, TypeVar
 
-from towline.executors.core import background, interrupts, waiting
+from towline.executors.core import background, gathering, interrupts, waiting
 from towline.executors.core.current import APPLICATION, current
 from towline.executors.core.options import check_callable, seconds
 from towline.executors.core.outcome import Deferred, Failure
@@ -42,11 +43,12 @@ class Task(Generic[T]):
         (32, True)
     """
 
-    __slots__ = ("__weakref__", "_awaits", "_callbacks", "_state")
+    __slots__ = ("__weakref__", "_awaits", "_callbacks", "_cancel_message", "_gathering", "_state")
 
     def __init__(self, state: TaskState) -> None:
         self._state = state
         self._awaits: dict[object, Generator[Any, Any, T]] | None = None
+        self._gathering: gathering.Gathering | None = None
 
     def done(self) -> bool:
         """Whether `result()` would return or raise at once."""
@@ -54,16 +56,28 @@ class Task(Generic[T]):
 
     def cancelled(self) -> bool:
         """Whether the task is done because it was cancelled. One that timed out was not."""
-        outcome = self._state.outcome if self.done() else None
-        return type(outcome) is Failure and outcome.cancelled
+        state, asked = self._state, self._gathering
+        if type(state.outcome) is not Failure and not (asked and asked.is_cancelled):
+            return False
+        if gathering.called_by_gather():  # to which it is cancelled only if asyncio did that
+            return hasattr(self, "_cancel_message")
+        return self.done() and type(state.outcome) is Failure and state.outcome.cancelled
 
-    def cancel(self) -> bool:
+    def cancel(self, *, msg: object = ...) -> bool:
         """Cancel the task. Queued work never starts, and running work is told to stop.
+
+        Args:
+            msg: For `asyncio.gather` alone, which gives it when it is cancelled itself.
 
         Returns:
             False if the task already has another outcome.
         """
-        return self._state.cancel()
+        if msg is ... or self._gathering is None:
+            return self._state.cancel()
+        if is_pending := self in self._gathering.pending:
+            self._cancel_message, self._gathering.is_cancelled = msg, True
+            self._state.cancel()
+        return is_pending
 
     def result(self, timeout: float | None = None) -> T:
         """Block until the task is done, and return its result or raise its error.
@@ -78,7 +92,9 @@ class Task(Generic[T]):
         state = self._state
         if state.phase < ABANDONED:
             block_on(state, timeout)
-        outcome = state.open()
+        outcome = state.outcome
+        if isinstance(outcome, Deferred):
+            outcome = outcome.open()
         if type(outcome) is Failure:
             with outcome as error:
                 raise error
@@ -94,12 +110,15 @@ class Task(Generic[T]):
             TimeoutError: If the task is not done in time.
             TaskCancelled: If it was cancelled.
         """
-        if self._state.phase < ABANDONED:
-            block_on(self._state, timeout)
-        outcome = self._state.open()
+        state = self._state
+        if state.phase < ABANDONED:
+            block_on(state, timeout)
+        outcome = state.outcome
+        if isinstance(outcome, Deferred):
+            outcome = outcome.open()
         if type(outcome) is not Failure:
             return None
-        if outcome.cancelled:
+        if outcome.cancelled and not gathering.called_by_gather():
             with outcome as error:
                 raise error
         return outcome.take()
@@ -111,8 +130,11 @@ class Task(Generic[T]):
             fn: It runs under the state of this moment, on any thread. It may block without holding
                 up other tasks. If it raises, the error is logged.
         """
-        check_callable(fn)
         state = self._state
+        if owner := gathering.adopt(self, state, fn):
+            self._gathering = owner
+            return
+        check_callable(fn)
         if (callbacks := getattr(self, "_callbacks", None)) is None:
             callbacks = deque[_Callback]()
             if not state.is_done():
@@ -196,6 +218,20 @@ class Task(Generic[T]):
             yielded = generator.send(value) if error is None else generator.throw(error)
         self._awaits[awaiter] = generator
         return yielded
+
+    # The rest of what `asyncio.gather` asks of a future.
+
+    @property
+    def _asyncio_future_blocking(self) -> bool | None:
+        return False if not self._gathering and gathering.may_be_child(self._state) else None
+
+    def get_loop(self) -> Any:
+        """Part of the future protocol, for `asyncio.gather`."""
+        return sys.modules["asyncio"].get_running_loop()
+
+    def _make_cancelled_error(self) -> Any:
+        cancelled, message = sys.modules["asyncio"].CancelledError, self._cancel_message
+        return cancelled() if message is None else cancelled(message)
 
     # anyio and trio inspect these on whatever they are given to run.
     cr_running = False

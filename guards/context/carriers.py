@@ -101,7 +101,7 @@ Captured = tuple[tuple[Carrier, Any], ...]
 
 active: tuple[Carrier, ...] = ()
 # Variables whose value a task must not share with its caller, each with what the task gets.
-rewritten: tuple[tuple[ContextVar[Any], Callable[[Any], Any]], ...] = ()
+rewritten: dict[ContextVar[Any], Callable[[Any], Any]] = {}
 # The same for variables that are known only by their values. Each changes a context in place.
 rewriters: dict[Callable[[Context], object], None] = {}
 never_exported: set[ContextVar[Any]] = set()  # our own variables that mean nothing elsewhere
@@ -129,7 +129,7 @@ def rewrite(var: ContextVar[T], replacement: Callable[[T], T]) -> None:
     """Give tasks `replacement(value)` in place of the caller's value of `var`."""
     global rewritten
     with _lock:
-        rewritten = tuple({**dict(rewritten), var: replacement}.items())
+        rewritten = {**rewritten, var: replacement}
 
 
 def add_rewriter(rewriter: Callable[[Context], object]) -> None:
@@ -140,7 +140,7 @@ def add_rewriter(rewriter: Callable[[Context], object]) -> None:
 
 def withhold(var: ContextVar[Any]) -> None:
     """Give tasks `None` for a variable that describes the caller's thread."""
-    if var not in dict(rewritten):
+    if var not in rewritten:
         rewrite(var, lambda _: None)
 
 

@@ -30,9 +30,8 @@ def capture() -> Captured:
 
 def detach(context: Context) -> Context:
     """Replace, in `context`, the values that must not be shared between threads."""
-    for var, replacement in carriers.rewritten:
-        value = context.get(var)
-        if value is not None:
+    for var, replacement in carriers.rewritten.items():
+        if var in context and (value := context[var]) is not None:
             context.run(var.set, replacement(value))
     for rewriter in carriers.rewriters:
         rewriter(context)
@@ -47,7 +46,10 @@ def snapshot() -> Snapshot:
     for carrier in carriers.active:  # `capture` in line, which saves three calls
         captured += ((carrier, carrier.capture()),)
     context = copy_context()
-    return detach(context) if carriers.rewritten or carriers.rewriters else context, captured
+    for var in carriers.rewritten:
+        if var in context:
+            return detach(context), captured
+    return detach(context) if carriers.rewriters else context, captured
 
 
 def fresh_copy(state: Snapshot) -> Snapshot:

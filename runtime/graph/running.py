@@ -86,7 +86,7 @@ class Run(Group):
         nodes, reads, simple = schedule.nodes, schedule.reads, schedule.simple
         context = copy_context()
         fresh: Callable[[], Context] = context.copy
-        if any(context.get(var) is not None for var, _ in carriers.rewritten):
+        if any(context.get(var) is not None for var in carriers.rewritten):
             fresh = lambda: detach(context.copy())  # noqa: E731
         state = [(c.swap, c.capture()) for c in active_carriers() if isinstance(c, Settable)]
         turn_ends = monotonic() + _TURN
