@@ -32,7 +32,7 @@ class Poller:
         self._channels = DefaultSelector()  # apart, so that a loop can watch them
         self._all = DefaultSelector()
         self._wakes, self._waker = _socket.socketpair()
-        self._woken = False
+        self.is_woken = False
         self._all.register(self._wakes, EVENT_READ)
         self._all.register(self._channels, EVENT_READ)
         self.reader: LoopReader | None = None
@@ -43,14 +43,14 @@ class Poller:
         self.alarm = alarm
 
     def wake(self) -> None:
-        if not self._woken:
+        if not self.is_woken:
             try:
-                self._woken = True
+                self.is_woken = True
                 self._waker.send(b".")
             except OSError:  # the pool has closed
                 pass
             except BaseException:
-                self._woken = False
+                self.is_woken = False
                 raise
 
     def wait(self, seconds: float) -> list[WorkerState]:
@@ -59,7 +59,7 @@ class Poller:
         for key, _ in events:
             if key.fileobj is self._wakes:
                 self._wakes.recv(4096)
-                self._woken = False
+                self.is_woken = False
             elif self.alarm and key.fd == self.alarm.fd:
                 self.alarm.silence()
         return [key.data for key, _ in events if key.data]

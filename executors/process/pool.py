@@ -145,17 +145,19 @@ class ProcessBackend(Backend):
             return self.supervisor
 
     def submit(self, call: Call) -> None:
-        request = ProcessRequest()
+        queue, request = self._pool.queue, ProcessRequest()
         try:
             supervisor = self.supervisor or self._supervise()
             scheduler = supervisor.scheduler
             if back_channel.before_launch:  # what workers are told must be ahead of this call
                 back_channel.run_before_launch()
                 supervisor.run_event(supervisor.run_posted, dispatch=False)
-            if scheduler.idle and call.created > scheduler.asleep_from:
+            # Behind other calls, there is no hurry to send this one.
+            is_next = scheduler.idle and not queue.has_entries()
+            if is_next and call.created > scheduler.asleep_from:
                 supervisor.run_event(scheduler.expect_call, wait=False)
             try:
-                folder = (os.getcwdb if scheduler.idle else _getcwd_in_burst)()
+                folder = (os.getcwdb if is_next else _getcwd_in_burst)()
             except FileNotFoundError:
                 folder = None
             request.pack(call, call.snapshot, folder, False)
@@ -163,12 +165,12 @@ class ProcessBackend(Backend):
             call.fail(deliverable(error))
             return
         call.request = request
-        if scheduler.idle and supervisor.send_at_once(call):
+        if is_next and supervisor.send_at_once(call):
             return
-        self._pool.queue.add(call)
+        queue.add(call)
         if call.options.priority > 0:
             supervisor.run_event(scheduler.outranked, wait=False)
-        elif scheduler.idle:
+        elif scheduler.idle and not supervisor.poller.is_woken:  # else it is about to dispatch
             supervisor.run_event(None, wait=False)
         elif len(scheduler.workers) < self._pool.size:
             supervisor.post(None)
