@@ -24,6 +24,7 @@ class AsyncioLoop(EventLoop):
         self._loop: Callable[[], Any] = weakref.ref(loop)
         self._due: deque[asyncio.Future[None]] = deque()
         self._covered_until = 0.0  # till then, a wake-up that is under way will see `_due`
+        self._is_reading = False  # so the loop is awake, and about to look at `_due`
 
     def call_soon(self, action: Action) -> bool:
         try:
@@ -83,7 +84,7 @@ class AsyncioLoop(EventLoop):
     def _resolve_soon(self, future: asyncio.Future[None]) -> None:
         """From any thread. Futures that come together share one wake-up of the loop."""
         self._due.append(future)
-        if (now := monotonic()) > self._covered_until:
+        if not self._is_reading and (now := monotonic()) > self._covered_until:
             try:
                 self._covered_until = now + _WAKE_AGAIN
                 future.get_loop().call_soon_threadsafe(self._resolve, context=Context())
@@ -108,9 +109,10 @@ class AsyncioLoop(EventLoop):
     def add_reader(self, fd: int, action: Action) -> Action | None:
         def readable() -> None:
             try:
-                self._covered_until = monotonic() + _WAKE_AGAIN  # the loop is awake already
+                self._is_reading = True
                 action()
             finally:
+                self._is_reading = False
                 self._resolve()
 
         try:

@@ -77,17 +77,28 @@ class _OneFrame:
         self.data = piece
 
 
+_spare_picklers: list[tuple[_OneFrame, _DataPickler]] = []
+_MOST_REUSED = 1024  # bytes
+
+
 def dumps_data(value: object) -> bytes | None:
     """The pickle of a small value of built-in types alone, or `None` for any other.
 
     This fast path saves most of the cost of `pack`, and unpickling its result runs no users' code.
     """
-    file = _OneFrame()
     try:
-        _DataPickler(file, 5).dump(value)
+        file, pickler = spare = _spare_picklers.pop()  # making one costs as much as using it
+    except IndexError:
+        file, pickler = spare = (file := _OneFrame()), _DataPickler(file, 5)
+    try:
+        pickler.dump(value)
     except Exception:  # if it cannot be pickled at all, `pack` says why
         return None
-    return file.data
+    data, file.data = file.data, b""
+    pickler.clear_memo()
+    if len(data) < _MOST_REUSED:  # its table never shrinks, and would be slow to clear
+        _spare_picklers.append(spare)
+    return data
 
 
 class Payload:
