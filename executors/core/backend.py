@@ -10,6 +10,22 @@ from towline.executors.loops.interface import EventLoop
 from towline.guards.context.snapshot import Snapshot
 
 
+class Batches(Protocol):
+    """How a pool runs several items in one call, whose options say `is_batch`."""
+
+    def pack(self, item: object) -> tuple[object] | None:
+        """In a tuple, the argument that stands for `item`. `None` if it needs a call of its own."""
+
+    def unpack(self, packed: object) -> object:
+        """The item again."""
+
+    def open(self, result: object) -> tuple[Any, BaseException | None]:
+        """One of a batch's earlier results. Only a tuple is not the result itself."""
+
+    def split(self, call: Any, then: Callable[[list[Any]], object]) -> None:
+        """Stop a batch after one more item, and call `then` with its results so far, if it can."""
+
+
 class Backend(Protocol):
     """Gets a pool's queued calls run. The pool has done admission, and keeps the counts.
 
@@ -103,6 +119,10 @@ class Backend(Protocol):
     def share(self, fn: Callable[..., Any]) -> Callable[..., Any]:
         """What to launch in place of a function that many calls use, so that it is sent once."""
         return fn
+
+    def batches(self) -> Batches | None:
+        """For a stream, if this pool saves time by running several items in one call."""
+        return None
 
     def exported(self, snapshot: Snapshot) -> Snapshot:
         """The part of a caller's state that this pool would send."""

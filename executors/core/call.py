@@ -189,7 +189,7 @@ class Call(TaskState):
 class Part(Call):
     """A call that is a part of a group, such as a loop's chunk."""
 
-    __slots__ = ("late_failure", "process_state", "reports", "script_globals")
+    __slots__ = ("earlier", "late_failure", "process_state", "reports", "script_globals")
 
     def __init__(
         self,
@@ -206,6 +206,7 @@ class Part(Call):
         self.parent, self.depth, self.needed = group.parent, group.depth, group.needed
         self.loop = group.loop
         self.late_failure = None
+        self.earlier: tuple[list[Any], float] = [], 0.0  # of a batch: results, and its seconds
         self.reports: list[Any] = []
         self.script_globals = self.process_state = None
 

@@ -15,6 +15,7 @@ class Options:
     __slots__ = (
         "device",
         "from_start",
+        "is_batch",
         "kill",
         "name",
         "priority",
@@ -49,6 +50,7 @@ class Options:
         self.retries = count("retries", retries, least=0)
         self.device = device
         self.kill = True  # a loop that stops for an error lets its other items finish
+        self.is_batch = False  # its arguments are items, and the function is called on each
         self.recorded = True  # record callbacks hear of it
 
     def replace(self, **changes: object) -> Options:

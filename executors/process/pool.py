@@ -14,7 +14,7 @@ from typing import Any
 
 from towline.executors import inline_switch
 from towline.executors.core.admission import CLOSED, PoolState
-from towline.executors.core.backend import Backend
+from towline.executors.core.backend import Backend, Batches
 from towline.executors.core.call import Call
 from towline.executors.core.cpus import usable_cpus
 from towline.executors.core.finalizers import do_nothing
@@ -22,7 +22,7 @@ from towline.executors.core.options import optional_count, seconds
 from towline.executors.core.outcome import deliverable
 from towline.executors.loops.interface import Action, EventLoop
 from towline.executors.pool import Pool, WorkerSettings, pool_state
-from towline.executors.process import policy, protocol, system
+from towline.executors.process import batches, policy, protocol, system
 from towline.executors.process.commands import Phase, ProcessRequest, WorkerState
 from towline.executors.process.supervisor import StartPlan, Supervisor, error_for
 from towline.executors.remote import main_module, process_state
@@ -189,6 +189,10 @@ class ProcessBackend(Backend):
         weakref.finalize(shared, self._forget, shared.key).atexit = False
         return shared
 
+    def batches(self) -> Batches | None:
+        # Those limits are checked between calls.
+        return None if self.settings.max_tasks or self._max_memory else _Batches(self)
+
     process_state = staticmethod(process_state.current)
 
     def _forget(self, key: int) -> None:
@@ -258,6 +262,20 @@ class ProcessBackend(Backend):
         supervisor, self.supervisor = self.supervisor, None
         if supervisor:
             supervisor.after_fork()
+
+
+class _Batches(Batches):
+    def __init__(self, backend: ProcessBackend) -> None:
+        self._backend = backend
+
+    pack = staticmethod(batches.pack_item)
+    unpack = staticmethod(batches.unpack_item)
+    open = staticmethod(batches.open_result)
+
+    def split(self, call: Call, then: Callable[[list[Any]], object]) -> None:
+        call.split()
+        if supervisor := self._backend.supervisor:
+            supervisor.run_event(partial(supervisor.receiver.split, call, then))
 
 
 def _initializer_with_fds(settings: WorkerSettings) -> tuple[bytes | None, list[int], Action]:

@@ -26,10 +26,14 @@ EXIT: Final = 6
 RELEASED: Final = 7  # in both directions
 SETTINGS: Final = 15
 
+# How a call is run, if it is not 0. The first is `True`.
+TIMED: Final = 1  # the worker sends START_CLOCK
+BATCH: Final = 2
+
 ToWorker = (
     # ticket, function (or the key that it is kept under), the caller's state (unless it is that of
-    # the last call), the changes to it, arguments, whether to send START_CLOCK, and the `Recording`
-    tuple[Literal[0], int, bytes | int | None, bytes | None, list[Any], list[Any] | Wire, bool, Any]
+    # the last call), the changes to it, arguments, a mode, and the `Recording`
+    tuple[Literal[0], int, bytes | int | None, bytes | None, list[Any], list[Any] | Wire, int, Any]
     | tuple[Literal[1], dict[str, Any], bytes | None]  # settings, initializer
     | tuple[Literal[2], int, Wire]  # key, a function that many calls will use
     | tuple[Literal[3], int]  # key
@@ -50,6 +54,7 @@ READY: Final = 12
 INIT_FAILED: Final = 13
 LIMIT_REACHED: Final = 14
 OUTDATED: Final = 16
+EARLIER: Final = 17
 
 FromWorker = (
     tuple[Literal[8], int, int, Any, float, float]  # ticket, kind, wire, start and end times
@@ -60,6 +65,7 @@ FromWorker = (
     | tuple[Literal[13], Any]  # the initializer's error, packed
     | tuple[Literal[14]]  # it has reached a limit, and takes no more calls
     | tuple[Literal[16], int]  # the ticket of a call that needs newer code than it has imported
+    | tuple[Literal[17], int, bytes, float]  # before a batch's reply: ticket, journal, seconds
     | tuple[Literal[7], list[int]]
 )
 

@@ -12,11 +12,11 @@ from selectors import EVENT_READ
 from typing import Any, Protocol
 
 from towline.executors.core import background
-from towline.executors.core.call import Call
+from towline.executors.core.call import Call, Part
 from towline.executors.core.outcome import deliverable
 from towline.executors.core.state import NO_SNAPSHOT
 from towline.executors.loops.interface import Action
-from towline.executors.process import policy, protocol
+from towline.executors.process import journal, policy, protocol
 from towline.executors.process.commands import Phase, WorkerState
 from towline.executors.process.poller import Poller
 from towline.executors.process.protocol import FromWorker
@@ -162,6 +162,9 @@ class Receiver:
             part.reports.append(
                 partial(reply.unpack, message[2], self._mapped(worker, *message[2:]))
             )
+        elif message[0] == protocol.EARLIER:
+            batch: Any = worker.sent[message[1]]
+            batch.earlier = journal.values(message[2]), message[3]
         elif message[0] == protocol.RELEASED:
             handle.channel.segments().released(message[1])
         elif message[0] == protocol.LIMIT_REACHED:
@@ -176,6 +179,26 @@ class Receiver:
         elif message[0] == protocol.INIT_FAILED:
             scheduler.init_failed(worker, message[1])
             self._owner.notify()
+
+    def split(self, call: Call, then: Callable[[list[Any]], object]) -> None:
+        """See `Batches.split`. The call's flag has been set."""
+        for worker in self._scheduler.workers:
+            if ticket := next((key for key, each in worker.sent.items() if each is call), None):
+                handle = worker.handle
+                handle.flag(ticket, call.flag[0])
+                entries = journal.read(handle.journal, ticket)
+                while not handle.on_hold and ticket in worker.sent:
+                    if not self.read(worker):  # so no reply had been sent
+                        if handle.connected:
+                            self.after_events(handle, (then, journal.values(entries)))
+                        return
+                return
+
+    def recover_batches(self, worker: WorkerState) -> None:
+        """The worker has died."""
+        for ticket, call in worker.sent.items():
+            if isinstance(call, Part) and call.options.is_batch:
+                call.earlier = journal.values(journal.read(worker.handle.journal, ticket)), 0.0
 
     def resume(self, worker: WorkerState) -> None:
         if worker.handle.on_hold:

@@ -37,7 +37,7 @@ from towline.executors.process.commands import (
     Trim,
     WorkerState,
 )
-from towline.executors.process.protocol import RUN, Manifest, ToWorker
+from towline.executors.process.protocol import BATCH, RUN, Manifest, ToWorker
 from towline.executors.remote.pickling import Payload
 from towline.executors.remote.request import SharedFunction
 from towline.guards.errors import TowlineError, WorkerCrashed, describe
@@ -118,8 +118,8 @@ class Scheduler:
         ticket = worker.last_ticket = worker.last_ticket + 1
         del self.idle[-1]
         worker.sent[ticket], worker.progress = call, call.created
-        timed = call.options.from_start
-        return RUN, ticket, function, None, request.changes, arguments, timed, request.recording
+        mode = call.options.from_start or (call.options.is_batch and BATCH)
+        return RUN, ticket, function, None, request.changes, arguments, mode, request.recording
 
     def _feed(self, worker: WorkerState, most: int) -> None:
         calls: list[Call] = []
@@ -173,9 +173,10 @@ class Scheduler:
                 self.commands.append(Flag(worker, ticket, call.flag[0]))
             new_state, state = None if request.state is state else request.state, request.state
             tickets.append(ticket)
-            arguments, timed = loaded or request.arguments, call.options.from_start
+            arguments = loaded or request.arguments
+            mode = call.options.from_start or (call.options.is_batch and BATCH)
             changes, recording = request.changes, request.recording
-            messages.append((RUN, ticket, function, new_state, changes, arguments, timed, recording))
+            messages.append((RUN, ticket, function, new_state, changes, arguments, mode, recording))
             worker.sent[ticket] = call
         send, worker.settings, worker.state = Send(worker, tickets, messages), settings, state
         self.commands.append(send)  # with no call in between, at which Ctrl-C could strike

@@ -460,6 +460,7 @@ class Supervisor:
             pass  # what it wrote before it died
         self.receiver.disconnect(worker)
         self.run_commands()
+        self.receiver.recover_batches(worker)
         how = handle.cause_of_death()  # up to here, a failure only means another try
         self.poller.watch_exit(worker, False)
         self.handles.discard(handle)

@@ -21,6 +21,7 @@ from towline.executors.core.current import current
 from towline.executors.core.invoke import NO_KEYWORDS, invoke
 from towline.executors.core.outcome import deliverable
 from towline.executors.process import protocol, system
+from towline.executors.process.batches import Batch
 from towline.executors.process.channel import Channel
 from towline.executors.process.policy import POLL_AFTER_REPLY, POLL_FOR_LAUNCH
 from towline.executors.process.protocol import FLAG_PAGE, TICKET_BYTES, FromWorker, Manifest, ToWorker
@@ -43,14 +44,14 @@ _NO_DEBUGGER = (
 
 
 class ProcessWorker:
-    def __init__(self, socket: int, passing: int, tickets: int, page: int) -> None:
+    def __init__(self, socket: int, passing: int, tickets: int, page: int, journal: int) -> None:
         self.back_channel = back_channel.BackChannel(pickling.dumps, self._flush)
         self._flags = memoryview(mmap.mmap(page, FLAG_PAGE))
         self._channel = Channel(socket, passing, blocking=True)
         poller = select.poll()
         poller.register(socket, select.POLLIN)
         self._poll, self._polls = poller.poll, False
-        self._tickets = tickets
+        self._tickets, self._journal = tickets, journal
         self._ticket = 0  # of the latest call
         self._writing = new_lock()
         self._mid_frame = False
@@ -122,14 +123,14 @@ class ProcessWorker:
             raise EOFError
         for message in messages:
             if message[0] == protocol.RUN:
-                _, ticket, function, state, changes, arguments, timed, recording = message
+                _, ticket, function, state, changes, arguments, mode, recording = message
                 if state is not None:
                     self._state = self._states.get(state) or self._new_state(state)
                 known = self._functions.get(function) or self._new_function(function)
                 if type(arguments) is tuple:
                     arguments = self._mapped(arguments)
                 self._inbox.append(
-                    (ticket, self._settings, known, arguments, self._state, changes, recording, timed)
+                    (ticket, self._settings, known, arguments, self._state, changes, recording, mode)
                 )
             elif message[0] == protocol.SETTINGS:
                 self._settings = receiving.updated(self._settings, message[1])
@@ -190,13 +191,29 @@ class ProcessWorker:
     # Running.
 
     def _run(self, ticket: int) -> None:
-        began = monotonic()
-        current.job = runner.Job(self._flags[ticket % FLAG_PAGE :], self._report)
+        began, batch = monotonic(), None
+        current.job = job = runner.Job(self._flags[ticket % FLAG_PAGE :], self._report)
         try:
-            kind, wire = reply.pack(self._call(*self._inbox.popleft()), self._share)
+            if self._inbox[0][-1] == protocol.BATCH:
+                batch = Batch(self._journal, ticket, job.flag, self._share, self._finish_item)
+                kind, wire = self._call(*self._inbox.popleft(), batch.run)
+            else:
+                kind, wire = reply.pack(self._call(*self._inbox.popleft()), self._share)
         except BaseException as error:
             kind, wire = self._pack_error(deliverable(error))
-        current.job = None
+        current.job = job = None  # type: ignore[assignment]
+        self._finish_call()
+        answers: list[FromWorker] = [(protocol.REPLY, ticket, kind, wire, began, monotonic())]
+        if batch:
+            answers.insert(0, (protocol.EARLIER, ticket, *batch.earlier()))
+        self._calls_left -= 1
+        if self._calls_left and not (self._max_memory and _memory_used() > self._max_memory):
+            self._send(*answers)
+        else:
+            self._send((protocol.LIMIT_REACHED,), *answers)
+            raise EOFError
+
+    def _finish_call(self) -> None:
         if current.worker is not self:  # the task forked, and the child has returned here too
             os._exit(0)
         if self.back_channel.collectors:
@@ -205,13 +222,11 @@ class ProcessWorker:
             getattr(sys.stdout, "flush_own", sys.stdout.flush)()
         except (AttributeError, OSError, ValueError):
             pass
-        answer: FromWorker = protocol.REPLY, ticket, kind, wire, began, monotonic()
-        self._calls_left -= 1
-        if self._calls_left and not (self._max_memory and _memory_used() > self._max_memory):
-            self._send(answer)
-        else:
-            self._send((protocol.LIMIT_REACHED,), answer)
-            raise EOFError
+
+    def _finish_item(self) -> None:
+        self._finish_call()
+        if self.back_channel.events:
+            self._send()
 
     def _call(
         self,
@@ -222,7 +237,8 @@ class ProcessWorker:
         state: runner.CallerState,
         changes: list[Any],
         recording: Any,
-        has_item_timeout: bool,
+        mode: int,
+        run_batch: Any = None,
     ) -> Any:
         caller = self.back_channel.storage[config.Config]
         if caller.wire != state.config:
@@ -234,8 +250,8 @@ class ProcessWorker:
             os.chdir(state.folder)
         streams = sys.stdout, sys.stderr
         try:
-            started = self._started if has_item_timeout else None
-            return runner.run(function, arguments, state, changes, recording, started)
+            started = self._started if mode == protocol.TIMED else None
+            return runner.run(function, arguments, state, changes, recording, started, run_batch)
         finally:
             if True in caller.replaced:  # as the caller's block will, whatever the task assigned
                 sys.stdout, sys.stderr = streams
@@ -315,7 +331,8 @@ def _breakpoint(*args: Any, **kwargs: Any) -> Any:
 
 
 def main() -> None:
-    socket, passing, lifeline, tickets, page = fds = [int(fd) for fd in sys.argv[1].split(",")]
+    fds = [int(fd) for fd in sys.argv[1].split(",")]
+    socket, passing, lifeline, tickets, page, journal = fds
     for fd in fds:
         os.set_inheritable(fd, False)
     system.die_with_parent(lifeline)
@@ -323,7 +340,7 @@ def main() -> None:
     faulthandler.enable(page)
     if sys.breakpointhook is sys.__breakpointhook__:  # an IDE's debugger may have attached
         sys.breakpointhook = _breakpoint
-    worker = current.worker = ProcessWorker(socket, passing, tickets, page)
+    worker = current.worker = ProcessWorker(socket, passing, tickets, page, journal)
     back_channel.connect(worker.back_channel)
     atexit.register(worker.retire)  # the first, so it runs last: after the subtasks have drained
     try:

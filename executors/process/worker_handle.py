@@ -17,7 +17,7 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, suppress
 
 from towline.executors.core.finalizers import do_nothing
-from towline.executors.process import system
+from towline.executors.process import journal, system
 from towline.executors.process.channel import Channel
 from towline.executors.process.events import EventQueue
 from towline.executors.process.protocol import FLAG_PAGE, TICKET_BYTES
@@ -65,7 +65,8 @@ class WorkerHandle:
             os.set_blocking(self._ticket_reader, False)
             # The flags, followed by whatever `faulthandler` writes.
             self._page = own(ours, system.memory_file(FLAG_PAGE))
-            fds = socket, passing, lifeline, self._ticket_reader, self._page
+            self.journal = own(ours, journal.create())
+            fds = socket, passing, lifeline, self._ticket_reader, self._page, self.journal
             flags = subprocess._args_from_interpreter_flags()  # type: ignore[attr-defined]
             path = [entry or os.curdir for entry in sys.path if isinstance(entry, str)]
             self.process = subprocess.Popen(
@@ -151,6 +152,7 @@ class WorkerHandle:
             self._ticket_reader,
             self.ticket_writer,
             self._page,
+            self.journal,
             self.exit_fd,
         ):
             if fd is not None:

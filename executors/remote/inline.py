@@ -19,7 +19,7 @@ from typing import Any
 
 from towline.executors import inline_switch
 from towline.executors.core.admission import PoolState
-from towline.executors.core.backend import Backend
+from towline.executors.core.backend import Backend, Batches
 from towline.executors.core.call import Call
 from towline.executors.core.current import current
 from towline.executors.core.invoke import NO_KEYWORDS, invoke
@@ -58,6 +58,9 @@ class InlineBackend(Backend):
             return self.real.share(fn)
         with pickling.reducing(_keep_mock):
             return _InlineFunction(fn, in_band=True)
+
+    def batches(self) -> Batches | None:
+        return None if inline_switch.is_on() or back_channel.current() else self.real.batches()
 
     def submit(self, call: Call) -> None:
         if isinstance(call.fn, SharedFunction):  # a loop stays where it was launched

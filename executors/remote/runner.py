@@ -108,8 +108,12 @@ def run(
     changes: list[Entry],
     recording: Recording | None,
     before_call: Callable[[Context], object] | None,
+    run_batch: Callable[[Any, Callable[[Any], Any]], Any] | None = None,
 ) -> Any:
-    """Returns what the function returns, or raises what it raises."""
+    """Returns what the function returns, or raises what it raises.
+
+    `run_batch` is given the arguments, and a function that makes the call with any one of them.
+    """
     fn: Any
     hooks = recording and record_callbacks.load(recording[2], _refuse)
     try:
@@ -130,12 +134,16 @@ def run(
         ) from error
     if hooks:
         records.adopt(context, hooks)
-    if records.ceiling:
+    if records.ceiling and not run_batch:
         name, launch = recording[:2] if recording else (name_of(fn), None)
         fn, args, kwargs = recorded, [name, launch, fn, args, kwargs], NO_KEYWORDS
     if before_call:
         before_call(context)
     try:
+        if run_batch:  # no item is to see what another has set
+            return run_batch(
+                args, lambda item: invoke(*state.snapshot(changes), fn, (item,), NO_KEYWORDS)
+            )
         return invoke(context, captured, fn, args, kwargs)
     finally:
         if table and function and function.globals is not None:

@@ -1,4 +1,4 @@
-"""How a loop's items are cut into chunks."""
+"""How a loop's items are cut into chunks, and a stream's into batches."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ from typing import Any
 
 LONG = 4096  # items
 _GROWTH = 16
+_BATCH_SECONDS = 0.001
 _MOST = 16384  # items: their copies and results then stay in the processor's cache
 
 
@@ -23,6 +24,11 @@ def chunk_size(last_size: int, last_seconds: float, left: int, workers: int, tar
     worth_sending = int(target / 16 / cost)
     size = min(int(target / cost), last_size * _GROWTH, max(even_share, worth_sending), _MOST)
     return max(size, 1)
+
+
+def batch_size(last_size: int, last_seconds: float, largest: int) -> int:
+    """A stream's next batch is short enough that no consumer would notice waiting for its end."""
+    return max(min(int(_BATCH_SECONDS * last_size / last_seconds), last_size * _GROWTH, largest), 1)
 
 
 def as_sequence(items: Iterable[Any], chunked: bool) -> Any:

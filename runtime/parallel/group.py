@@ -100,7 +100,7 @@ class Group(TaskState):
 
     def adopt(self, tag: Any, call: TaskState, start: Action) -> None:
         # Subscribed first and recorded last, so that after Ctrl-C no call is waited for in vain.
-        call.subscribe(partial(self.update_soon, partial(self._reap, call)))
+        call.subscribe(partial(self.reap_soon, call))
         start()
         self.calls[call] = tag
 
@@ -110,6 +110,10 @@ class Group(TaskState):
         """Run `action` and then `advance`: now, or after the update that is running."""
         self._updates.actions.append(partial(self._apply, action))
         self._updates.run()
+
+    def update_later(self, action: Action) -> None:
+        """Leave `action` to the next update, which the caller must see to."""
+        self._updates.actions.append(partial(self._apply, action))
 
     def update_soon(self, action: Action | None = None) -> None:
         """The same, for a thread that may not be allowed to run users' code."""
@@ -130,7 +134,11 @@ class Group(TaskState):
         if RUNNING < self.phase < DONE and not self.calls:
             self.end(None)
 
-    def _reap(self, call: TaskState) -> None:
+    def reap_soon(self, call: TaskState) -> None:
+        """On any thread: `call` is done."""
+        self.update_soon(partial(self.reap, call))
+
+    def reap(self, call: TaskState) -> None:
         if call not in self.calls:
             return
         tag = self.calls.pop(call)

@@ -1,44 +1,96 @@
-"""`StreamTask`: the running half of a stream. Items are fed in, and their outcomes come out."""
+"""`StreamTask`: the running half of a stream. Items are fed in, and their outcomes come out.
+
+Each item is a call, unless the pool takes *batches*. Quick items of built-in types then share a
+call. A batch that stalls gives up its results so far and its unstarted items, so it holds back
+neither. Its last item's outcome is the call's own, and the earlier results are `Part.earlier`.
+"""
 
 from __future__ import annotations
 
+import heapq
+import math
 from collections import deque
 from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from towline.executors.core.call import Call
+from towline.executors.core.call import Part
 from towline.executors.core.invoke import NO_KEYWORDS
+from towline.executors.core.options import Options
 from towline.executors.core.outcome import Failure
-from towline.executors.core.state import RUNNING
+from towline.executors.core.state import RUNNING, TaskState
+from towline.executors.core.timers import Timer
 from towline.executors.core.waiting import Signal
+from towline.guards.errors import WorkerCrashed
+from towline.guards.profiler import records
+from towline.parallel import chunk_sizing
 from towline.parallel.chunk_runner import note_item
 from towline.parallel.group import Group
 from towline.parallel.options import Plan
 
+_STALL = 0.008  # seconds between looks for batches that are slow to run or to fill
+
+
+class Run:
+    """Consecutive items that are sent together, and how far they have come."""
+
+    __slots__ = ("answered", "items", "looks", "options", "start")
+
+    def __init__(self, start: int, items: list[Any], options: Options) -> None:
+        self.start, self.items, self.options = start, items, options
+        self.answered = 0
+        self.looks = 0  # how often it has been found under way
+
+    def __lt__(self, other: Run) -> bool:
+        return self.start < other.start
+
+
+class _Alone:
+    """An item that cannot be in a batch."""
+
+    def __init__(self, item: object) -> None:
+        self.item = item
+
 
 class StreamTask(Group):
-    def __init__(self, plan: Plan, fn: Callable[[Any], Any], ordered: bool) -> None:
+    def __init__(self, plan: Plan, fn: Callable[[Any], Any], ordered: bool, window: int) -> None:
         super().__init__(plan.pool, plan.whole, plan.site)
-        self._plan = plan
-        self._fn: Any = plan.pool.backend.share(fn)
+        self._plan, self._backend = plan, plan.pool.backend
+        self._fn: Any = self._backend.share(fn)
         self._ordered = ordered
         # When the pool is the tighter limit, it gets every item at once and can send them ahead.
-        self._limit = plan.concurrency if plan.concurrency < plan.pool.size else float("inf")
-        self._backlog: deque[tuple[int, Any]] = deque()
-        self._early: dict[int, Any] = {}
+        self._limit = plan.concurrency if plan.concurrency < plan.pool.size else math.inf
+        is_per_item = plan.item_timeout is not None or records.ceiling
+        self.batches = None if is_per_item else self._backend.batches()
+        self._in_batch = plan.part.replace(is_batch=True, retries=0)
+        self._largest = max(window // min(plan.concurrency, plan.pool.size), 1)
+        self.batch_size = 1
+        self.inbox: deque[Any] = deque()  # items that have no call yet
+        self.is_watched = False  # items in `inbox` are sent soon, even if no `update` follows
+        self.has_updates_left = False  # to the consumer
+        self._returned: list[Run] = []  # a heap of those that are to be sent again
+        self._next = 0  # the index of the first in `inbox`
+        self._failed_at = math.inf  # no later item need start
+        self._early: dict[int, list[Any] | Failure] = {}
         self._emitted = 0
         self._sealed = False
         self._last: BaseException | None = None
-        self.fed = 0
         self.out: deque[Any] = deque()  # results, in the order they are due
         self.changed = Signal(self)
         self.subscribe(self.changed.notify)
 
-    def feed(self, item: object) -> None:
-        self._backlog.append((self.fed, item))
-        self.fed += 1
-        self.update()
+    # Taking items in.
+
+    def feed(self, item: object, now: bool = False) -> bool:
+        """False if the item waits for others to share its batch, until the next `update`."""
+        packed = self.batches and self.batches.pack(item)
+        self.inbox.append(packed[0] if packed else _Alone(item))
+        if now or not packed or len(self.inbox) >= self.batch_size:
+            self.update()
+            return True
+        if not self.is_watched:
+            self.watch()
+        return False
 
     def seal(self, error: BaseException | None = None) -> None:
         """The source has ended. Its error, if any, follows the results of what it gave."""
@@ -47,41 +99,160 @@ class StreamTask(Group):
     def _seal(self, error: BaseException | None) -> None:
         self._sealed, self._last = True, error
 
+    # Sending them.
+
     def advance(self) -> None:
-        while self._backlog and len(self.calls) < self._limit and self.phase == RUNNING:
-            tag = self._backlog.popleft()
-            self.spawn(tag, self.pool, self._fn, (tag[1],), NO_KEYWORDS, self._plan.part)
-        if self._sealed and not self.calls and not self._backlog:
+        while len(self.calls) < self._limit and self.phase == RUNNING and (run := self._next_run()):
+            if run.start < self._failed_at:
+                self.spawn(run, self.pool, self._fn, (*run.items,), NO_KEYWORDS, run.options)
+                if len(run.items) > 1 and not self.is_watched:
+                    self.watch()
+        if self._sealed and not (self.calls or self.inbox or self._returned):
             self.end(self._last and Failure(self._last))
 
-    def collect(self, tag: tuple[int, Any], call: Call) -> None:
-        outcome = call.open()
-        if type(outcome) is Failure:
-            self.locate(tag, outcome.error)
-            if self._plan.catch and not outcome.cancelled:
-                outcome = outcome.take()
-            else:
-                self._backlog.clear()  # all later than the item that failed
-                self._limit = 0
-        self._early[tag[0] if self._ordered else self._emitted] = outcome
-        while self._emitted in self._early and self.phase == RUNNING:
-            outcome = self._early.pop(self._emitted)
-            self._emitted += 1
-            if type(outcome) is Failure:
-                self.fail_with(outcome.take())
-            else:
-                self.out.append(outcome)
-                self.changed.notify()
+    def _next_run(self) -> Run | None:
+        if self._returned:
+            run = heapq.heappop(self._returned)
+            self._give_back(run, self.batch_size)
+            return run
+        inbox, start = self.inbox, self._next
+        if not inbox:
+            return None
+        if type(inbox[0]) is _Alone:
+            self._next += 1
+            return Run(start, [inbox.popleft().item], self._plan.part)
+        items = [inbox.popleft() for _ in range(min(len(inbox), self.batch_size))]
+        if _Alone in (kinds := [*map(type, items)]):
+            inbox.extendleft(reversed(items[kinds.index(_Alone) :]))
+            del items[kinds.index(_Alone) :]
+        self._next += len(items)
+        return Run(start, items, self._in_batch)
 
-    def locate(self, tag: tuple[int, Any], error: BaseException) -> None:
-        note_item(error, *tag)
+    def _give_back(self, run: Run, keep: int) -> None:
+        """Take all but the first `keep` items from `run`, to send them again."""
+        if rest := run.items[keep:]:
+            heapq.heappush(self._returned, Run(run.start + keep, rest, self._in_batch))
+            del run.items[keep:]
+
+    # Batches that stall.
+
+    def watch(self) -> None:
+        self.is_watched = True
+        Timer(_STALL, partial(self.update, self._look))
+
+    def _look(self) -> None:
+        self.is_watched = False  # first, so that whoever feeds an item after this sees it
+        batches = [(call, run) for call, run in self.calls.items() if len(run.items) > 1]
+        for call, run in batches:
+            run.looks += 1
+            if run.looks > 1 and self.batches and len(run.items) > run.answered + 1:
+                self.batch_size = 1
+                self.batches.split(call, partial(self._split, call))
+        has_more = any(len(run.items) > run.answered + 1 for _, run in batches)
+        if has_more and self.phase == RUNNING:
+            self.watch()
+
+    def _split(self, call: TaskState, earlier: list[Any]) -> None:
+        """The batch has these results, and runs at most one more item."""
+
+        def take() -> None:
+            if (run := self.calls.get(call)) and self.phase == RUNNING:
+                self._answer(run, earlier)
+                self._give_back(run, run.answered + 1)
+
+        self.update_soon(take)
+
+    # Taking outcomes in.
+
+    def reap_soon(self, call: TaskState) -> None:
+        """A consumer that is waiting does this itself, which saves waking a second thread."""
+        if self.changed.watchers and self.phase == RUNNING and self.batch_size > 1:
+            self.update_later(partial(self.reap, call))
+            self.has_updates_left = True
+            self.changed.notify()
+            if not self.is_watched:  # in case that consumer never comes back
+                self.watch()
+        else:
+            super().reap_soon(call)
+
+    def run_updates_left(self) -> None:
+        if self.has_updates_left:
+            self.has_updates_left = False
+            self.update()
+
+    def collect(self, tag: Run, call: Part) -> None:
+        last, outcome = 0, call.open()
+        if tag.options.is_batch:
+            earlier, seconds = call.earlier
+            last = len(earlier)
+            self._answer(tag, earlier)
+            if seconds:
+                self.batch_size = chunk_sizing.batch_size(last + 1, seconds, self._largest)
+            self._give_back(tag, max(last + 1, tag.answered))
+            if last < tag.answered:  # `_split` has seen it
+                return
+        index, item = tag.start + last, tag.items[last]
+        if type(outcome) is not Failure:
+            self._emit(index, [outcome])
+        elif tag.options is self._in_batch and self._is_retried(outcome):
+            outcome.mark_seen()
+            options = self._in_batch.replace(retries=self._plan.part.retries - 1)
+            heapq.heappush(self._returned, Run(index, [item], options))
+        else:
+            self.locate(tag, outcome.error, last)
+            self._emit_failure(index, outcome)
+
+    def _is_retried(self, failure: Failure) -> bool:
+        return self._plan.part.retries > 0 and type(failure.error) is WorkerCrashed
+
+    def _answer(self, run: Run, earlier: list[Any]) -> None:
+        fresh, start = earlier[run.answered :], run.start + run.answered
+        run.answered += len(fresh)
+        if tuple not in map(type, fresh):
+            if fresh:
+                self._emit(start, fresh)
+            return
+        assert self.batches
+        for index, packed in enumerate(fresh, start):
+            result, error = self.batches.open(packed)
+            if error is None:
+                self._emit(index, [result])
+            else:
+                self.locate(run, error, index - run.start)
+                self._emit_failure(index, self.failure(error))
+
+    def _emit_failure(self, index: int, failure: Failure) -> None:
+        if self._plan.catch and not failure.cancelled:
+            self._emit(index, [failure.take()])
+        else:
+            self._failed_at = min(self._failed_at, index)
+            self._emit(index, failure)
+
+    def _emit(self, index: int, outcomes: list[Any] | Failure) -> None:
+        self._early[index if self._ordered else self._emitted] = outcomes
+        while self._emitted in self._early and self.phase == RUNNING:
+            due = self._early.pop(self._emitted)
+            if isinstance(due, Failure):
+                self.fail_with(due.take())
+            else:
+                self._emitted += len(due)
+                self.out += due
+                if self.changed.watchers:
+                    self.changed.notify()
+
+    def locate(self, tag: Run, error: BaseException, offset: int | None = None) -> None:
+        offset = min(tag.answered, len(tag.items) - 1) if offset is None else offset
+        item = tag.items[offset]
+        if tag.options.is_batch and self.batches:
+            item = self.batches.unpack(item)
+        note_item(error, tag.start + offset, item)
 
     def retire(self) -> object:
         early, self._early = self._early, {}
         for outcome in early.values():
-            if type(outcome) is Failure:
+            if isinstance(outcome, Failure):
                 self.fail_with(outcome.take())
-        references = super().retire(), early, self._backlog, self._fn
-        self._backlog, self._fn = deque(), None
+        references = super().retire(), early, self.inbox, self._returned, self._fn
+        self.inbox, self._returned, self._fn = deque(), [], None
         self.changed.task = None  # a cycle would keep the results alive
         return references

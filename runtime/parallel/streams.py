@@ -9,6 +9,7 @@ from time import monotonic
 from typing import Any, Generic, Self, TypeVar, Unpack
 
 from towline.executors.core import waiting
+from towline.executors.core.current import current
 from towline.executors.core.finalizers import Finalized, do_nothing
 from towline.executors.core.invoke import name_of
 from towline.executors.core.options import check_callable, count
@@ -16,6 +17,7 @@ from towline.executors.core.outcome import Failure
 from towline.executors.core.state import RUNNING
 from towline.executors.core.task import block_on, follow_parent
 from towline.executors.loops.interface import Action
+from towline.executors.loops.running import running_loop
 from towline.parallel.options import Plan, StreamOptions
 from towline.parallel.stream_task import StreamTask
 
@@ -59,7 +61,8 @@ def stream(
         except TypeError:
             raise TypeError(f"source must be iterable, not {type(source).__name__}") from None
     plan = Plan(options, StreamOptions, name_of(fn))
-    return Stream(StreamTask(plan, fn, ordered), source, count("window", window))
+    window = count("window", window)
+    return Stream(StreamTask(plan, fn, ordered, window), source, window)
 
 
 class Stream(Finalized, Generic[T]):
@@ -70,7 +73,9 @@ class Stream(Finalized, Generic[T]):
         self._source = source
         self._reading: Iterator[Any] | None = None if hasattr(source, "__aiter__") else source
         self._window = window
-        self._taken = 0
+        self._fed = self._taken = 0
+        self._quiet_until = 0  # until this many are taken, taking one leads to nothing else
+        self._yield_at = 0
         self._slow = False
         self._entered = False
         self._raised = False
@@ -91,32 +96,48 @@ class Stream(Finalized, Generic[T]):
         self._entered = True
 
     def _has_room(self) -> bool:
-        return self._task.fed - self._taken < self._window
+        return self._fed - self._taken < self._window
+
+    def _wants_items(self) -> bool:
+        """While results are due, it waits until there is room for a whole batch."""
+        room = self._window - self._fed + self._taken
+        return room >= self._task.batch_size or (room > 0 and not self._task.out)
 
     def _read(self) -> None:
         if not self._entered:
             raise RuntimeError("use `with stream(...) as results:`, so that its work is stopped")
         task = self._task
-        while self._reading and self._has_room() and task.phase == RUNNING:
+        if task.has_updates_left:
+            task.run_updates_left()
+        if not (self._reading and self._wants_items()):
+            return
+        ended = monotonic()
+        while self._reading and self._fed - self._taken < self._window and task.phase == RUNNING:
             if self._slow and task.out:  # results that are due must not wait for a slow source
-                return
-            began = monotonic()
+                break
+            began = ended
             try:
                 item = next(self._reading)
             except Exception as error:
                 self._reading = None
                 task.seal(None if isinstance(error, StopIteration) else error)
-            else:
-                self._slow = monotonic() - began > _SLOW
-                task.feed(item)
+                break
+            self._slow = (ended := monotonic()) - began > _SLOW
+            self._fed += 1
+            if task.feed(item, self._slow):
+                ended = monotonic()
+        if task.inbox:
+            task.update()
 
     async def _read_async(self) -> None:
-        task = self._task
+        task, loop = self._task, waiting.require_loop()
         try:
             async for item in self._source:
-                task.feed(item)
+                self._fed += 1
+                if not task.feed(item) and len(task.inbox) == 1:
+                    loop.call_soon(task.update)  # with those that follow before the source waits
                 if not self._has_room():
-                    await self._room.until(self._has_room)
+                    await self._room.until(self._wants_items)
         except Exception as error:
             task.seal(error)
         else:
@@ -126,12 +147,15 @@ class Stream(Finalized, Generic[T]):
             self._stopped_reading.notify()
 
     def _is_due(self) -> bool:
-        return bool(self._task.out) or self._task.is_done()
+        """Or else it is the consumer's turn to take in a call."""
+        task = self._task
+        return bool(task.out) or task.is_done() or task.has_updates_left
 
     def _take(self) -> T:
-        self._taken += 1
-        self._room.notify()
         result: T = self._task.out.popleft()
+        self._taken += 1
+        if self._room.watchers and self._wants_items():
+            self._room.notify()
         return result
 
     def _ending(self, end: type[Exception]) -> Failure:
@@ -167,14 +191,16 @@ class Stream(Finalized, Generic[T]):
         return self
 
     def __next__(self) -> T:
+        task = self._task
         self._read()
-        if not self._is_due():
-            self._task.check_blocking()
-            self._task.expect_waiter(None)
-            self._task.changed.block_until(self._is_due)
-        if not self._task.out:
-            with self._ending(StopIteration) as error:
-                raise error
+        while not task.out:
+            if task.is_done() and not task.out:
+                with self._ending(StopIteration) as error:
+                    raise error
+            task.check_blocking()
+            task.expect_waiter(None)
+            task.changed.block_until(self._is_due)
+            task.run_updates_left()
         return self._take()
 
     async def __aenter__(self) -> Self:
@@ -198,14 +224,27 @@ class Stream(Finalized, Generic[T]):
         return self
 
     async def __anext__(self) -> T:
+        task = self._task
+        # Fast path, which saves three calls: the next result of a batch.
+        if task.out and self._taken < self._quiet_until:
+            self._taken += 1
+            return task.out.popleft()  # type: ignore[no-any-return]
         self._read()
-        if not self._is_due():
-            await self._task.changed.until(self._is_due)
-        elif self._taken % self._window == 0:
+        if task.out and self._taken >= self._yield_at:
             await waiting.yield_to_loop()  # results that are always ready must not starve others
-        if not self._task.out:
-            with self._ending(StopAsyncIteration) as error:
-                raise error
+            self._yield_at = self._taken + self._window
+        while not task.out:
+            if task.is_done() and not task.out:
+                with self._ending(StopAsyncIteration) as error:
+                    raise error
+            if self._room.watchers:
+                self._room.notify()
+            if not (current.job or current.worker):
+                task.pool.backend.expect_waiter(running_loop() if task.batch_size > 1 else None)
+            await task.changed.until(self._is_due)
+            self._yield_at = self._taken + self._window
+            task.run_updates_left()
+        self._quiet_until = min(self._fed - self._window + task.batch_size - 1, self._yield_at)
         return self._take()
 
 
