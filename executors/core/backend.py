@@ -13,6 +13,8 @@ from towline.guards.context.snapshot import Snapshot
 class Batches(Protocol):
     """How a pool runs several items in one call, whose options say `is_batch`."""
 
+    sent_as_is: frozenset[type]  # items that `pack` would leave as they are
+
     def pack(self, item: object) -> tuple[object] | None:
         """In a tuple, the argument that stands for `item`. `None` if it needs a call of its own."""
 

@@ -41,7 +41,7 @@ class Batch:
         ticket: int,
         flag: Flag,
         share: Callable[[Any], object],
-        finish_item: Callable[[], object],
+        finish_item: Callable[[bool], object],
     ) -> None:
         """`finish_item` sends the application whatever an item has produced besides its result."""
         self._journal, self._ticket, self._flag = journal_fd, ticket, flag
@@ -58,13 +58,15 @@ class Batch:
             journal.begin(fd, self._ticket)
         for item in items[:-1]:
             result = call(item if type(item) is not tuple else pickle.loads(item[0]))
-            packed = (reply.PLAIN, result) if type(result) in SCALARS else reply.pack(result, share)
-            if type(packed[1]) is tuple:  # it is in shared memory
+            if type(result) in SCALARS:
+                packed, entry = (reply.PLAIN, result), journal.entry(result)
+            elif type((packed := reply.pack(result, share))[1]) is tuple:  # in shared memory
                 return packed
-            entry = journal.entry(packed[1] if packed[0] == reply.PLAIN else packed)
+            else:
+                entry = journal.entry(packed[1] if packed[0] == reply.PLAIN else packed)
             if (size := size + len(entry)) > journal.MOST_BYTES:
                 return packed
-            finish_item()
+            finish_item(True)
             os.write(fd, entry)
             if flag[0]:
                 return packed

@@ -27,6 +27,7 @@ from towline.executors.process.commands import Phase, ProcessRequest, WorkerStat
 from towline.executors.process.supervisor import StartPlan, Supervisor, error_for
 from towline.executors.remote import main_module, process_state
 from towline.executors.remote.forwarding import capture, output
+from towline.executors.remote.pickling import SCALARS
 from towline.executors.remote.request import SharedFunction, pack_initializer
 from towline.guards.context import back_channel
 from towline.guards.errors import WorkerCrashed, describe
@@ -268,6 +269,7 @@ class _Batches(Batches):
     def __init__(self, backend: ProcessBackend) -> None:
         self._backend = backend
 
+    sent_as_is = SCALARS
     pack = staticmethod(batches.pack_item)
     unpack = staticmethod(batches.unpack_item)
     open = staticmethod(batches.open_result)

@@ -195,7 +195,7 @@ class ProcessWorker:
         current.job = job = runner.Job(self._flags[ticket % FLAG_PAGE :], self._report)
         try:
             if self._inbox[0][-1] == protocol.BATCH:
-                batch = Batch(self._journal, ticket, job.flag, self._share, self._finish_item)
+                batch = Batch(self._journal, ticket, job.flag, self._share, self._finish_call)
                 kind, wire = self._call(*self._inbox.popleft(), batch.run)
             else:
                 kind, wire = reply.pack(self._call(*self._inbox.popleft()), self._share)
@@ -213,7 +213,7 @@ class ProcessWorker:
             self._send((protocol.LIMIT_REACHED,), *answers)
             raise EOFError
 
-    def _finish_call(self) -> None:
+    def _finish_call(self, is_item: bool = False) -> None:
         if current.worker is not self:  # the task forked, and the child has returned here too
             os._exit(0)
         if self.back_channel.collectors:
@@ -222,10 +222,7 @@ class ProcessWorker:
             getattr(sys.stdout, "flush_own", sys.stdout.flush)()
         except (AttributeError, OSError, ValueError):
             pass
-
-    def _finish_item(self) -> None:
-        self._finish_call()
-        if self.back_channel.events:
+        if is_item and self.back_channel.events:  # else they go with the reply
             self._send()
 
     def _call(

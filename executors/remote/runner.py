@@ -6,10 +6,11 @@ import pickle
 import sys
 from collections.abc import Callable
 from contextvars import Context
+from types import CoroutineType
 from typing import Any
 
 from towline.executors.core.current import STOP, Flag
-from towline.executors.core.invoke import NO_KEYWORDS, invoke, name_of, recorded
+from towline.executors.core.invoke import NO_KEYWORDS, invoke, name_of, recorded, run_coroutine
 from towline.executors.loops.interface import Action, EventLoop
 from towline.executors.remote import main_module, pickling, record_callbacks
 from towline.executors.remote.forwarding import config, warning_filters
@@ -140,14 +141,29 @@ def run(
     if before_call:
         before_call(context)
     try:
-        if run_batch:  # no item is to see what another has set
-            return run_batch(
-                args, lambda item: invoke(*state.snapshot(changes), fn, (item,), NO_KEYWORDS)
-            )
+        if run_batch:
+            return run_batch(args, _for_each_item(fn, state, changes, (context, captured)))
         return invoke(context, captured, fn, args, kwargs)
     finally:
         if table and function and function.globals is not None:
             function.globals = main_module.current().values(table)
+
+
+def _for_each_item(
+    fn: Callable[[Any], Any], state: CallerState, changes: list[Entry], first: Snapshot
+) -> Callable[[Any], Any]:
+    """No item of a batch is to see the state that another has set."""
+    context, captured = first
+    modules = len(sys.modules)
+    is_simple = not (captured or changes or carriers.rewritten or carriers.rewriters)
+
+    def call(item: Any) -> Any:
+        if is_simple and len(sys.modules) == modules:  # saves two calls
+            result = (own := context.copy()).run(fn, item)
+            return own.run(run_coroutine, result) if type(result) is CoroutineType else result
+        return invoke(*state.snapshot(changes), fn, (item,), NO_KEYWORDS)
+
+    return call
 
 
 def unpack_quietly(wire: bytes | Mapped) -> tuple[Any, Table]:

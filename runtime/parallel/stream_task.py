@@ -12,6 +12,8 @@ import math
 from collections import deque
 from collections.abc import Callable
 from functools import partial
+from itertools import repeat
+from time import monotonic
 from typing import Any
 
 from towline.executors.core.call import Part
@@ -45,7 +47,7 @@ class Run:
         return self.start < other.start
 
 
-class _Alone:
+class Alone:
     """An item that cannot be in a batch."""
 
     def __init__(self, item: object) -> None:
@@ -66,7 +68,9 @@ class StreamTask(Group):
         self._largest = max(window // min(plan.concurrency, plan.pool.size), 1)
         self.batch_size = 1
         self.inbox: deque[Any] = deque()  # items that have no call yet
-        self.is_watched = False  # items in `inbox` are sent soon, even if no `update` follows
+        self.sent_as_is = self.batches.sent_as_is if self.batches else frozenset()
+        self._is_watched = False
+        self._expected_until = 0.0
         self.has_updates_left = False  # to the consumer
         self._returned: list[Run] = []  # a heap of those that are to be sent again
         self._next = 0  # the index of the first in `inbox`
@@ -81,16 +85,16 @@ class StreamTask(Group):
 
     # Taking items in.
 
-    def feed(self, item: object, now: bool = False) -> bool:
-        """False if the item waits for others to share its batch, until the next `update`."""
+    def packed(self, item: object) -> object:
+        """What to add to `inbox` for `item`. The next `update` sends it."""
         packed = self.batches and self.batches.pack(item)
-        self.inbox.append(packed[0] if packed else _Alone(item))
-        if now or not packed or len(self.inbox) >= self.batch_size:
-            self.update()
-            return True
-        if not self.is_watched:
-            self.watch()
-        return False
+        return packed[0] if packed else Alone(item)
+
+    def expect_items(self, until: float) -> None:
+        """Send the items that are added by then soon, even if their source blocks meanwhile."""
+        self._expected_until = until
+        if not self._is_watched:
+            self._watch()
 
     def seal(self, error: BaseException | None = None) -> None:
         """The source has ended. Its error, if any, follows the results of what it gave."""
@@ -105,8 +109,8 @@ class StreamTask(Group):
         while len(self.calls) < self._limit and self.phase == RUNNING and (run := self._next_run()):
             if run.start < self._failed_at:
                 self.spawn(run, self.pool, self._fn, (*run.items,), NO_KEYWORDS, run.options)
-                if len(run.items) > 1 and not self.is_watched:
-                    self.watch()
+                if len(run.items) > 1 and not self._is_watched:
+                    self._watch()
         if self._sealed and not (self.calls or self.inbox or self._returned):
             self.end(self._last and Failure(self._last))
 
@@ -118,13 +122,13 @@ class StreamTask(Group):
         inbox, start = self.inbox, self._next
         if not inbox:
             return None
-        if type(inbox[0]) is _Alone:
+        if type(inbox[0]) is Alone:
             self._next += 1
             return Run(start, [inbox.popleft().item], self._plan.part)
-        items = [inbox.popleft() for _ in range(min(len(inbox), self.batch_size))]
-        if _Alone in (kinds := [*map(type, items)]):
-            inbox.extendleft(reversed(items[kinds.index(_Alone) :]))
-            del items[kinds.index(_Alone) :]
+        items = [*map(deque.popleft, repeat(inbox, min(len(inbox), self.batch_size)))]
+        if Alone in (kinds := [*map(type, items)]):
+            inbox.extendleft(reversed(items[kinds.index(Alone) :]))
+            del items[kinds.index(Alone) :]
         self._next += len(items)
         return Run(start, items, self._in_batch)
 
@@ -136,12 +140,12 @@ class StreamTask(Group):
 
     # Batches that stall.
 
-    def watch(self) -> None:
-        self.is_watched = True
+    def _watch(self) -> None:
+        self._is_watched = True
         Timer(_STALL, partial(self.update, self._look))
 
     def _look(self) -> None:
-        self.is_watched = False  # first, so that whoever feeds an item after this sees it
+        self._is_watched = False  # first, so that whoever feeds an item after this sees it
         batches = [(call, run) for call, run in self.calls.items() if len(run.items) > 1]
         for call, run in batches:
             run.looks += 1
@@ -149,8 +153,8 @@ class StreamTask(Group):
                 self.batch_size = 1
                 self.batches.split(call, partial(self._split, call))
         has_more = any(len(run.items) > run.answered + 1 for _, run in batches)
-        if has_more and self.phase == RUNNING:
-            self.watch()
+        if (has_more or monotonic() < self._expected_until) and self.phase == RUNNING:
+            self._watch()
 
     def _split(self, call: TaskState, earlier: list[Any]) -> None:
         """The batch has these results, and runs at most one more item."""
@@ -170,8 +174,8 @@ class StreamTask(Group):
             self.update_later(partial(self.reap, call))
             self.has_updates_left = True
             self.changed.notify()
-            if not self.is_watched:  # in case that consumer never comes back
-                self.watch()
+            if not self._is_watched:  # in case that consumer never comes back
+                self._watch()
         else:
             super().reap_soon(call)
 

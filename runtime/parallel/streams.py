@@ -19,7 +19,7 @@ from towline.executors.core.task import block_on, follow_parent
 from towline.executors.loops.interface import Action
 from towline.executors.loops.running import running_loop
 from towline.parallel.options import Plan, StreamOptions
-from towline.parallel.stream_task import StreamTask
+from towline.parallel.stream_task import Alone, StreamTask
 
 T = TypeVar("T")
 _SLOW = 0.001  # seconds to read one item
@@ -109,33 +109,49 @@ class Stream(Finalized, Generic[T]):
         task = self._task
         if task.has_updates_left:
             task.run_updates_left()
-        if not (self._reading and self._wants_items()):
-            return
-        ended = monotonic()
-        while self._reading and self._fed - self._taken < self._window and task.phase == RUNNING:
+        while self._reading and self._wants_items() and task.phase == RUNNING:
             if self._slow and task.out:  # results that are due must not wait for a slow source
-                break
-            began = ended
+                return
+            wanted = min(self._window - self._fed + self._taken, task.batch_size)
             try:
-                item = next(self._reading)
+                self._slow = self._read_batch(self._reading, wanted)
             except Exception as error:
                 self._reading = None
                 task.seal(None if isinstance(error, StopIteration) else error)
-                break
-            self._slow = (ended := monotonic()) - began > _SLOW
+            else:
+                task.update()
+
+    def _read_batch(self, source: Iterator[Any], wanted: int) -> bool:
+        """True if it has stopped early, since the source is slow."""
+        task, deadline = self._task, monotonic() + _SLOW
+        if wanted > 1:
+            task.expect_items(deadline)
+        add, as_is = task.inbox.append, task.sent_as_is
+        for _ in range(wanted):
+            item = next(source)
             self._fed += 1
-            if task.feed(item, self._slow):
-                ended = monotonic()
-        if task.inbox:
-            task.update()
+            if type(item) in as_is:
+                add(item)
+            else:
+                is_slow = monotonic() > deadline
+                add(item := task.packed(item))
+                if type(item) is Alone:  # it must be pickled before its source can change it
+                    return is_slow
+            if monotonic() > deadline:
+                return True
+        return False
 
     async def _read_async(self) -> None:
         task, loop = self._task, waiting.require_loop()
         try:
             async for item in self._source:
                 self._fed += 1
-                if not task.feed(item) and len(task.inbox) == 1:
-                    loop.call_soon(task.update)  # with those that follow before the source waits
+                task.inbox.append(packed := task.packed(item))
+                if len(task.inbox) >= task.batch_size or type(packed) is Alone:
+                    task.update()
+                elif len(task.inbox) == 1:  # it goes with those that follow before the source waits
+                    loop.call_soon(task.update)
+                    task.expect_items(0)  # in case the source blocks the loop
                 if not self._has_room():
                     await self._room.until(self._wants_items)
         except Exception as error:
