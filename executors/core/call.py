@@ -54,6 +54,7 @@ class Call(TaskState):
     script_globals: dict[str, Any] | None = None
     process_state: Any = None  # the same for the settings and streams of the whole process
     reports: Sequence[Any] = ()  # for items sent early: functions that give (result, error)
+    on_flag: Action | None  # only a `Part` has it: called when its flag has been set
     report = None  # a thread cannot crash
 
     def __init__(
@@ -134,14 +135,19 @@ class Call(TaskState):
             self.flag[0] = SPLIT
             if self.phase > RUNNING:  # a `stop` ran in between
                 self.flag[0] = STOP
-            self.pool.backend.signal(self)
+            self._announce_flag()
+
+    def _announce_flag(self) -> None:
+        if on_flag := getattr(self, "on_flag", None):
+            on_flag()
+        self.pool.backend.signal(self)
 
     def interrupt(self) -> None:
         if self.flag is _UNFLAGGED:
             self.flag = (STOP,)
         elif self.flag[0] != STOP:
             self.flag[0] = STOP
-        self.pool.backend.signal(self)
+        self._announce_flag()
         if actions := self._on_stop:
             for action in actions.copy():
                 # Cancelling a subtask comes back here, so a long chain needs fresh stacks.
@@ -189,7 +195,7 @@ class Call(TaskState):
 class Part(Call):
     """A call that is a part of a group, such as a loop's chunk."""
 
-    __slots__ = ("earlier", "late_failure", "process_state", "reports", "script_globals")
+    __slots__ = ("earlier", "late_failure", "on_flag", "process_state", "reports", "script_globals")
 
     def __init__(
         self,
@@ -202,10 +208,10 @@ class Part(Call):
         options: Options,
     ) -> None:
         Call.__init__(self, pool, fn, args, kwargs, snapshot, options, group.site)
-        self.flag = [False]  # a loop tests it for each item, and a bool is 4 ns quicker than a 0
+        self.flag = bytearray(1)
         self.parent, self.depth, self.needed = group.parent, group.depth, group.needed
         self.loop = group.loop
-        self.late_failure = None
+        self.late_failure = self.on_flag = None
         self.earlier: tuple[list[Any], float] = [], 0.0  # of a batch: results, and its seconds
         self.reports: list[Any] = []
         self.script_globals = self.process_state = None

@@ -48,7 +48,7 @@ class Report(NamedTuple):
 
 
 _lock = new_lock()
-_flags: dict[str, list[int]] = {}  # of the running tasks
+_flags: dict[str, bytearray] = {}  # of the running tasks
 _started: dict[str, bool] = {}  # lately: true if it began, false if it must not
 _shared: dict[str, runner.Function] = {}
 _scripts: dict[str, dict[Script, list[Table]]] = {}  # by client, with what running tasks rely on
@@ -113,7 +113,7 @@ def perform(wire: bytes, *kept: tuple[Any, Any]) -> tuple[tuple[Any, ...], Any]:
 
     wires = function and function.wire, message.arguments
     table = {k: v for w in wires if type(w) is bytes for k, v in pickling.table_of(w).items()}
-    context, flag = furnish(Context()), [0]
+    context, flag = furnish(Context()), bytearray(1)
     context.run(_kept.set, kept)
     with _lock:
         _install(message.process != PROCESS)

@@ -34,7 +34,7 @@ class Limits(NamedTuple):
 
 def most_sent(cost: float) -> int:
     """How many calls a worker may hold. Short ones go in batches, to share a write and a wake."""
-    return max(1, min(MOST_AHEAD, int(AHEAD / max(cost, 1e-9))))
+    return max(2 if cost < STALL / 2 else 1, min(MOST_AHEAD, int(AHEAD / max(cost, 1e-9))))
 
 
 def next_cost(cost: float, sample: float) -> float:

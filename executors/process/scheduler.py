@@ -58,7 +58,7 @@ class Scheduler:
         self.wanted = 0  # workers to start although no call is waiting for them
         self.start_problem: Problem | None = None
         self.asleep_from = 0.0  # when the newest idle worker will have stopped polling
-        self._cost = policy.AHEAD  # seconds that a call has lately taken
+        self._cost = policy.STALL  # seconds that a call has lately taken
         self._failed_starts = 0
         self._no_starts_before = self._garbage_due = 0.0
 

@@ -68,16 +68,16 @@ class _DataPickler(pickle.Pickler):
         raise _NotData
 
 
-class _OneFrame:
+class _SmallFile:
     data = b""
 
-    def write(self, piece: bytes) -> None:
-        if self.data:
+    def write(self, piece: Any) -> None:
+        if type(piece) is not bytes or len(self.data) + len(piece) >= LARGE:
             raise _NotData
-        self.data = piece
+        self.data += piece
 
 
-_spare_picklers: list[tuple[_OneFrame, _DataPickler]] = []
+_spare_picklers: list[tuple[_SmallFile, _DataPickler]] = []
 _MOST_REUSED = 1024  # bytes
 
 
@@ -89,7 +89,7 @@ def dumps_data(value: object) -> bytes | None:
     try:
         file, pickler = spare = _spare_picklers.pop()  # making one costs as much as using it
     except IndexError:
-        file, pickler = spare = (file := _OneFrame()), _DataPickler(file, 5)
+        file, pickler = spare = (file := _SmallFile()), _DataPickler(file, 5)
     try:
         pickler.dump(value)
     except Exception:  # if it cannot be pickled at all, `pack` says why

@@ -9,7 +9,7 @@ from typing import Any
 LONG = 4096  # items
 _GROWTH = 16
 _BATCH_SECONDS = 0.001
-_MOST = 16384  # items: their copies and results then stay in the processor's cache
+_MOST_SENT = 24576  # items: as many numbers as go through a worker's socket in one message
 
 
 def target_seconds(in_process: bool, on_cluster: bool) -> float:
@@ -17,13 +17,15 @@ def target_seconds(in_process: bool, on_cluster: bool) -> float:
     return 0.25 if on_cluster else 0.01 if in_process else 0.025
 
 
-def chunk_size(last_size: int, last_seconds: float, left: int, workers: int, target: float) -> int:
+def chunk_size(
+    last_size: int, last_seconds: float, left: int, workers: int, target: float, in_process: bool
+) -> int:
     """The next chunk's size, from the last one's cost. Sizes shrink as the end draws near."""
     cost = max(last_seconds, 1e-9) / last_size
     even_share = left // (2 * workers)
     worth_sending = int(target / 16 / cost)
-    size = min(int(target / cost), last_size * _GROWTH, max(even_share, worth_sending), _MOST)
-    return max(size, 1)
+    size = min(int(target / cost), last_size * _GROWTH, max(even_share, worth_sending))
+    return max(size if in_process else min(size, _MOST_SENT), 1)
 
 
 def batch_size(last_size: int, last_seconds: float, largest: int) -> int:

@@ -53,6 +53,10 @@ class LoopTask(Group):
         self._runner = ChunkRunner(
             fn, combine, keep=keep, whole=whole, catch=plan.catch, report=report
         )
+        is_local = backend.in_process and not backend.places_calls  # which looks at the items
+        self._shares_items = is_local and not (whole or plan.catch)
+        if self._shares_items and keep and not combine:
+            self._result = self._runner.results = [None] * self._total
         self._fn: Callable[..., Any] | None = None
         self._todo = [(0, self._total, False)] if self._total else []  # a heap of ranges
         self._left = self._total  # items in `_todo`
@@ -77,7 +81,11 @@ class LoopTask(Group):
             if end < stop:
                 heapq.heappush(self._todo, (end, stop, singly))
             self._left -= end - start
-            args, options = (self._items[start:end], start), self._plan.part
+            options = self._plan.part
+            if self._shares_items and end - start > chunk_sizing.LONG:
+                args: tuple[Any, ...] = self._items, start, end
+            else:
+                args = self._items[start:end], start
             if start in self._crashed:
                 options = options.replace(retries=options.retries - 1)
             chunk = self.spawn((start, end), self.pool, self._fn, args, NO_KEYWORDS, options)
@@ -92,14 +100,13 @@ class LoopTask(Group):
         most, pool = self._plan.concurrency, self.pool
         # Long chunks are slow to pickle. If the pool is the real limit, keep the next ones ready.
         long = self._last is not None and self._last[0] >= chunk_sizing.LONG
-        return 2 * most if long and most >= pool.size and not pool.backend.in_process else most
+        return 3 * most if long and most >= pool.size and not pool.backend.in_process else most
 
     def _size(self) -> int:
         if self._grain or self._last is None:
             return self._grain or 1
-        return chunk_sizing.chunk_size(
-            *self._last, self._left, self._plan.concurrency, self._target
-        )
+        workers, in_process = self._plan.concurrency, self.pool.backend.in_process
+        return chunk_sizing.chunk_size(*self._last, self._left, workers, self._target, in_process)
 
     def reaped(self, call: TaskState) -> None:
         self._watchdog.forget(call)
@@ -180,6 +187,6 @@ class LoopTask(Group):
             self._progress.close()
         finally:
             references = super().retire(), self._items, self._fn, self._result, self._early
-        self._items = self._fn = self._result = None
+        self._items = self._fn = self._result = self._runner.results = None
         self._early = {}
         return references
