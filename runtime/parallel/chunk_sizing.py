@@ -23,7 +23,7 @@ def chunk_size(
     """The next chunk's size, from the last one's cost. Sizes shrink as the end draws near."""
     cost = max(last_seconds, 1e-9) / last_size
     even_share = left // (2 * workers)
-    worth_sending = int(target / 16 / cost)
+    worth_sending = int(target / (4 if last_size >= LONG else 16) / cost)
     size = min(int(target / cost), last_size * _GROWTH, max(even_share, worth_sending))
     return max(size if in_process else min(size, _MOST_SENT), 1)
 
