@@ -82,7 +82,7 @@ def big_array(length: int) -> Any:
 
 
 def renew_tensor(length: int) -> None:
-    """A new one for each trial, since torch's reducers move a tensor into shared memory for good."""
+    """A new one for each trial, since torch's reducers move a tensor to shared memory for good."""
     import torch
 
     _tensors[length] = torch.from_numpy(big_array(length)).clone()

@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from towline.executors.from_thread import on_loop
     from towline.executors.process.arrays import shared_array
     from towline.executors.process.pool import ProcessPool
+    from towline.executors.remote.broadcast import Broadcast, broadcast
     from towline.executors.threads import ThreadPool
     from towline.explaining import explain
     from towline.fusion import fuse
@@ -57,6 +58,7 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 
 __all__ = [
+    "Broadcast",
     "CUDAGuard",
     "CUDAStreamGuard",
     "DaskPool",
@@ -80,6 +82,7 @@ __all__ = [
     "TowlineError",
     "WorkerCrashed",
     "add_callback",
+    "broadcast",
     "cancelled",
     "checkpoint",
     "current_device",
@@ -115,6 +118,7 @@ _MODULES = {
     ".executors.core.current": "cancelled checkpoint",
     ".executors.process.pool": "ProcessPool",
     ".executors.process.arrays": "shared_array",
+    ".executors.remote.broadcast": "Broadcast broadcast",
     ".executors.core.task": "Task",
     ".executors.threads": "ThreadPool",
     ".executors.from_thread": "on_loop",

@@ -32,7 +32,7 @@ from support.sync import until
 import towline
 from towline import TaskCancelled, WorkerCrashed
 from towline.executors.pool import pool_state
-from towline.executors.process.system import memory_file
+from towline.executors.remote.memory_files import memory_file
 
 ROUND = 250  # tasks that one event loop launches before it is closed
 LOOPS = 2  # threads, each with an event loop

@@ -96,7 +96,9 @@ class Gathering:
         for _ in range(len(finished)):
             if state := pending.pop(task := finished.popleft(), None):
                 # Any resolved future tells it the same as a success, and sooner.
-                callback(task if isinstance(state.outcome, _FAILING) or self.is_cancelled else success)
+                callback(
+                    task if isinstance(state.outcome, _FAILING) or self.is_cancelled else success
+                )
         return bool(pending)
 
     def _cancel_rest(self, runner: object) -> None:

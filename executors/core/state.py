@@ -170,7 +170,9 @@ class TaskState:
             outcome.mark_seen()
         return references
 
-    def _move(self, moves: tuple[int, ...], outcome: object, failed: bool = True) -> tuple[int, object]:
+    def _move(
+        self, moves: tuple[int, ...], outcome: object, failed: bool = True
+    ) -> tuple[int, object]:
         """The one completion path. Returns the phase that was left, and the dropped references."""
         try:
             with _lock:

@@ -31,12 +31,13 @@ from towline.executors.core.outcome import deliverable
 from towline.executors.core.state import DONE
 from towline.executors.core.timers import Timer
 from towline.executors.dask import worker
+from towline.executors.dask.delivery import Deliveries, in_background
 from towline.executors.dask.request import DaskFunction, DaskRequest, Remote, unique_key
 from towline.executors.pool import Pool, pool_state
 from towline.executors.remote import pickling, process_state, reply
 from towline.guards.context.back_channel import Sender
 from towline.guards.context.snapshot import Snapshot, fresh_copy
-from towline.guards.errors import WorkerCrashed, describe, log
+from towline.guards.errors import TowlineError, WorkerCrashed, describe, log
 from towline.guards.tasklocal import variables
 from towline.guards.tasklocal.running import asyncio_loop
 
@@ -146,6 +147,7 @@ class DaskBackend(Backend):
         self._senders: dict[str, Sender] = {}
         self._spawned: set[asyncio.Task[None]] = set()
         self._seconds: dict[object, float] = {}  # that each function has lately taken
+        self._deliveries = Deliveries(client, self._name, self._spawn, self._forget)
         self._next_poll = 0.0
         if info:
             self._resize(info)
@@ -180,7 +182,7 @@ class DaskBackend(Backend):
         weakref.finalize(shared, self._forget, shared.name).atexit = False
         return shared
 
-    def _forget(self, name: str) -> None:
+    def _forget(self, name: str | bytes) -> None:
         self._on_loop(lambda: self._spawn(self._on_every_worker(worker.forget, name)))
 
     def submit(self, call: Call) -> None:
@@ -290,6 +292,8 @@ class DaskBackend(Backend):
         call.started = monotonic()
         if call.options.from_start:
             call.start_clock()
+        if not request.is_finished():
+            await in_background(request.finish)
         for remote in request.needs:
             if remote.future is None:
                 remote.future = client.submit(worker.hold, remote.wire, pure=False)
@@ -306,8 +310,11 @@ class DaskBackend(Backend):
             report = worker.Report(*(answer if request.keep else answer[0]))
             if report.kind != worker.MISSING:
                 break
-            assert isinstance(request.function, DaskFunction)
-            await self._deliver(request.function, report.worker)
+            if report.wire:
+                await self._deliveries.value(report.wire, report.worker)
+            else:
+                assert isinstance(request.function, DaskFunction)
+                await self._deliveries.function(request.function, report.worker)
             options.update(workers=[report.worker], allow_other_workers=True)
         # Dropping a future sends a message, after which Dask holds back the next for 10 ms.
         if not self._spent:
@@ -320,22 +327,15 @@ class DaskBackend(Backend):
             partial(self._finish, call, report, Remote(future) if request.keep else None)
         )
 
-    async def _deliver(self, shared: DaskFunction, address: str) -> None:
-        if address not in shared.deliveries:
-            sending = self._client.run(
-                worker.share, shared.name, shared.data, workers=[address], on_error="ignore"
-            )
-            shared.deliveries[address] = task = self._spawn(sending)
-            task.add_done_callback(lambda _: shared.deliveries.pop(address))
-        await asyncio.shield(shared.deliveries[address])
-
     def _returned(self, call: Call, waiter: asyncio.Task[None]) -> None:
         self._submitted.pop(call).waiter = None
         if waiter.cancelled() and call.flag[0] == STOP:  # by `_send_flags`
             background.submit(partial(call.end, None))
         elif waiter.cancelled() or waiter.exception():
             cause = None if waiter.cancelled() else waiter.exception()
-            background.submit(partial(call.fail, self._lost(cause)))
+            # One of ours is from the part of the call's pickling that was put off.
+            error = cause if isinstance(cause, TowlineError) else self._lost(cause)
+            background.submit(partial(call.fail, error))
         self._dispatch()
 
     def _note_flag(self, call: Call) -> None:

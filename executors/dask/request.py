@@ -4,14 +4,16 @@ from __future__ import annotations
 
 import os
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from towline.executors.core.call import Call
 from towline.executors.dask import worker
 from towline.executors.remote import pickling
-from towline.executors.remote.pickling import Payload
+from towline.executors.remote.payload import Payload
 from towline.executors.remote.request import Request, SharedFunction
+from towline.executors.remote.small_values import SCALARS
 from towline.guards.context.snapshot import Snapshot
 
 SMALL = 16 * 1024  # bytes that are quicker to send again than to ask about
@@ -29,9 +31,10 @@ def unique_key() -> str:
 
 
 def _joined(payload: Payload) -> bytes:
+    data = payload.joined()
     if payload.blocks:
         raise TypeError("a shared_array cannot be written from a cluster; pass a copy of it")
-    return b"".join(payload.pieces)
+    return data
 
 
 class Remote:
@@ -50,7 +53,7 @@ class Remote:
 
 def upload(value: object) -> object:
     """What to pass in place of an argument of many calls, so that it is sent only once."""
-    if isinstance(value, Remote) or type(value) in pickling.SCALARS:
+    if isinstance(value, Remote) or type(value) in SCALARS:
         return value
     wire = pickling.dumps(value)
     return Remote(wire=wire) if len(wire) > SMALL else value
@@ -58,9 +61,9 @@ def upload(value: object) -> object:
 
 class DaskFunction(SharedFunction):
     def __init__(self, fn: Callable[..., Any]) -> None:
-        super().__init__(fn, in_band=True)
-        self.name, self.data = unique_key(), _joined(self.payload)  # other clients have keys too
-        self.deliveries: dict[str, Any] = {}  # to each worker, while under way
+        super().__init__(fn, in_band=True, may_defer=True)
+        self.name = unique_key()  # other clients have keys too
+        self.data = b"" if self.payload.is_deferred() else _joined(self.payload)
 
 
 class DaskRequest(Request):
@@ -76,13 +79,32 @@ class DaskRequest(Request):
                 raise TypeError(
                     "a Dask future is not resolved here; pass its result, or use a graph"
                 )
+        with self._collecting():
+            self.pack(call, state, None, in_band=True, may_defer=True)
+        if not (isinstance(self.arguments, Payload) and self.arguments.is_deferred()):
+            self._join_arguments()
+
+    @contextmanager
+    def _collecting(self) -> Iterator[None]:
         outer, _packing.needs = _packing.needs, self.needs
         try:
-            self.pack(call, state, None, in_band=True)
+            yield
         finally:
             _packing.needs = outer
+
+    def _join_arguments(self) -> None:
         if isinstance(self.arguments, Payload):
             self.arguments = _joined(self.arguments)
+
+    def is_finished(self) -> bool:
+        return not isinstance(self.arguments, Payload) and getattr(self.function, "data", 1) != b""
+
+    def finish(self) -> None:
+        """What the launch has left undone, since it was on an event loop."""
+        with self._collecting():
+            self._join_arguments()
+        if isinstance(self.function, DaskFunction) and not self.function.data:
+            self.function.data = _joined(self.function.payload)
 
     def message(self, client: str) -> worker.Message:
         function: Any = self.function

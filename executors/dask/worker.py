@@ -8,6 +8,7 @@ started?" and "do not start" one step.
 from __future__ import annotations
 
 import functools
+import mmap
 import os
 import pickle
 from contextvars import Context, ContextVar, copy_context
@@ -16,13 +17,14 @@ from typing import Any, NamedTuple
 
 from towline.executors.core.current import STOP, current
 from towline.executors.core.outcome import deliverable
-from towline.executors.remote import forwarding, pickling, reply, runner
+from towline.executors.remote import forwarding, pickling, reply, runner, shared_values
 from towline.executors.remote.main_module import Script, Table
-from towline.guards.context import back_channel, carriers
-from towline.guards.errors import TaskCancelled
+from towline.executors.remote.memory_files import parts_of
+from towline.guards.context import back_channel, carriers, libraries
+from towline.guards.errors import TaskCancelled, TowlineError
 from towline.guards.locks import new_lock
 
-MISSING = -1  # a kind of report: this worker does not have the shared function yet
+MISSING = -1  # a kind of report: this worker lacks the shared function, or the value with that key
 PROCESS = os.urandom(8)  # Dask's workers may be threads of the application itself
 _REMEMBERED, _MOST_SHARED, _MOST_CLIENTS = 10_000, 32, 16
 
@@ -52,6 +54,8 @@ _flags: dict[str, bytearray] = {}  # of the running tasks
 _started: dict[str, bool] = {}  # lately: true if it began, false if it must not
 _shared: dict[str, runner.Function] = {}
 _scripts: dict[str, dict[Script, list[Table]]] = {}  # by client, with what running tasks rely on
+_arriving: dict[tuple[str, bytes], mmap.mmap] = {}  # shared values, by client and key
+_values: dict[tuple[str, bytes], mmap.mmap] = {}
 _kept: ContextVar[tuple[Any, ...]] = ContextVar("towline.kept")
 carriers.never_exported.add(_kept)
 
@@ -80,11 +84,39 @@ def share(name: str, wire: bytes) -> None:
     _latest(_shared, name, runner.Function(wire), _MOST_SHARED)
 
 
-def forget(name: str) -> None:
-    """A loop's function, or a client's `__main__`."""
+def receive(client: str, key: bytes, size: int, at: int, piece: bytes) -> bool:
+    """A piece of a shared value. False if no more are wanted."""
+    if at == 0 and (client, key) not in _values:
+        _arriving[client, key] = mmap.mmap(-1, size, mmap.MAP_PRIVATE)
+    if (memory := _arriving.get((client, key))) is None:
+        return False
+    memory[at : at + len(piece)] = piece
+    if at + len(piece) == size:
+        _values[client, key] = _arriving.pop((client, key))
+    return True
+
+
+def forget(name: Any) -> None:
+    """A loop's function, a shared value, or all that is a client's."""
     with _lock:
         _shared.pop(name, None)
         _scripts.pop(name, None)
+    for table in _arriving, _values:
+        for client, key in [pair for pair in table.copy() if name in pair]:
+            table.pop((client, key), None)
+            shared_values.forget(key)
+
+
+class _Missing(BaseException):
+    """The task cannot be unpickled until its client has sent the value with this key."""
+
+
+def _fetch(client: str, has_started: list[Context], key: bytes) -> list[memoryview]:
+    if memory := _values.get((client, key)):
+        return parts_of(memoryview(memory))
+    if not has_started:
+        raise _Missing(key)
+    raise TowlineError("a broadcast is not on this Dask worker; give the task it as an argument")
 
 
 # Called as Dask's tasks.
@@ -103,6 +135,8 @@ def perform(wire: bytes, *kept: tuple[Any, Any]) -> tuple[tuple[Any, ...], Any]:
         if (function := _shared.get(name)) is None:
             return (MISSING, None, [], address, 0.0), None
     channel = back_channel.BackChannel(pickling.dumps)
+    has_started: list[Context] = []
+    channel.storage[shared_values.Fetch] = functools.partial(_fetch, message.client, has_started)
     ambient = copy_context()  # Dask's own, which `get_worker` reads
 
     def furnish(context: Context) -> Context:
@@ -126,8 +160,13 @@ def perform(wire: bytes, *kept: tuple[Any, Any]) -> tuple[tuple[Any, ...], Any]:
         state = runner.CallerState(message.state)
         if message.process != PROCESS:
             forwarding.put_in_force(channel, state.config)
-        parts = function, message.arguments, state, message.changes, message.recording, furnish
-        kind, result = context.run(reply.pack, context.run(runner.run, *parts))
+        parts = function, message.arguments, state, message.changes, message.recording
+        value = context.run(runner.run, *parts, lambda own: has_started.append(furnish(own)))
+        libraries.wake()  # for the pickling of what the task has imported
+        libraries.wake_for_export()
+        kind, result = context.run(reply.pack, value)
+    except _Missing as missing:
+        return (MISSING, missing.args[0], [], address, 0.0), None
     except BaseException as error:
         kind, result = reply.FAILED, context.run(reply.pack_error, deliverable(error))
     finally:

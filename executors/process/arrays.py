@@ -10,8 +10,9 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from towline.executors.core.finalizers import when_dropped
-from towline.executors.process import libc, system
-from towline.executors.remote import pickling
+from towline.executors.process import libc
+from towline.executors.remote import pickler
+from towline.executors.remote.memory_files import memory_file
 from towline.guards.errors import TowlineError
 
 if TYPE_CHECKING:
@@ -29,7 +30,7 @@ class Block(libc.Mapping):
         super().__init__(fd, size)
         self.key, self.fd = key, fd
         _blocks.add(weakref.ref(self, _blocks.discard))
-        pickling.reduce_shared_view = _reduce
+        pickler.reduce_shared_view = _reduce
 
 
 def find_block(key: bytes) -> Block | None:
@@ -74,7 +75,7 @@ def shared_array(shape: int | Sequence[int], dtype: DTypeLike = float) -> NDArra
     size = max(math.prod(sizes) * kind.itemsize, 1)
     try:
         _check_fits(size)
-        block = Block(os.urandom(8), system.memory_file(size), size)
+        block = Block(os.urandom(8), memory_file(size), size)
     except OSError as error:
         raise TowlineError(f"cannot make a shared array of {size} bytes: {error}") from error
     return np.ndarray(sizes, kind, block.view())

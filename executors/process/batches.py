@@ -13,23 +13,23 @@ from typing import Any
 
 from towline.executors.core.current import Flag
 from towline.executors.process import journal
-from towline.executors.remote import pickling, reply
-from towline.executors.remote.pickling import SCALARS
+from towline.executors.remote import reply
+from towline.executors.remote.small_values import SCALARS, dumps_data, is_plain
 
 
 def pack_item(item: object) -> tuple[object] | None:
     """`None` if it cannot be in a batch. It is pickled now, since its source may reuse it."""
-    if pickling.is_plain(item):
+    if is_plain(item):
         return (item,)
-    return ((data,),) if (data := pickling.dumps_data(item)) else None
+    return ((data,),) if (data := dumps_data(item)) else None
 
 
 def unpack_item(packed: Any) -> Any:
     return pickle.loads(packed[0]) if type(packed) is tuple else packed
 
 
-def open_result(packed: Any) -> tuple[Any, BaseException | None]:
-    return reply.unpack(*packed) if type(packed) is tuple else (packed, None)
+def open_result(result: Any) -> tuple[Any, BaseException | None]:
+    return reply.unpack(*result) if type(result) is tuple else (result, None)
 
 
 class Batch:

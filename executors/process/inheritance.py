@@ -25,7 +25,7 @@ from typing import Any
 
 from towline.executors.core.background import start_thread
 from towline.executors.process.system import sigpipe_blocked
-from towline.executors.remote import pickling
+from towline.executors.remote import pickler, pickling
 from towline.executors.remote.forwarding import config
 from towline.guards.context import tokens
 
@@ -48,7 +48,7 @@ class Inheritance:
     def dumps(self, value: object) -> bytes:
         context.set_spawning_popen(self)  # type: ignore[arg-type]
         try:
-            with pickling.reducing(self._reduce):
+            with pickler.reducing(self._reduce):
                 return pickling.dumps(value)
         except BaseException:
             self.close()

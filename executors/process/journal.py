@@ -15,14 +15,14 @@ import os
 import pickle
 from typing import Any
 
-from towline.executors.process import system
+from towline.executors.remote.memory_files import memory_file
 
 MOST_BYTES = 64 * 1024  # of results, after which a batch ends early
 _HEADER = 8  # bytes: the batch's ticket
 
 
 def create() -> int:
-    fd = system.memory_file(1)
+    fd = memory_file(1)
     fcntl.fcntl(fd, fcntl.F_SETFL, os.O_APPEND)  # so a reader sees all of a write, or none
     os.ftruncate(fd, 0)
     return fd

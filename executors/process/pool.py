@@ -27,8 +27,9 @@ from towline.executors.process.commands import Phase, ProcessRequest, WorkerStat
 from towline.executors.process.supervisor import StartPlan, Supervisor, error_for
 from towline.executors.remote import main_module, process_state
 from towline.executors.remote.forwarding import capture, output
-from towline.executors.remote.pickling import SCALARS
-from towline.executors.remote.request import SharedFunction, pack_initializer
+from towline.executors.remote.payload import Payload
+from towline.executors.remote.request import SharedFunction, finish_soon, pack_initializer
+from towline.executors.remote.small_values import SCALARS
 from towline.guards.context import back_channel
 from towline.guards.errors import WorkerCrashed, describe
 from towline.guards.locks import is_held_here, new_lock
@@ -161,7 +162,7 @@ class ProcessBackend(Backend):
                 folder = (os.getcwdb if is_next else _getcwd_in_burst)()
             except FileNotFoundError:
                 folder = None
-            request.pack(call, call.snapshot, folder, False)
+            request.pack(call, call.snapshot, folder, in_band=False, may_defer=True)
         except Exception as error:
             call.fail(deliverable(error))
             return
@@ -169,6 +170,8 @@ class ProcessBackend(Backend):
         if is_next and supervisor.send_at_once(call):
             return
         queue.add(call)
+        if type(request.arguments) is Payload and request.arguments.is_deferred():
+            finish_soon(request.arguments)
         if call.options.priority > 0:
             supervisor.run_event(scheduler.outranked, wait=False)
         elif scheduler.idle and not supervisor.poller.is_woken:  # else it is about to dispatch
@@ -186,7 +189,7 @@ class ProcessBackend(Backend):
         self.wake()
 
     def share(self, fn: Callable[..., Any]) -> Callable[..., Any]:
-        shared = SharedFunction(fn)
+        shared = SharedFunction(fn, may_defer=True)
         weakref.finalize(shared, self._forget, shared.key).atexit = False
         return shared
 

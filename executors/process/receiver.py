@@ -23,7 +23,7 @@ from towline.executors.process.protocol import FromWorker
 from towline.executors.process.scheduler import Scheduler
 from towline.executors.process.worker_handle import WorkerHandle
 from towline.executors.remote import reply
-from towline.executors.remote.pickling import Payload
+from towline.executors.remote.payload import Payload
 from towline.executors.remote.reply import DATA, PICKLED, PLAIN, Reply
 from towline.guards.tasklocal import debug
 
@@ -54,7 +54,8 @@ class Receiver:
         """Fast path, which saves a poll: with one worker at work, it is that one which replied."""
         scheduler, worker = self._scheduler, self.last_sent_to
         if worker and worker.sent and len(scheduler.workers) - len(scheduler.idle) == 1:
-            if worker.handle.connected and not worker.handle.on_hold and self.read(worker):
+            handle = worker.handle
+            if handle.connected and not handle.on_hold and self.read(worker):
                 return
         self.read_all()
 
@@ -128,7 +129,7 @@ class Receiver:
             urgent = urgent or type(outcome) is not bytes
             origin = call.options.name or call.fn, call.site, debug.info_in(call.snapshot[0])
             packed = kind, self._mapped(worker, kind, outcome)
-            outcome = Reply(packed, origin, call.request.classes)
+            outcome = Reply(packed, origin, call.request.kept)
         effect = in_background(_end_opened, call, outcome) if urgent else (Call.end, call, outcome)
         if handle.events.serial.actions:
             self.after_events(handle, effect)

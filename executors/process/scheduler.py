@@ -38,7 +38,7 @@ from towline.executors.process.commands import (
     WorkerState,
 )
 from towline.executors.process.protocol import BATCH, RUN, Manifest, ToWorker
-from towline.executors.remote.pickling import Payload
+from towline.executors.remote.payload import Payload
 from towline.executors.remote.request import SharedFunction
 from towline.guards.errors import TowlineError, WorkerCrashed, describe
 from towline.guards.settings.sending import difference
@@ -98,7 +98,7 @@ class Scheduler:
             self.commands.append(Send(self.idle[-1], [], []))
         self.asleep_from = math.inf  # until the next reply
 
-    def assign(self, call: Call) -> ToWorker | None:
+    def assign(self, call: Call) -> tuple[Any, ...] | None:
         """Fast path for a new call, which saves the queue and the commands: the message for it.
 
         `None` if the call must be queued. Else the worker is the one that was newest in `idle`.
@@ -109,7 +109,10 @@ class Scheduler:
             request.settings is not worker.settings
             or state is not worker.state
             or type(arguments) is Payload
-            or (type(function) is SharedFunction and (function := function.key) not in worker.functions)
+            or (
+                type(function) is SharedFunction
+                and (function := function.key) not in worker.functions
+            )
             or self._queue.has_entries()
             or call.flag[0]
             or not call.claim()
@@ -164,7 +167,7 @@ class Scheduler:
             if type(function) is SharedFunction:
                 if function.key not in worker.functions:
                     worker.functions.add(function.key)
-                    messages.append((protocol.KEEP, function.key, function.wire))  # type: ignore[arg-type]
+                    messages.append((protocol.KEEP, function.key, function.wire))
                 function = function.key
             if request.settings is not settings:
                 messages.append((protocol.SETTINGS, difference(settings, request.settings)))
@@ -211,12 +214,13 @@ class Scheduler:
             self.commands.append(
                 Send(worker, [], [(RUN, 0, None, None, [], arguments, False, None)])
             )
-        text = "the task's arguments cannot be put in shared memory"
-        self._end(
-            worker,
-            call,
-            Problem(TowlineError, f"{text} ({describe(error)})", error) if error else None,
-        )
+        problem = None
+        if isinstance(error, TowlineError):  # from the part of its pickling that was put off
+            problem = Problem(TowlineError, str(error), error.__cause__)
+        elif error:
+            text = f"the task's arguments cannot be put in shared memory ({describe(error)})"
+            problem = Problem(TowlineError, text, error)
+        self._end(worker, call, problem)
         self._mark_idle(worker)
 
     def used_shared_memory(self, worker: WorkerState) -> None:

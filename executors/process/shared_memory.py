@@ -7,7 +7,6 @@ times the copy. One thread at a time writes, and one reads.
 
 from __future__ import annotations
 
-import array
 import io
 import itertools
 import os
@@ -18,7 +17,8 @@ from typing import Any
 
 from towline.executors.process import arrays, libc, system
 from towline.executors.process.protocol import Manifest
-from towline.executors.remote.pickling import Mapped, Payload
+from towline.executors.remote.memory_files import memory_file
+from towline.executors.remote.payload import Mapped, Payload, lay_out
 
 _KEPT = 4  # segments that a sender remembers; an older one lasts only while the receiver uses it
 _MAX_FDS = 250  # the kernel's limit for one message is 253
@@ -53,7 +53,6 @@ class Segments:
     def __init__(self, passing: Any) -> None:
         self._socket = passing
         self._socket.setblocking(False)
-        self._sendmsg = system.without_sigpipe(passing, passing.sendmsg)
         self._ids = itertools.count(1)
         self._own: dict[int, libc.Mapping] = {}
         self._theirs: dict[int, libc.Mapping] = {}
@@ -63,22 +62,19 @@ class Segments:
 
     def write(self, payload: Payload) -> Manifest:
         """Copy a payload into a segment. The manifest must then be sent, come what may."""
+        parts = payload.parts()
         fds = [block.fd for block in payload.blocks]
         if len(fds) >= _MAX_FDS:
             raise OSError(f"one task can use at most {_MAX_FDS - 1} shared arrays")
-        parts = [[memoryview(p).cast("B") for p in payload.pieces], *([b] for b in payload.buffers)]
-        spans, end = [], 0
-        for part in parts:
-            start = -(-end // 64) * 64
-            end = start + sum(piece.nbytes for piece in part)
-            spans.append((start, end))
+        spans = lay_out(parts)
+        end = spans[-1][1]
         key, fresh = self._reusable(end), None
         try:
             if key:
                 segment = self._own.pop(key)
             else:
                 size = -(-(end + end // 16) // 65536) * 65536
-                key, fresh = next(self._ids), system.memory_file(size)
+                key, fresh = next(self._ids), memory_file(size)
                 segment = libc.Mapping(fresh, size)
                 fds.append(fresh)
             for part, (at, _) in zip(parts, spans, strict=True):
@@ -86,9 +82,7 @@ class Segments:
                     libc.copy(segment.address + at, piece)
                     at += piece.nbytes
             if fds:
-                # Not `socket.send_fds`, which ignores its flags.
-                rights = socket.SOL_SOCKET, socket.SCM_RIGHTS, array.array("i", fds)
-                self._sendmsg([b"."], [rights], system.NO_SIGPIPE)
+                system.send_fds(self._socket, b".", fds)
         finally:
             if fresh is not None:
                 os.close(fresh)

@@ -38,7 +38,7 @@ from towline.executors.process.receiver import Effect, Receiver, in_background
 from towline.executors.process.scheduler import Scheduler
 from towline.executors.process.worker_handle import WorkerHandle, no_fork
 from towline.executors.remote import reply
-from towline.executors.remote.pickling import Payload
+from towline.executors.remote.payload import Payload
 from towline.executors.remote.process_state import settings_packer
 from towline.executors.remote.request import SharedFunction
 from towline.guards.errors import log
@@ -172,7 +172,7 @@ class Supervisor:
         lock, scheduler, role = self.lock, self.scheduler, current.role
         if is_held_here(lock):
             return False
-        message: Any = None
+        message: tuple[Any, ...] | None = None
         try:
             if not lock.acquire(False):
                 return False

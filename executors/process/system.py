@@ -1,4 +1,4 @@
-"""What the process pool asks of the operating system. All that is Linux-only is here.
+"""What the process pool asks of the operating system. Some of it is Linux's alone.
 
 Each function looks for the calls that it wants, and has a portable way if they are missing.
 """
@@ -8,6 +8,7 @@ from __future__ import annotations
 import _socket
 import fcntl
 import os
+import struct
 import sys
 import threading
 from collections.abc import Callable, Iterator
@@ -16,44 +17,8 @@ from functools import partial
 from typing import Any
 
 SIGKILL = 9  # `signal` is slow to import, and every worker would pay
-_MFD_CLOEXEC = 1
 _SO_NOSIGPIPE = 0x1022  # on macOS, where Python has no name for it
 NO_SIGPIPE = getattr(_socket, "MSG_NOSIGNAL", 0)
-
-
-def memory_file(size: int) -> int:
-    """A nameless file in memory. It is not under /dev/shm, so that mount's size is no limit."""
-    fd = _memfd()
-    is_in_memory = fd is not None
-    if fd is None:
-        import tempfile
-
-        with tempfile.TemporaryFile() as file:
-            fd = os.dup(file.fileno())
-    try:
-        if is_in_memory:  # reserved now, so that running out is an error here and not a SIGBUS
-            os.posix_fallocate(fd, 0, size)
-        else:
-            os.ftruncate(fd, size)
-    except BaseException:
-        os.close(fd)
-        raise
-    return fd
-
-
-def _memfd() -> int | None:
-    if hasattr(os, "memfd_create"):
-        return os.memfd_create("towline")
-    # A Python built against an old libc, as conda's are, lacks the call even where libc has it.
-    import ctypes
-
-    create = getattr(ctypes.CDLL(None, use_errno=True), "memfd_create", None)
-    if create is None:
-        return None
-    fd: int = create(b"towline", _MFD_CLOEXEC)
-    if fd < 0:
-        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
-    return fd
 
 
 def without_sigpipe(socket: Any, send: Callable[..., int]) -> Callable[..., int]:
@@ -67,6 +32,12 @@ def without_sigpipe(socket: Any, send: Callable[..., int]) -> Callable[..., int]
         socket.setsockopt(_socket.SOL_SOCKET, _SO_NOSIGPIPE, 1)
         return send
     return partial(_send_blocking_sigpipe, send)
+
+
+def send_fds(socket: Any, data: bytes, fds: list[int]) -> None:
+    """Not `socket.send_fds`, which ignores its flags."""
+    rights = _socket.SOL_SOCKET, _socket.SCM_RIGHTS, struct.pack(f"{len(fds)}i", *fds)
+    without_sigpipe(socket, socket.sendmsg)([data], [rights] if fds else [], NO_SIGPIPE)
 
 
 def _send_blocking_sigpipe(send: Callable[..., int], *args: object) -> int:

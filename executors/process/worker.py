@@ -5,6 +5,7 @@ Only the main thread reads. Any thread may write, under `_writing`.
 
 from __future__ import annotations
 
+import _socket
 import atexit
 import faulthandler
 import mmap
@@ -24,10 +25,16 @@ from towline.executors.process import protocol, system
 from towline.executors.process.batches import Batch
 from towline.executors.process.channel import Channel
 from towline.executors.process.policy import POLL_AFTER_REPLY, POLL_FOR_LAUNCH
-from towline.executors.process.protocol import FLAG_PAGE, TICKET_BYTES, FromWorker, Manifest, ToWorker
-from towline.executors.remote import forwarding, main_module, pickling, reply, runner
+from towline.executors.process.protocol import (
+    FLAG_PAGE,
+    TICKET_BYTES,
+    FromWorker,
+    Manifest,
+    ToWorker,
+)
+from towline.executors.remote import forwarding, main_module, pickling, reply, runner, shared_values
 from towline.executors.remote.forwarding import config, warning_filters
-from towline.executors.remote.pickling import Payload
+from towline.executors.remote.payload import Payload
 from towline.guards.context import back_channel
 from towline.guards.context.import_hooks import ImportWatcher
 from towline.guards.context.snapshot import keep_initial
@@ -44,8 +51,13 @@ _NO_DEBUGGER = (
 
 
 class ProcessWorker:
-    def __init__(self, socket: int, passing: int, tickets: int, page: int, journal: int) -> None:
+    def __init__(
+        self, socket: int, passing: int, answers: int, tickets: int, page: int, journal: int
+    ) -> None:
         self.back_channel = back_channel.BackChannel(pickling.dumps, self._flush)
+        self.back_channel.storage[shared_values.Fetch] = self._fetch
+        self._answers, self._fetching = _socket.socket(fileno=answers), new_lock()
+        self._answers.setblocking(True)
         self._flags = memoryview(mmap.mmap(page, FLAG_PAGE))
         self._channel = Channel(socket, passing, blocking=True)
         poller = select.poll()
@@ -130,7 +142,16 @@ class ProcessWorker:
                 if type(arguments) is tuple:
                     arguments = self._mapped(arguments)
                 self._inbox.append(
-                    (ticket, self._settings, known, arguments, self._state, changes, recording, mode)
+                    (
+                        ticket,
+                        self._settings,
+                        known,
+                        arguments,
+                        self._state,
+                        changes,
+                        recording,
+                        mode,
+                    )
                 )
             elif message[0] == protocol.SETTINGS:
                 self._settings = receiving.updated(self._settings, message[1])
@@ -167,6 +188,12 @@ class ProcessWorker:
     def _mapped(self, wire: Any) -> Any:
         return self._channel.segments().read(wire) if type(wire) is tuple else wire
 
+    def _fetch(self, key: bytes) -> list[memoryview]:
+        from towline.executors.process import fetching
+
+        with self._fetching:
+            return fetching.fetch(self._answers, key)
+
     def _set_up(self, settings: dict[str, Any], initializer: bytes | None) -> None:
         sys.argv[:] = settings["argv"]
         main_module.namespace()["__package__"] = settings["package"]
@@ -196,7 +223,7 @@ class ProcessWorker:
         try:
             if self._inbox[0][-1] == protocol.BATCH:
                 batch = Batch(self._journal, ticket, job.flag, self._share, self._finish_call)
-                kind, wire = self._call(*self._inbox.popleft(), batch.run)
+                kind, wire = self._call(*(*self._inbox.popleft(), batch.run))
             else:
                 kind, wire = reply.pack(self._call(*self._inbox.popleft()), self._share)
         except BaseException as error:
@@ -329,7 +356,7 @@ def _breakpoint(*args: Any, **kwargs: Any) -> Any:
 
 def main() -> None:
     fds = [int(fd) for fd in sys.argv[1].split(",")]
-    socket, passing, lifeline, tickets, page, journal = fds
+    lifeline, *_, page, _ = fds
     for fd in fds:
         os.set_inheritable(fd, False)
     system.die_with_parent(lifeline)
@@ -337,7 +364,7 @@ def main() -> None:
     faulthandler.enable(page)
     if sys.breakpointhook is sys.__breakpointhook__:  # an IDE's debugger may have attached
         sys.breakpointhook = _breakpoint
-    worker = current.worker = ProcessWorker(socket, passing, tickets, page, journal)
+    worker = current.worker = ProcessWorker(*fds[1:])
     back_channel.connect(worker.back_channel)
     atexit.register(worker.retire)  # the first, so it runs last: after the subtasks have drained
     try:

@@ -21,6 +21,7 @@ from towline.executors.process import journal, system
 from towline.executors.process.channel import Channel
 from towline.executors.process.events import EventQueue
 from towline.executors.process.protocol import FLAG_PAGE, TICKET_BYTES
+from towline.executors.remote.memory_files import memory_file
 from towline.guards.errors import describe
 from towline.guards.locks import new_fork_blocking_lock
 
@@ -60,13 +61,14 @@ class WorkerHandle:
 
             socket, our_socket = pair(_socket_pair())
             passing, our_passing = pair(_socket_pair())
+            answers, our_answers = pair(_socket_pair())
             lifeline, self._lifeline = pair(os.pipe())
             self._ticket_reader, self.ticket_writer = (own(ours, fd) for fd in os.pipe())
             os.set_blocking(self._ticket_reader, False)
             # The flags, followed by whatever `faulthandler` writes.
-            self._page = own(ours, system.memory_file(FLAG_PAGE))
+            self._page = own(ours, memory_file(FLAG_PAGE))
             self.journal = own(ours, journal.create())
-            fds = socket, passing, lifeline, self._ticket_reader, self._page, self.journal
+            fds = lifeline, socket, passing, answers, self._ticket_reader, self._page, self.journal
             flags = subprocess._args_from_interpreter_flags()  # type: ignore[attr-defined]
             path = [entry or os.curdir for entry in sys.path if isinstance(entry, str)]
             self.process = subprocess.Popen(
@@ -79,7 +81,7 @@ class WorkerHandle:
             ours.pop_all()
         self.channel = Channel(our_socket, our_passing, blocking=False)
         self.exit_fd = system.exit_notifier(self.process.pid)
-        self.events = EventQueue(self.process.pid, tell)
+        self.events = EventQueue(self.process.pid, tell, our_answers)
 
     def recall(self) -> list[int]:
         """Take back the tickets of the calls that the worker has not started."""
@@ -145,7 +147,7 @@ class WorkerHandle:
         return f"worker process {self.process.pid} {text}" + (f"\n{stack}" if stack else "")
 
     def close(self) -> None:
-        self.events.write = None
+        self.events.close()
         self.channel.close()
         for fd in (
             self._lifeline,

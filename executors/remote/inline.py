@@ -27,9 +27,9 @@ from towline.executors.core.outcome import deliverable
 from towline.executors.core.queue import CallQueue
 from towline.executors.loops.interface import EventLoop
 from towline.executors.pool import WorkerSettings
-from towline.executors.remote import pickling, reply, runner
+from towline.executors.remote import pickler, pickling, reply, runner
 from towline.executors.remote.main_module import Script
-from towline.executors.remote.pickling import Payload
+from towline.executors.remote.payload import Payload
 from towline.executors.remote.request import Request, SharedFunction, pack_initializer
 from towline.executors.threads import ThreadBackend, ThreadWorker
 from towline.guards.context import back_channel, tokens
@@ -56,7 +56,7 @@ class InlineBackend(Backend):
     def share(self, fn: Callable[..., Any]) -> Callable[..., Any]:
         if not inline_switch.is_on():
             return self.real.share(fn)
-        with pickling.reducing(_keep_mock):
+        with pickler.reducing(_keep_mock):
             return _InlineFunction(fn, in_band=True)
 
     def batches(self) -> Batches | None:
@@ -72,7 +72,7 @@ class InlineBackend(Backend):
         if not back_channel.current():  # else it is a subtask, which a worker runs on a thread
             try:
                 call.request = request = _InlineRequest()
-                with pickling.reducing(_keep_mock):
+                with pickler.reducing(_keep_mock):
                     request.pack(call, self.real.exported(call.snapshot), None, in_band=True)
             except Exception as error:
                 call.fail(deliverable(error))
@@ -167,7 +167,7 @@ def _keep_inherited(value: Any) -> tuple[Any, ...] | None:
 
 
 def _joined(wire: Any) -> Any:
-    return b"".join(wire.pieces) if type(wire) is Payload else wire
+    return wire.joined() if type(wire) is Payload else wire
 
 
 class _InlineWorker(ThreadWorker):
@@ -191,7 +191,7 @@ class _InlineWorker(ThreadWorker):
         settings = self.backend.settings
         if not settings.initializer:
             return
-        with pickling.reducing(_keep_inherited):
+        with pickler.reducing(_keep_inherited):
             wire = pack_initializer(settings)
         channel, context = self._as_worker()
         try:
@@ -222,10 +222,10 @@ class _InlineWorker(ThreadWorker):
         try:
             parts = _joined(request.arguments), runner.CallerState(request.state), request.changes
             result = runner.run(self._function_of(request), *parts, request.recording, connect)
-            with pickling.reducing(_keep_mock):
+            with pickler.reducing(_keep_mock):
                 return result, reply.pack(result, _joined, in_band=True)
         except BaseException as error:
-            with pickling.reducing(_keep_mock):
+            with pickler.reducing(_keep_mock):
                 return None, (reply.FAILED, reply.pack_error(deliverable(error)))
 
     def _function_of(self, request: Request) -> runner.Function | None:

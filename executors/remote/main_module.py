@@ -17,11 +17,13 @@ from collections.abc import Iterator
 from types import CellType, CodeType, FunctionType, ModuleType
 from typing import Any
 
+from towline.executors.remote import shared_values
 from towline.guards.context import back_channel
 from towline.guards.errors import TowlineError
-from towline.guards.locks import new_lock
+from towline.guards.locks import is_held_here, new_lock
 
-# name: (digest, pickle), or (None, why it cannot be pickled, or "" if that does not matter)
+# name: (digest, pickle), or (digest, (key,)) for a shared value, or (None, why it cannot be
+# pickled, or "" if that does not matter)
 Table = dict[str, tuple[int | None, Any]]
 UNBOUND = None, None  # the script has no such global
 
@@ -36,7 +38,9 @@ class Script:
         self._digests: dict[str, int] = {}
         self._pending: Table = {}
         self._loading: list[str] = []
+        self._holding: dict[str, set[bytes]] = {}  # the keys of the handles in each global
         self._lock = new_lock()
+        _scripts.add(self)
 
     def values(self, table: Table) -> dict[str, tuple[int, Any]]:
         """The globals of `table` as they are now, for `update` to go back to."""
@@ -81,14 +85,35 @@ class Script:
             if digests.get(name, digest if name in space else None) != digest:
                 digests.pop(name, None)
                 self._loading.append(name)
+                self._holding[name] = set()
                 try:
-                    space[name] = pickle.loads(data)
-                except Exception:
+                    space[name] = pickle.loads(data) if type(data) is bytes else self._fetch(*data)
+                except BaseException:
                     space.pop(name, None)
                     raise
                 finally:
                     self._loading.pop()
             digests[name] = digest
+
+    def _fetch(self, key: bytes) -> Any:
+        body, *buffers = shared_values.fetch(key)
+        return pickle.loads(body, buffers=map(bytearray, buffers))  # this script's own to change
+
+    def add_missing(self, table: Table) -> None:
+        self.update({name: entry for name, entry in table.items() if name not in self._digests})
+
+    def note_use(self, key: bytes) -> None:
+        """A handle on this shared value is being unpickled."""
+        if is_held_here(self._lock) and self._loading:
+            self._holding.setdefault(self._loading[-1], set()).add(key)
+
+    def forget(self, key: bytes) -> None:
+        """The application has let go of a shared value, so no global of its holds that now."""
+        for name, keys in self._holding.copy().items():
+            if key in keys:
+                self._holding.pop(name, None)
+                self._digests.pop(name, None)
+                (self.stand_in or vars(sys.modules["__main__"])).pop(name, None)
 
     def announce(self, cls: type) -> None:
         """Bind a class before its attributes are loaded, since they may refer back to it."""
@@ -96,7 +121,16 @@ class Script:
             namespace()[cls.__name__] = cls
 
 
+_scripts: weakref.WeakSet[Script] = weakref.WeakSet()
 _own = Script()
+
+
+def _forget(key: bytes) -> None:
+    for script in [*_scripts]:
+        script.forget(key)
+
+
+shared_values.on_forget.append(_forget)
 
 
 def current() -> Script:

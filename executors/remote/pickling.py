@@ -1,349 +1,261 @@
-"""Pickling values for another process, together with the globals of the script that they use."""
+"""Packing values for another process, together with the globals of the script that they use.
+
+A packed value is its pickle. If it uses globals, `_WITH_TABLE`, a length and a table come first.
+"""
 
 from __future__ import annotations
 
-import copyreg
-import functools
 import io
-import marshal
+import operator
 import pickle
 import sys
-import threading
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from contextvars import ContextVar
-from types import FunctionType
-from typing import Any
+from collections.abc import Callable
+from functools import partial
+from time import thread_time
+from typing import Any, NamedTuple
 
-from towline.executors.remote import main_module, reducers
+from towline.executors.remote import main_module
 from towline.executors.remote.main_module import Table
-from towline.guards.context import back_channel, libraries, references
+from towline.executors.remote.payload import Mapped, OverBudget, Payload
+from towline.executors.remote.pickler import Needs, Pickler
+from towline.guards.context import back_channel
 from towline.guards.context.carriers import Captured
 from towline.guards.errors import describe
 
-LARGE = 256 * 1024  # from here on, shared memory is quicker than the socket
-_FRAME = 64 * 1024  # a pickler writes whenever it has this much
 _WITH_TABLE = b"T"  # no pickle starts with this
-SCALARS = frozenset({type(None), bool, int, float})
-_INHERITED = {f"multiprocessing.{name}" for name in ("connection", "heap", "queues", "synchronize")}
-_MEMOISED = type(functools.cache(int))
+_BUDGET = 4  # writes of 64 KiB, which take a few milliseconds
+_LEAST_SHARED = 1024  # bytes from which a shared value's buffer is not part of its pickle
 
-# Set once shared arrays exist. For an array inside one, it gives (that block, a reduction).
-reduce_shared_view: Callable[[Any], tuple[Any, tuple[Any, ...]] | None] | None = None
+Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
 
-Reducer = Callable[[Any], tuple[Any, ...] | None]
+class Packer:
+    """Packs one value.
 
-
-class _Extra(threading.local):
-    reducer: Reducer | None = None
-
-
-_extra = _Extra()
-
-
-@contextmanager
-def reducing(reducer: Reducer) -> Iterator[None]:
-    """Ask `reducer` first about each object that this thread pickles. `None` means as usual."""
-    outer, _extra.reducer = _extra.reducer, reducer
-    try:
-        yield
-    finally:
-        _extra.reducer = outer
-
-
-def is_plain(value: object) -> bool:
-    """Whether `value` can go in a message as it is: small, immutable, and free of users' code."""
-    if type(value) in SCALARS:
-        return True
-    return (type(value) is str or type(value) is bytes) and len(value) < _FRAME
-
-
-class _NotData(Exception):
-    pass
-
-
-class _DataPickler(pickle.Pickler):
-    def reducer_override(self, obj: Any) -> Any:
-        raise _NotData
-
-
-class _SmallFile:
-    data = b""
-
-    def write(self, piece: Any) -> None:
-        if type(piece) is not bytes or len(self.data) + len(piece) >= LARGE:
-            raise _NotData
-        self.data += piece
-
-
-_spare_picklers: list[tuple[_SmallFile, _DataPickler]] = []
-_MOST_REUSED = 1024  # bytes
-
-
-def dumps_data(value: object) -> bytes | None:
-    """The pickle of a small value of built-in types alone, or `None` for any other.
-
-    This fast path saves most of the cost of `pack`, and unpickling its result runs no users' code.
+    Args:
+        limit: Bytes past which it raises `OverflowError`. With one, all is in a single pickle.
+        in_band: Large buffers are not set apart for shared memory.
+        script_globals: An earlier copy of `__main__`'s globals, to send in their place.
+        state: The caller's, whose CUDA streams may still be writing the value.
+        defer: On an event loop, this wraps the slow part, which is left to `Payload.finish`.
     """
-    try:
-        file, pickler = spare = _spare_picklers.pop()  # making one costs as much as using it
-    except IndexError:
-        file, pickler = spare = (file := _SmallFile()), _DataPickler(file, 5)
-    try:
-        pickler.dump(value)
-    except Exception:  # if it cannot be pickled at all, `pack` says why
-        return None
-    data, file.data = file.data, b""
-    pickler.clear_memo()
-    if len(data) < _MOST_REUSED:  # its table never shrinks, and would be slow to clear
-        _spare_picklers.append(spare)
-    return data
-
-
-class Payload:
-    """A pickle in pieces, with the large buffers and shared arrays that it refers to."""
-
-    __slots__ = (
-        "assigned",
-        "blocks",
-        "buffers",
-        "classes",
-        "globals",
-        "in_band",
-        "limit",
-        "pieces",
-        "script_globals",
-        "size",
-        "state",
-    )
 
     def __init__(
-        self, limit: int | None, in_band: bool, script_globals: dict[str, Any], state: Captured = ()
+        self,
+        limit: int | None = None,
+        in_band: bool = False,
+        script_globals: dict[str, Any] | None = None,
+        state: Captured = (),
+        defer: Callable[[Callable[[], None]], Callable[[], object]] | None = None,
     ) -> None:
-        self.script_globals, self.state = script_globals, state
-        self.in_band = in_band  # large buffers are not set apart
-        self.pieces: list[Any] = []
-        self.size = 0
-        self.limit = limit
-        self.buffers: list[memoryview] = []
-        self.blocks: list[Any] = []
-        self.classes: list[type] = []  # kept alive, as the reply may refer to them
-        self.globals: dict[str, None] = {}
-        self.assigned: set[str] = set()
+        self.payload, self.needs = Payload(), Needs(script_globals, state)
+        self.payload.limit, self.payload.kept = limit, self.needs.kept
+        if limit is None:
+            self.needs.blocks = self.payload.blocks
+        self._in_band, self._defer = in_band or limit is not None, defer
+        self._table: Table = {}
 
-    def write(self, piece: Any) -> None:
-        if type(piece) is pickle.PickleBuffer:
-            piece = piece.raw()
-        self.size += len(piece)
-        if self.limit is not None and self.size > self.limit:
-            raise OverflowError(f"more than {self.limit} bytes")
-        self.pieces.append(piece)
+    def pack(self, value: object) -> Payload:
+        self._dump(self.payload, value, self._in_band)
+        return self._conclude()
 
-    def keep_in_band(self, buffer: pickle.PickleBuffer) -> bool:
-        view = buffer.raw()
-        if view.nbytes >= LARGE:
-            self.buffers.append(view)
-        return view.nbytes < LARGE
+    def pack_call(self, fn: object, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Payload:
+        """The function is always pickled now, since a loop may be about to change its closure."""
+        payload = self.payload
+        payload.writes_left = _BUDGET if self._defer else -1
+        try:
+            self._dump(payload, (fn, args, kwargs), self._in_band)
+        except OverBudget:
+            payload.writes_left = -1
+            memo = self._dump(payload, _Function(fn), self._in_band).memo.copy()
+            copies = _shallow_copies(args, kwargs)
+            return self._conclude(partial(self._dump_arguments, (args, kwargs), copies, memo))
+        payload.writes_left = -1
+        return self._conclude()
 
-    def wire(self) -> bytes | Payload:
-        """Plain bytes, unless it has to go through shared memory."""
-        return self if self.size >= LARGE or self.buffers or self.blocks else b"".join(self.pieces)
-
-
-class Mapped:
-    """A large payload as its receiver has it, in shared memory. Or why it could not be mapped."""
-
-    def __init__(self, open_file: Callable[[memoryview], Any]) -> None:
-        self.open_file = open_file
-        self.parts: list[memoryview] = []  # the pickle, then its buffers
-        self.blocks: list[Any] = []
-        self.error: OSError | None = None
-
-
-class _Pickler(pickle.Pickler):
-    def __init__(self, file: Any, payload: Payload, defining: str | None = None) -> None:
-        whole = file is payload and payload.limit is None and not payload.in_band
-        super().__init__(file, 5, buffer_callback=payload.keep_in_band if whole else None)
-        self._payload, self._script_globals = payload, payload.script_globals
-        self._defining = defining  # this global goes by value; every other goes by name
-        self._cloud: Any = None
-        self._first = _extra.reducer
-
-    def reducer_override(self, obj: Any) -> Any:
-        kind = type(obj)
-        if (reducer := self._first) and (reduction := reducer(obj)):
-            return reduction
-        if kind in libraries.reducers and (reduction := libraries.reducers[kind](obj)):
-            return reduction
-        if kind is FunctionType or kind is _MEMOISED or issubclass(kind, type):
-            return self._definition(obj)
-        if issubclass(kind, BaseException) and kind not in copyreg.dispatch_table:
-            return reducers.exception(obj)
-        if kind is ContextVar or issubclass(kind, threading.local):
-            return references.reduce(obj)
-        if kind is object:  # a sentinel is only of use if it stays the same object
-            name = next((k for k, v in self._script_globals.copy().items() if v is obj), None)
-            return self._by_name(name) or NotImplemented
-        if references.is_wrapper(obj):
-            return reducers.variable_wrapper(obj)
-        if (module := kind.__module__) == "numpy":
-            return self._shared_view(obj) or NotImplemented
-        if module == "cupy.cuda.stream":  # its handle would be copied, and crash the receiver
-            raise TypeError(f"a CUDA {kind.__name__} belongs to the process that made it")
-        if module in _INHERITED and not sys.modules["multiprocessing.context"].get_spawning_popen():
-            raise TypeError(f"a {kind.__name__} can go to a worker only in the pool's initargs")
-        if kind.__name__ == "builtin_function_or_method":
-            return NotImplemented
-        if hasattr(kind, "__cuda_array_interface__"):
-            from towline.guards.cuda import transfer
-
-            return transfer.reduce(obj, self._payload.state)
-        import cloudpickle
-
-        cloud = cloudpickle.Pickler.dispatch_table.get(kind)
-        return cloud(obj) if cloud else NotImplemented
-
-    def _definition(self, obj: Any) -> Any:
-        is_class = isinstance(obj, type)
-        if is_class and back_channel.current() and (returning := reducers.returning_class(obj)):
-            return returning
-        if name := main_module.name_in(self._script_globals, obj):
-            if named := self._by_name(name, reducers.token(obj) if is_class else None):
-                return named
-        elif is_importable(obj):
-            return NotImplemented
-        if type(obj) is _MEMOISED:
-            return reducers.memoised(obj)
-        if not is_class and obj.__globals__ is main_module.namespace():
-            known = main_module.facts(obj.__code__)
-            self._payload.globals.update(known.globals)
-            self._payload.assigned.update(known.assigned)
-            return main_module.reduce_function(obj)
-        if self._cloud is None:
-            import cloudpickle
-
-            self._cloud = cloudpickle.Pickler(io.BytesIO(), 5)
-        reduction = self._cloud.reducer_override(obj)
-        if reduction is NotImplemented or len(reduction) < 6:
-            return reduction
-        if not is_class:
-            make, (code, *rest), *others = reduction
-            return make, (_Code(code), *rest), *others
-        self._payload.classes.append(obj)
-        return reducers.class_by_value(obj, reduction)
-
-    def _by_name(self, name: str | None, version: object = None) -> tuple[Any, ...] | None:
-        if name is None or name == self._defining:
-            return None
-        self._payload.globals[name] = None
-        return main_module.lookup, (name, version)
-
-    def _shared_view(self, array: Any) -> tuple[Any, ...] | None:
-        if reduce_shared_view is None or type(array).__name__ != "ndarray":
-            return None
-        found = reduce_shared_view(array) if self._payload.limit is None else None
-        if found and found[0] not in self._payload.blocks:
-            self._payload.blocks.append(found[0])
-        return found[1] if found else None
-
-
-class _Code:
-    """Pickles as the code object itself, with the file name that tracebacks need."""
-
-    def __init__(self, code: Any) -> None:
-        self._marshalled = main_module.facts(code).data
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return marshal.loads, (self._marshalled,)
-
-
-def is_importable(obj: Any) -> bool:
-    name = getattr(obj, "__module__", None)
-    if name in (None, "__main__") or name not in sys.modules:
-        return False
-    for root in getattr(sys.modules.get("cloudpickle"), "list_registry_pickle_by_value", list)():
-        if f"{name}.".startswith(f"{root}."):
-            return False
-    found: object = sys.modules[name]
-    for part in obj.__qualname__.split("."):
-        found = getattr(found, part, None)
-    return found is obj
-
-
-def pack(
-    value: object,
-    limit: int | None = None,
-    in_band: bool = False,
-    script_globals: dict[str, Any] | None = None,
-    state: Captured = (),
-) -> Payload:
-    """`script_globals` is an earlier copy of `__main__`'s globals, to send in their place.
-
-    `state` is the caller's, whose CUDA streams may still be writing the value.
-    """
-    payload = Payload(limit, in_band, script_globals or main_module.namespace(), state)
-    _Pickler(payload, payload).dump(value)
-    # A worker sends no globals, since the application's `__main__` is the original.
-    if payload.globals and not back_channel.current():
-        table = pickle.dumps(_table(payload), 5)
-        body, payload.pieces = payload.pieces, []
-        payload.limit = None if limit is None else 16 * limit  # definitions are not the value
-        payload.write(_WITH_TABLE + len(table).to_bytes(8))
-        payload.write(table)
-        payload.pieces += body
-    return payload
-
-
-def _table(payload: Payload) -> Table:
-    table: Table = {}
-    space = payload.script_globals
-    while todo := [name for name in payload.globals if name not in table and name in space]:
-        for name in todo:
-            file = io.BytesIO()
+    def _dump_arguments(self, given: Arguments, copies: Arguments, memo: Any) -> None:
+        """The copies are for a caller that has gone on to reuse its list, dict or set."""
+        payload = self.payload
+        before = payload.mark()
+        if _are_unchanged(given, copies):
             try:
-                _Pickler(file, payload, name).dump(space[name])
-                data = file.getvalue()
-                table[name] = hash(data), data
-            except Exception as error:
-                table[name] = None, describe(error)
-    for name in payload.assigned & table.keys():
-        if table[name][0] is None:  # the code makes its own
-            table[name] = None, ""
-    return dict.fromkeys(payload.globals, main_module.UNBOUND) | table
+                self._dump(payload, given, self._in_band, memo)
+            except Exception:
+                if _are_unchanged(given, copies):
+                    raise
+            if _are_unchanged(given, copies):
+                return
+        payload.rewind(before)
+        self._dump(payload, copies, self._in_band, memo)
+
+    def _dump(
+        self,
+        payload: Payload,
+        value: object,
+        in_band: bool,
+        memo: Any = None,
+        defining: str | None = None,
+    ) -> Pickler:
+        before, reducers = payload.mark(), dict[Any, Any]()
+        for is_first in True, False:
+            pickler = Pickler(payload, self.needs, in_band, reducers, defining)
+            if memo:
+                pickler.memo = memo
+            try:
+                pickler.dump(value)
+            except BaseException:
+                payload.rewind(before)
+                raise
+            if not (is_first and reducers and sum(r.must_repeat() for r in reducers.values())):
+                break
+            payload.rewind(before)
+        payload.checks += [reducer.check for reducer in reducers.values()]
+        return pickler
+
+    def _conclude(self, dump_rest: Callable[[], None] | None = None) -> Payload:
+        needs = self.needs
+        if not (dump_rest or needs.globals or needs.shared):
+            return self.payload
+        self._extend_table()
+        if self._defer and (dump_rest or not all(each.is_packed() for each in needs.shared)):
+            needs.script_globals = needs.script_globals.copy()
+            self.payload.defer(self._defer(partial(self._finish, dump_rest)))
+        else:
+            self._finish(None)
+        return self.payload
+
+    def _finish(self, dump_rest: Callable[[], None] | None) -> None:
+        payload, needs = self.payload, self.needs
+        if dump_rest:
+            dump_rest()
+            self._extend_table()
+        # A task is to see the globals that a shared value's code uses as of its own launch.
+        for shared in needs.shared if payload.limit is None else ():
+            shared.pack(needs.script_globals)
+            needs.globals |= shared.globals
+            self._extend_table()
+        needs.kept += needs.shared
+        table = self._table
+        for name in needs.assigned & table.keys():
+            if table[name][0] is None:  # the code makes its own
+                table[name] = None, ""
+        if table or dump_rest:
+            data = pickle.dumps(table, 5)
+            body, payload.pieces = payload.pieces, []
+            payload.limit = payload.limit and 16 * payload.limit  # definitions are not the value
+            payload.write(_WITH_TABLE + len(data).to_bytes(8))
+            payload.write(data)
+            payload.pieces += body
+
+    def _extend_table(self) -> None:
+        if back_channel.current():  # the application's `__main__` is the original
+            return
+        table, space = self._table, self.needs.script_globals
+        while todo := [name for name in self.needs.globals if name not in table]:
+            for name in todo:
+                try:
+                    table[name] = self._entry(name) if name in space else main_module.UNBOUND
+                except Exception as error:
+                    table[name] = None, describe(error)
+        if large_globals := sys.modules.get(f"{__package__}.large_globals"):
+            large_globals.drop_stale(main_module.namespace(), table)
+
+    def _entry(self, name: str) -> tuple[int, Any]:
+        began, own, value = thread_time(), Payload(), self.needs.script_globals[name]
+        is_inside = self.payload.limit is not None
+        self._dump(own, value, is_inside, defining=name)
+        if is_inside or not own.is_large():
+            return hash(data := own.joined()), data
+        from towline.executors.remote import large_globals
+
+        shared, is_unchanged = large_globals.share(name, value, own)
+        if is_unchanged:
+            large_globals.warn_if_slow(name, thread_time() - began)
+        self.needs.kept.append(shared)
+        return hash(shared.key), (shared.key,)
+
+    def pack_shared(self, value: object) -> Payload:
+        """For `unpack_shared`. It has its own copy of any shared array."""
+        self.payload.least_apart, self.needs.blocks = _LEAST_SHARED, None
+        return self.pack(value)
+
+
+class _Function(NamedTuple):
+    """A call's function. A second pickle follows with the arguments, and may refer to the first."""
+
+    fn: object
+
+
+_COPIED = list, dict, set
+
+
+def _shallow_copies(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments:
+    copies = {id(v): v.copy() for v in (*args, *kwargs.values()) if type(v) in _COPIED}
+    positional = tuple([copies.get(id(value), value) for value in args])
+    return positional, {name: copies.get(id(value), value) for name, value in kwargs.items()}
+
+
+def _are_unchanged(given: Arguments, copies: Arguments) -> bool:
+    pairs = zip((*given[0], *given[1].values()), (*copies[0], *copies[1].values()), strict=True)
+    try:
+        return all(value is copy or _has_same_items(value, copy) for value, copy in pairs)
+    except RuntimeError:  # it is being changed just now
+        return False
+
+
+def _has_same_items(value: Any, copy: Any) -> bool:
+    if type(value) is set:
+        return bool(value == copy)
+    if len(value) != len(copy) or not all(map(operator.is_, value, copy)):
+        return False
+    return type(value) is list or all(map(operator.is_, value.values(), copy.values()))
+
+
+def pack(value: object, in_band: bool = False) -> Payload:
+    return Packer(None, in_band).pack(value)
 
 
 def dumps(value: object, limit: int | None = None) -> bytes:
     """One string of bytes, with shared arrays copied. `OverflowError` once past `limit`."""
-    return b"".join(pack(value, sys.maxsize // 16 if limit is None else limit).pieces)
+    return b"".join(Packer(sys.maxsize // 16 if limit is None else limit).pack(value).pieces)
 
 
-def table_of(wire: bytes | Mapped) -> Table:
-    return _split(wire)[0]
+def table_of(wire: bytes) -> Table:
+    return _split(memoryview(wire))[0]
 
 
 def unpack(wire: bytes | Mapped) -> Any:
-    if type(wire) is bytes and wire[0] != _WITH_TABLE[0]:
-        return pickle.loads(wire)
     return unpack_with_table(wire)[0]
 
 
 def unpack_with_table(wire: bytes | Mapped) -> tuple[Any, Table]:
     """The value, and the globals that it came with, which are now in force."""
-    if type(wire) is bytes and wire[0] != _WITH_TABLE[0]:
-        return pickle.loads(wire), {}
-    table, body = _split(wire)
+    if isinstance(wire, bytes):
+        if wire[0] != _WITH_TABLE[0]:
+            return pickle.loads(wire), {}
+        table, body = _split(memoryview(wire))
+        file, buffers = io.BytesIO(wire), None
+        file.seek(len(wire) - len(body))
+    elif wire.error:
+        raise wire.error
+    else:
+        table, body = _split(wire.parts[0])
+        file, buffers = wire.open_file(body), wire.parts[1:]
     if table:
         main_module.current().update(table)
-    if isinstance(wire, bytes):
-        return pickle.loads(body), table
-    return pickle.load(wire.open_file(body), buffers=wire.parts[1:]), table
+    unpickler = pickle.Unpickler(file, buffers=buffers)
+    value = unpickler.load()
+    return (value.fn, *unpickler.load()) if type(value) is _Function else value, table
 
 
-def _split(wire: bytes | Mapped) -> tuple[Table, memoryview]:
-    if isinstance(wire, Mapped) and wire.error:
-        raise wire.error
-    view = memoryview(wire) if isinstance(wire, bytes) else wire.parts[0]
+def unpack_shared(parts: list[memoryview]) -> Any:
+    """Its globals are older than the running task's, so they only fill the gaps in those."""
+    table, body = _split(parts[0])
+    main_module.current().add_missing(table)
+    return pickle.loads(body, buffers=parts[1:])
+
+
+def _split(view: memoryview) -> tuple[Table, memoryview]:
     if view[0] != _WITH_TABLE[0]:
         return {}, view
     end = 9 + int.from_bytes(view[1:9])

@@ -7,8 +7,8 @@ from typing import Any, Final
 
 from towline.executors.core.invoke import name_of
 from towline.executors.core.outcome import Deferred, Site, deliverable, task_failure
-from towline.executors.remote import pickling
-from towline.executors.remote.pickling import Payload
+from towline.executors.remote import pickling, small_values
+from towline.executors.remote.payload import Payload
 from towline.guards.errors import TowlineError, describe, note
 from towline.guards.locks import new_lock
 
@@ -27,13 +27,13 @@ def pack(
     result: object, share: Callable[[Payload], object] | None = None, in_band: bool = False
 ) -> Packed:
     """`share` puts a large result in shared memory. Raises if the result cannot be sent."""
-    if pickling.is_plain(result):
+    if small_values.is_plain(result):
         return PLAIN, result
-    if type(result) in _CONTAINERS and (data := pickling.dumps_data(result)):
+    if type(result) in _CONTAINERS and (data := small_values.dumps_data(result)):
         return DATA, data
     problem = "pickled"
     try:
-        wire = pickling.pack(result, None, in_band).wire() if share else pickling.dumps(result)
+        wire = pickling.pack(result, in_band).wire() if share else pickling.dumps(result)
         problem = "put in shared memory"
         return PICKLED, share(wire) if share and isinstance(wire, Payload) else wire
     except Exception as cause:
@@ -85,14 +85,14 @@ def unpack_error(wire: PackedError) -> BaseException:
 class Reply(Deferred):
     """A packed outcome. Whoever first asks for it unpickles it."""
 
-    __slots__ = ("_classes", "_lock", "_origin", "_packed", "_value")
+    __slots__ = ("_kept", "_lock", "_origin", "_packed", "_value")
 
     def __init__(
-        self, packed: Packed, origin: tuple[object, Site, Mapping[str, Any]], classes: object
+        self, packed: Packed, origin: tuple[object, Site, Mapping[str, Any]], kept: object
     ) -> None:
         """`origin` is the task's name or function, its site and its debug info."""
         self._packed: Packed | None = packed
-        self._origin, self._classes = origin, classes
+        self._origin, self._kept = origin, kept
         self._lock = new_lock()
         self._value: object = None
 
@@ -104,5 +104,5 @@ class Reply(Deferred):
                     name, site, info = self._origin
                     name = name if isinstance(name, str) else name_of(name)
                     self._value = task_failure(error, name, site, info)
-                self._packed = self._classes = None
+                self._packed = self._kept = None
             return self._value

@@ -3,34 +3,37 @@
 from __future__ import annotations
 
 import itertools
+import os
 import pickle
+import weakref
 from collections.abc import Callable
-from contextvars import ContextVar
-from types import BuiltinFunctionType, FunctionType, ModuleType
+from contextlib import suppress
+from functools import partial
 from typing import Any
 
+from towline.executors.core import background
 from towline.executors.core.call import Call
 from towline.executors.core.invoke import name_of
+from towline.executors.core.serial import Serial
+from towline.executors.loops.interface import Action
+from towline.executors.loops.running import running_loop
 from towline.executors.pool import WorkerSettings
-from towline.executors.remote import main_module, pickling, process_state, record_callbacks
+from towline.executors.remote import fixed_functions, pickling, process_state, record_callbacks
+from towline.executors.remote.fixed_functions import KINDS, self_contained
 from towline.executors.remote.forwarding import capture, output
-from towline.executors.remote.pickling import SCALARS, Payload, is_plain
+from towline.executors.remote.payload import Payload
 from towline.executors.remote.record_callbacks import Recording
+from towline.executors.remote.small_values import SCALARS, dumps_data, is_plain
 from towline.guards.context import libraries
 from towline.guards.context.baselines import Baselines
-from towline.guards.context.export import Exporter, is_immutable
-from towline.guards.context.snapshot import Snapshot
+from towline.guards.context.export import Exporter
+from towline.guards.context.snapshot import Snapshot, run_under, snapshot
 from towline.guards.errors import TowlineError, describe
 from towline.guards.profiler import records
-from towline.guards.settings.reloads import reloads
 from towline.guards.settings.sending import Version
 
 exporter = Exporter(pickling.dumps)
 _baselines = Baselines(exporter)
-Globals = dict[str, Any]
-_ABSENT = object()
-_UNSET: ContextVar[None] = ContextVar("unset")
-_FUNCTIONS = frozenset({FunctionType, BuiltinFunctionType, type})
 
 
 def pack_initializer(
@@ -50,10 +53,13 @@ class SharedFunction:
 
     _keys = itertools.count(1)
 
-    def __init__(self, fn: Callable[..., Any], in_band: bool = False) -> None:
+    def __init__(self, fn: Callable[..., Any], in_band: bool = False, may_defer: bool = False):
         self.func = fn
         self.key = next(self._keys)
-        self.payload = _pack(fn, f"the function {name_of(fn)!r}", in_band)
+        what = f"the function {name_of(fn)!r}"
+        defer = _under(snapshot(), partial(_explained, what)) if may_defer else None
+        packer = pickling.Packer(None, in_band, defer=defer)
+        self.payload: Payload = _explained(what, partial(packer.pack, fn))
         self.wire = self.payload.wire()
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -64,34 +70,47 @@ class Request:
     """`runner.run` takes its parts. Each backend adds what it has to remember of the call."""
 
     arguments: list[Any] | bytes | Payload
-    classes: list[type] | None = None  # kept alive, as the reply may refer to them
+    kept: object = None  # the classes and shared values to which the worker may refer
     recording: Recording | None = None
     is_data = False  # its function is cached and its arguments are built-in, so no finalizer is due
 
-    def pack(self, call: Call, state: Snapshot, folder: bytes | None, in_band: bool) -> None:
-        """With `in_band`, large buffers are not set apart for shared memory."""
+    def pack(
+        self,
+        call: Call,
+        state: Snapshot,
+        folder: bytes | None,
+        in_band: bool,
+        may_defer: bool = False,
+    ) -> None:
+        """With `in_band`, large buffers are not set apart for shared memory.
+
+        With `may_defer`, an event loop leaves slow work to `Payload.finish`.
+        """
         # First, since it activates the integrations that know how to pickle their objects.
         settings, streams, path, config = now = process_state.current()
         if call.process_state or capture.scoped_filters:
             settings, streams, _, _ = then = call.process_state or now
-            if then is not now or call.snapshot[0].get(capture.scoped_filters or _UNSET):
+            scoped = capture.scoped_filters
+            if then is not now or (scoped and call.snapshot[0].get(scoped)):
                 config = capture.pack(call.snapshot[0], streams)
         self.settings: Version = settings
         fn, args = call.fn, call.args
         function: SharedFunction | bytes | None
         # Fast paths, which save a check of the script and a pickler for each call.
-        if not (type(fn) in _FUNCTIONS and (function := _self_contained.get(fn))):
-            shared = isinstance(fn, SharedFunction)
-            function = fn if shared else _fixed_function(fn, call.script_globals)  # type: ignore[assignment]
+        if not (type(fn) in KINDS and (function := self_contained.get(fn))):
+            if isinstance(fn, SharedFunction):
+                function = fn
+            else:
+                function, self.kept = fixed_functions.find(fn, call.script_globals)
         self.function = function
         are_plain = SCALARS.issuperset(map(type, args)) or all(map(is_plain, args))
         if function and are_plain and not call.kwargs:
-            self.arguments, self.is_data = [*args], type(function) is bytes
-        elif function and (data := pickling.dumps_data((None, args, call.kwargs))):
-            self.arguments, self.is_data = data, type(function) is bytes
+            self.arguments, self.is_data = [*args], type(function) is bytes and not self.kept
+        elif function and (data := dumps_data((None, args, call.kwargs))):
+            self.arguments, self.is_data = data, type(function) is bytes and not self.kept
         else:
-            payload = _pack_call(None if function else fn, call, in_band)
-            self.arguments, self.classes = payload.wire(), payload.classes
+            payload = _pack_call(None if function else fn, call, in_band, may_defer)
+            self.arguments, self.kept = payload.wire(), (self.kept, payload.kept)
         if records.ceiling and (callbacks := record_callbacks.pack(call.snapshot[0])):
             self.recording = call.name(), call.launched_at, callbacks
         # Last, since packing the function is what reveals the variables that it closes over.
@@ -104,81 +123,54 @@ class Request:
             output.direct_to(call.snapshot[0], streams)
 
 
-def _pack(value: object, what: str, in_band: bool, call: Call | None = None) -> Payload:
+def _pack_call(fn: object, call: Call, in_band: bool, may_defer: bool) -> Payload:
+    args, kwargs = call.args, call.kwargs
+    explain = partial(_explained_call, fn, args, kwargs)
+    defer = _under(call.snapshot, explain) if may_defer else None
+    packer = pickling.Packer(None, in_band, call.script_globals, call.snapshot[1], defer)
+    payload: Payload = explain(partial(packer.pack_call, fn, args, kwargs))
+    return payload
+
+
+def _under(state: Snapshot, run: Callable[[Action], Any]) -> Callable[[Action], Action] | None:
+    """`Packer`'s `defer`, if this is an event loop. Pickling is to see the caller's state."""
+    return partial(partial, run_under, state, run) if running_loop() else None
+
+
+def _explained(what: str, pack: Action) -> Any:
     try:
-        if call is None:
-            return pickling.pack(value, None, in_band)
-        return pickling.pack(value, None, in_band, call.script_globals, call.snapshot[1])
+        return pack()
+    except TowlineError:
+        raise
     except Exception as error:
         remedy = "; pass plain data, make the object in the pool's initializer, or run on a thread"
         text = f"{what} cannot be pickled for a worker process ({describe(error)})"
         raise TowlineError(text if "initargs" in text else text + remedy) from error
 
 
-def _pack_call(fn: object, call: Call, in_band: bool) -> Payload:
-    args, kwargs = call.args, call.kwargs
+def _explained_call(fn: object, args: tuple[Any, ...], kwargs: dict[str, Any], pack: Action) -> Any:
     try:
-        return _pack((fn, args, kwargs), "the function or an argument", in_band, call)
+        return _explained("the function or an argument", pack)
     except TowlineError as error:
         whole = error
-    _pack(fn, f"the function {name_of(fn)!r}", in_band, call)  # to name the culprit
+    _explained(f"the function {name_of(fn)!r}", partial(pickling.dumps, fn))  # to name the culprit
     for name, value in (*enumerate(args, 1), *kwargs.items()):
-        _pack(value, f"argument {name!r}", in_band, call)
+        _explained(f"argument {name!r}", partial(pickling.dumps, value))
     raise whole
 
 
-_fixed: dict[object, tuple[bytes, list[tuple[str, object]], list[tuple[Any, ...]]]] = {}
-_self_contained: dict[object, bytes] = {}  # those of them that use nothing of the script
-reloads.observers += _fixed.clear, _self_contained.clear  # an old name now means a new function
+_finishing = Serial()  # one at a time, or many would fight for the GIL
+os.register_at_fork(after_in_child=_finishing.actions.clear)
 
 
-def _fixed_function(fn: Any, space: Globals | None) -> bytes | None:
-    """The pickle of a function that holds nothing mutable, so that both sides may cache it."""
-    if type(fn) not in _FUNCTIONS:
-        return None
-    if known := _fixed.get(fn):
-        wire, values, functions = known
-        if _unchanged(space or main_module.namespace(), values, functions):
-            return wire
-    if not _is_fixed(fn):
-        return None
-    try:
-        payload = pickling.pack(fn, script_globals=space)
-    except Exception:  # the plain path says why
-        return None
-    values = [(name, payload.script_globals.get(name, _ABSENT)) for name in payload.globals]
-    packed = payload.wire()
-    if not isinstance(packed, bytes) or not all(_is_fixed(value) for _, value in values):
-        return None
-    functions = [(f, f.__code__, f.__defaults__) for _, f in values if type(f) is FunctionType]
-    if len(_fixed) > 256:
-        _fixed.clear()
-        _self_contained.clear()
-    _fixed[fn] = packed, values, functions
-    if not values:
-        _self_contained[fn] = packed
-    return packed
+def finish_soon(payload: Payload) -> None:
+    """Without waiting for a worker to come free, so that the arguments are read early."""
+    reference = weakref.ref(payload)
 
+    def finish() -> None:
+        if waiting := reference():  # else its call has been cancelled
+            with suppress(Exception):  # its call fails when it is sent
+                waiting.finish()
 
-def _is_fixed(value: Any) -> bool:
-    kind = type(value)
-    if kind is BuiltinFunctionType:
-        return isinstance(value.__self__, ModuleType | None)
-    if kind is FunctionType and value.__globals__ is main_module.namespace():
-        extras = value.__closure__ or value.__dict__ or value.__kwdefaults__
-        return not extras and is_immutable(value.__defaults__)
-    if kind is FunctionType or isinstance(value, type):
-        return pickling.is_importable(value)
-    return value is _ABSENT or kind in (ModuleType, ContextVar) or is_immutable(value)
-
-
-def _unchanged(
-    space: Globals, values: list[tuple[str, object]], functions: list[tuple[Any, ...]]
-) -> bool:
-    for name, value in values:
-        if space.get(name, _ABSENT) is not value:
-            return False
-    for fn, code, defaults in functions:
-        if fn.__code__ is not code or fn.__defaults__ is not defaults or fn.__dict__:
-            return False
-    return True
+    _finishing.actions.append(finish)
+    background.submit(_finishing.run)

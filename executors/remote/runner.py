@@ -15,7 +15,7 @@ from towline.executors.loops.interface import Action, EventLoop
 from towline.executors.remote import main_module, pickling, record_callbacks
 from towline.executors.remote.forwarding import config, warning_filters
 from towline.executors.remote.main_module import Table
-from towline.executors.remote.pickling import Mapped
+from towline.executors.remote.payload import Mapped
 from towline.executors.remote.record_callbacks import Recording
 from towline.guards.context import carriers
 from towline.guards.context.restore import Entry, Restorer, Setters

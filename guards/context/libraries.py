@@ -27,6 +27,21 @@ class Export(NamedTuple):
     reaches_threads: bool = True
 
 
+class MemoryReducer:
+    """Pickles those of one value's objects that may share memory, such as tensors."""
+
+    def reduce(self, obj: Any) -> tuple[Any, ...] | None:
+        """`None` means as usual."""
+        raise NotImplementedError
+
+    def must_repeat(self) -> bool:
+        """After the first pass over the value: whether it has learnt something for a second."""
+        raise NotImplementedError
+
+    def check(self) -> None:
+        """Raise if the buffers that it has given can no longer be read."""
+
+
 # For a variable that cannot be found by name or pickled as it is. For any other it gives `None`.
 VariableExporter = Callable[[ContextVar[Any], Context], Export | None]
 
@@ -40,6 +55,7 @@ names: set[str] = set()  # of the built-in carriers and settings, active or not
 with_settings: list[str] = []  # the modules whose activation adds settings of the whole process
 # For a library's objects that are to be pickled as the receiver's own. `None` means as usual.
 reducers: dict[type, Callable[[Any], tuple[Any, ...] | None]] = {}
+memory_reducers: dict[type, type[MemoryReducer]] = {}
 # For a variable whose value is mutable: given a value, a quick test of whether another is equal to
 # it. The integration must give each task a copy, with `carriers.rewrite`.
 equality_tests: dict[object, Callable[[Any], Callable[[Any], bool]]] = {}

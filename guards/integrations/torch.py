@@ -9,7 +9,7 @@ import torch
 from towline.guards.context import carriers
 from towline.guards.context.carriers import Settable
 from towline.guards.context.compatibility import checking, require
-from towline.guards.integrations import torch_settings
+from towline.guards.integrations import torch_pickling, torch_settings
 from towline.guards.integrations.torch_settings import is_device_mode
 from towline.guards.tasklocal import grad_mode
 from towline.guards.tasklocal.grad_mode import GRAD, INFERENCE
@@ -29,6 +29,8 @@ def activate() -> None:
         carriers.activate(Modes())
     with checking("torch", "its default dtype, flags and other modes will not reach tasks"):
         torch_settings.activate()
+    with checking("torch", "its tensors will be slow to reach other processes"):
+        torch_pickling.activate()
     if torch.backends.cuda.is_built():
         with checking("torch", "its CUDA device and streams will not reach tasks"):
             from towline.guards.cuda import devices, torch_library

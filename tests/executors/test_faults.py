@@ -356,10 +356,10 @@ def test_a_failure_inside_the_supervisor_ends_the_task(sturdy, monkeypatch, owne
     monkeypatch.setattr(logging.getLogger("towline"), "disabled", True)
 
     async def main():
-        return await asyncio.wait_for(launch.options(on=pool)(list), PATIENCE)
+        return await asyncio.wait_for(launch.options(on=pool)(set), PATIENCE)
 
     with pytest.raises(WorkerCrashed, match="none left") as caught:
-        asyncio.run(main()) if awaited else work.call(pool, list)
+        asyncio.run(main()) if awaited else work.call(pool, set)
     assert isinstance(caught.value.__cause__, MemoryError)
 
 

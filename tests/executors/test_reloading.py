@@ -10,7 +10,7 @@ from support import work
 from support.sync import PATIENCE
 
 import towline
-from towline.executors.remote.pickling import LARGE
+from towline.executors.remote.payload import LARGE
 
 _numbers = itertools.count()
 

@@ -21,7 +21,7 @@ from towline.executors.core.waiting import Signal
 from towline.executors.process import commands, policy, protocol
 from towline.executors.process.commands import Phase, ProcessRequest
 from towline.executors.process.scheduler import Scheduler
-from towline.executors.remote.pickling import Payload
+from towline.executors.remote.payload import Payload
 
 SEEDS = int(os.environ.get("TOWLINE_SEEDS", "60"))
 SITE = (lambda: None).__code__, 0
@@ -164,7 +164,7 @@ class World:
         call = Call(self, int, (), {}, NO_SNAPSHOT, options, SITE)
         call.request = request = ProcessRequest()
         request.function, request.state, request.changes, request.recording = b"f", b"", [], None
-        request.arguments = Payload(None, False, {}) if rng.random() < 0.08 else []
+        request.arguments = Payload() if rng.random() < 0.08 else []
         call.subscribe(lambda: self.wakes.update([call]))
         self.calls.append(call)
         self.open.append(call)

@@ -9,7 +9,7 @@ import towline
 ERRORS = ["TaskCancelled", "WorkerCrashed", "Overloaded", "RuntimeClosed", "DeviceError"]
 ERRORS += ["FusionError"]
 PUBLIC = [
-    *["launch", "Task", "cancelled", "checkpoint", "shared_array"],
+    *["launch", "Task", "cancelled", "checkpoint", "shared_array", "broadcast", "Broadcast"],
     *["parallel_for", "parallel_map", "parallel_reduce", "stream"],
     *["Runtime", "run", "ThreadPool", "ProcessPool"],
     *["ThreadLocalState", "ThreadLocalStateGuard", "propagate"],

@@ -33,7 +33,8 @@ _last: tuple[tuple[object, ...], bytes] = (), b""
 
 def probe() -> list[object]:
     """A quick look at all that `pack` reads, except `scoped_filters`."""
-    filters, modules = warnings.filters, sys.modules
+    filters: Any = warnings.filters
+    modules = sys.modules
     epoch = _root._cache.get(_EPOCH) or _root._cache.setdefault(_EPOCH, object())  # see `_logs`
     marks = [epoch, len(_every_handler), len(_root.handlers), filters, filters.copy]
     if "opentelemetry.trace" in modules:
