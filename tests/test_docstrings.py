@@ -18,7 +18,7 @@ MODULES = [
     f"towline{part}" for part in ("", ".kernels", ".fusion", ".asgi", ".metrics", ".testing")
 ]
 # Users get these from towline, so their constructors are not public.
-NOT_CONSTRUCTED = {"Task", "Node", "DispatchKey"}
+NOT_CONSTRUCTED = {"Task", "Node", "DispatchKey", "Broadcast"}
 
 RUNNER = """
 import doctest, sys, towline

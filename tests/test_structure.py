@@ -129,7 +129,7 @@ def defined(nodes):
 
 def private_uses(modules):
     own = {module: set(filter(is_private, defined(module.nodes))) for module in modules}
-    ours = set().union(*own.values())
+    ours = set().union(*own.values()) - {"_asyncio_future_blocking"}  # asyncio's own protocol
     classes = [(m, node) for m in modules for node in m.nodes if isinstance(node, ast.ClassDef)]
     found = []
     for module in modules:

@@ -43,7 +43,7 @@ class Task(Generic[T]):
         (32, True)
     """
 
-    __slots__ = ("__weakref__", "_awaits", "_callbacks", "_cancel_message", "_gathering", "_state")
+    __slots__ = ("__weakref__", "_awaits", "_cancel_message", "_gathering", "_on_done", "_state")
 
     def __init__(self, state: TaskState) -> None:
         self._state = state
@@ -135,11 +135,11 @@ class Task(Generic[T]):
             self._gathering = owner
             return
         check_callable(fn)
-        if (callbacks := getattr(self, "_callbacks", None)) is None:
+        if (callbacks := getattr(self, "_on_done", None)) is None:
             callbacks = deque[_Callback]()
             if not state.is_done():
                 state.subscribe(partial(_start_callbacks, state, callbacks))
-            self._callbacks = callbacks
+            self._on_done = callbacks
         try:
             callbacks.append((partial(run_under, snapshot(), fn, self), state.hold_shutdown()))
             if state.is_done():

@@ -223,7 +223,7 @@ class ProcessWorker:
         try:
             if self._inbox[0][-1] == protocol.BATCH:
                 batch = Batch(self._journal, ticket, job.flag, self._share, self._finish_call)
-                kind, wire = self._call(*(*self._inbox.popleft(), batch.run))
+                kind, wire = self._call(*self._inbox.popleft(), run_batch=batch.run)
             else:
                 kind, wire = reply.pack(self._call(*self._inbox.popleft()), self._share)
         except BaseException as error:
@@ -262,6 +262,7 @@ class ProcessWorker:
         changes: list[Any],
         recording: Any,
         mode: int,
+        *,
         run_batch: Any = None,
     ) -> Any:
         caller = self.back_channel.storage[config.Config]

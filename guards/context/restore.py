@@ -70,7 +70,9 @@ class Restorer(Carrier):
                 continue
             if type(found) is tuple:
                 values = values or dict(captured)
-                values[found[0]] = found[1]
+                carrier, value = found
+                # The caller may be a worker itself, with waiting entries of its own.
+                values[carrier] = (*values.pop(self, ()), *value) if carrier is self else value
         return captured if values is None else tuple(values.items())
 
     def capture(self) -> tuple[Entry, ...]:

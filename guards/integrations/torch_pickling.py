@@ -52,9 +52,9 @@ class _Tensors(libraries.MemoryReducer):
                 raise RuntimeError("a tensor was resized or moved before its task had read it")
 
     def reduce(self, obj: Any) -> tuple[Any, ...] | None:
-        return self._tensor(obj) if isinstance(obj, torch.Tensor) else self._storage(obj)
+        return self._tensor(obj) if isinstance(obj, torch.Tensor) else self._whole_storage(obj)
 
-    def _storage(self, obj: Any) -> tuple[Any, ...] | None:
+    def _whole_storage(self, obj: Any) -> tuple[Any, ...] | None:
         """Of a tensor that is left to torch, such as a quantized one or one of a subclass."""
         is_typed = type(obj) is torch.TypedStorage
         storage = obj._untyped_storage if is_typed else obj
@@ -62,7 +62,7 @@ class _Tensors(libraries.MemoryReducer):
             return None
         self._spans.append(span := (storage.data_ptr(), storage.data_ptr() + storage.nbytes()))
         buffer, offset = self._buffer(storage, self._shared_around(span) or span, span[0])
-        return _storage, (buffer, offset, storage.nbytes(), obj.dtype if is_typed else None)
+        return _rebuild_storage, (buffer, offset, storage.nbytes(), obj.dtype if is_typed else None)
 
     def _tensor(self, tensor: Any) -> tuple[Any, ...] | None:
         is_usual = tensor.is_cpu and tensor.layout is torch.strided and tensor.numel()
@@ -80,8 +80,8 @@ class _Tensors(libraries.MemoryReducer):
         arguments = buffer, *layout, tensor.requires_grad, type(tensor) is torch.nn.Parameter
         grad = tensor.grad if tensor.is_leaf else None
         if grad is None and not vars(tensor):
-            return _tensor, arguments
-        return _tensor, arguments, (vars(tensor), grad), None, None, _fill
+            return _rebuild_tensor, arguments
+        return _rebuild_tensor, arguments, (vars(tensor), grad), None, None, _fill
 
     def _shared_around(self, span: Span) -> Span | None:
         index = bisect.bisect_right(self._shared, span[0], key=lambda each: each[0])
@@ -123,14 +123,14 @@ def _from_buffer(memory: Any) -> Any:
     return storage.clone() if type(memory) is bytearray else storage
 
 
-def _storage(whole: Any, offset: int, size: int, dtype: Any) -> Any:
+def _rebuild_storage(whole: Any, offset: int, size: int, dtype: Any) -> Any:
     part = whole if size == whole.nbytes() else whole[offset : offset + size]
     if dtype is None:
         return part
     return torch.TypedStorage(wrap_storage=part, dtype=dtype, _internal=True)
 
 
-def _tensor(
+def _rebuild_tensor(
     storage: Any,
     dtype: Any,
     offset: int,
