@@ -39,6 +39,24 @@ def increment(x: int) -> int:
     return x + 1
 
 
+def square(x: int) -> int:
+    return x * x
+
+
+def look_up(table: Any, key: int) -> int:
+    return int(table.get()[key])
+
+
+def sum_all(array: Any) -> int:
+    return int(array.get().sum())
+
+
+def call_pickled(fn: bytes, *args: Any) -> Any:
+    import pickle
+
+    return pickle.loads(fn)(*args)
+
+
 def echo(value: Any) -> Any:
     return value
 

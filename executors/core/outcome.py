@@ -33,6 +33,15 @@ def describe_site(site: Site) -> str:
     return f"{code.co_filename}:{line} in {code.co_name}"
 
 
+def is_awaited(site: Site) -> bool:
+    """Whether the call there is written `await f(...)`, so that its caller never sees the task."""
+    import dis
+
+    code, offset = site
+    after = next((each for each in dis.get_instructions(code) if each.offset > offset), None)
+    return after is not None and after.opname == "GET_AWAITABLE"
+
+
 def deliverable(error: BaseException) -> BaseException:
     """An error that a task raised, as its waiter gets it.
 

@@ -3,23 +3,30 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import nullcontext
+from functools import partial
 from operator import itemgetter
 from typing import Any
 
 from towline import pools
 from towline.executors.core.invoke import name_of
 from towline.executors.core.options import OnCancel, Options, check_callable
-from towline.executors.core.outcome import site_of_caller
+from towline.executors.core.outcome import Site, is_awaited, site_of_caller
 from towline.executors.core.task import Task
+from towline.executors.loops.running import running_loop
 from towline.executors.pool import Pool
 from towline.graph import drawing
-from towline.graph.nodes import Node, NodeSpec, Placement, spec_of
+from towline.graph.nodes import Node, NodeSpec, Placement, is_operator, spec_of
 from towline.graph.running import Run
 from towline.graph.schedule import Schedule, depth_first
+from towline.graph.values import Values
 from towline.guards.locks import new_lock
 from towline.parallel.progress import ProgressOption
 
 _SCHEDULES = 16  # sets of outputs whose schedules are kept
+_LARGE = 5000  # nodes, whose schedule takes about 15 ms to make
+
+Key = tuple[NodeSpec, ...]  # the outputs
 
 
 def _foreign(spec: NodeSpec) -> ValueError:
@@ -42,7 +49,10 @@ class TaskGraph:
     def __init__(self) -> None:
         self._nodes: list[NodeSpec] = []
         self._inputs: dict[str, Node] = {}
-        self._schedules: dict[tuple[NodeSpec, ...], Schedule] = {}
+        self._schedules: dict[Key, Schedule] = {}
+        self._places: set[str | Pool] = set()  # the pools that its nodes name
+        self._has_operators = False
+        self._scheduling = new_lock()
         self._lock = new_lock()  # guards `_nodes` and `_inputs`
 
     def _specs(self, nodes: Iterable[object], role: str) -> tuple[NodeSpec, ...]:
@@ -62,6 +72,10 @@ class TaskGraph:
         with self._lock:
             spec.index = len(self._nodes)
             self._nodes.append(spec)
+        if spec.placement and spec.placement.on:
+            self._places.add(spec.placement.on)
+        if is_operator(spec.fn):
+            self._has_operators = True
         return Node(spec)
 
     def input(self, name: str) -> Node:
@@ -168,13 +182,17 @@ class TaskGraph:
 
         return add
 
-    def _schedule(self, outputs: Node | Sequence[Node], inputs: dict[str, Any]) -> Schedule:
+    def _key(self, outputs: Node | Sequence[Node]) -> Key:
         wanted = outputs if isinstance(outputs, list | tuple) else (outputs,)
-        key = self._specs(wanted, "the outputs")
+        return self._specs(wanted, "the outputs")
+
+    def _schedule(self, key: Key, inputs: dict[str, Any]) -> Schedule:
         if (schedule := self._schedules.get(key)) is None:
-            schedule = Schedule(depth_first(key), key)
-            kept = list(self._schedules.items())[1 - _SCHEDULES :]
-            self._schedules = {**dict(kept), key: schedule}
+            # First runs that come together share the work, if there is much of it.
+            with self._scheduling if len(self._nodes) > _LARGE else nullcontext():
+                schedule = self._schedules.get(key) or Schedule(depth_first(key), key)
+                kept = list(self._schedules.items())[1 - _SCHEDULES :]
+                self._schedules = {**dict(kept), key: schedule}
         names = [schedule.nodes[index].name for index in schedule.inputs]
         if unknown := inputs.keys() - self._inputs.keys():
             known = ", ".join(map(repr, self._inputs)) or "none"
@@ -209,15 +227,34 @@ class TaskGraph:
             >>> graph.run([x, graph.add(abs, x)], x=-2).result()
             [-2, 2]
         """
-        schedule = self._schedule(outputs, inputs)
+        key, site = self._key(outputs), site_of_caller()
+        shape: Any = itemgetter(0) if isinstance(outputs, Node) else list
+        is_slow = len(self._nodes) > _LARGE and key not in self._schedules
+        if is_slow and running_loop() and self._can_prepare_later(inputs, site):
+            run = Run(shape, site, self._places.copy(), progress)
+            return run.launch_after(partial(self._prepare, key, inputs))
+        values = self._prepare(key, inputs)
+        return Run(shape, site, values.schedule.places, progress).launch_with(values)
+
+    def _prepare(self, key: Key, inputs: dict[str, Any]) -> Values:
+        schedule = self._schedule(key, inputs)
         for on in schedule.places:
             pools.pool_for(on)
         if schedule.has_operators:
             from towline.graph.checking import before_run
 
             before_run(schedule, inputs)
-        shape: Any = itemgetter(0) if isinstance(outputs, Node) else list
-        return Run(schedule, inputs, shape, site_of_caller(), progress).launch()
+        return Values(schedule, inputs)
+
+    def _can_prepare_later(self, inputs: dict[str, Any], site: Site) -> bool:
+        """`run` raises its errors itself. So there must be none, or no way for a caller to tell."""
+        try:
+            for on in self._places.copy():
+                pools.pool_for(on)
+        except ValueError:
+            return False
+        is_sure = inputs.keys() == self._inputs.keys() and not self._has_operators
+        return is_sure or is_awaited(site)
 
     def check(self, outputs: Node | Sequence[Node], /, **inputs: Any) -> Any:
         """Work out the outputs' shapes with `Meta` and `Composite` kernels, running no node.
@@ -245,7 +282,7 @@ class TaskGraph:
         """
         from towline.graph.checking import UNKNOWN, infer
 
-        schedule = self._schedule(outputs, inputs)
+        schedule = self._schedule(self._key(outputs), inputs)
         values = infer(schedule, inputs, composites=True)
         results = [None if values[i] is UNKNOWN else values[i] for i in schedule.outputs]
         return results[0] if isinstance(outputs, Node) else results

@@ -11,6 +11,7 @@ from towline.executors.core.outcome import site_of_caller
 from towline.graph.nodes import Node, NodeSpec
 from towline.graph.running import Run
 from towline.graph.schedule import Schedule
+from towline.graph.values import Values
 from towline.guards.context.compatibility import OLDEST
 from towline.pools import pool_for
 
@@ -57,19 +58,20 @@ def dask_get(graph: Any, keys: Any, *, num_workers: int | None = None, **ignored
     nodes: dict[Hashable, NodeSpec] = {}
     # Dask's own order, which it has tuned to keep the memory of its collections low.
     for key in sorted(tasks, key=order(tasks).__getitem__):
-        task = tasks[key]
-        needs = tuple(task.dependencies)
+        needs = tuple(tasks[key].dependencies)
         args = tuple([Node(nodes[other]) for other in needs])
-        node = nodes[key] = NodeSpec(None, partial(_call, task, needs), args, {}, site, str(key))
+        call = partial(_call, tasks[key], needs)
+        node = nodes[key] = NodeSpec(None, call, args, {}, site, str(key))
         node.index = len(nodes) - 1
     schedule = Schedule(list(nodes.values()), [nodes[key] for key in wanted])
     runners = optional_count("num_workers", num_workers or dask.config.get("num_workers", None))
     runners = runners or pool_for("thread").parallelism()
-    run = Run(schedule, {}, lambda got: _nested(keys, iter(got)), site, runners=runners).launch()
+    run = Run(lambda got: _nested(keys, iter(got)), site, runners=runners)
+    task = run.launch_with(Values(schedule, {}))
     try:
-        return run.result()
+        return task.result()
     finally:
-        run.cancel()  # after Ctrl-C
+        task.cancel()  # after Ctrl-C
 
 
 def _call(task: Any, needs: tuple[Hashable, ...], *values: Any) -> Any:

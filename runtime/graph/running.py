@@ -8,7 +8,7 @@ runners, is done in the group's updates.
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextvars import Context, copy_context
 from functools import partial
 from time import monotonic, process_time
@@ -21,7 +21,9 @@ from towline.executors.core.invoke import NO_KEYWORDS, recorded, run_coroutine, 
 from towline.executors.core.options import Options
 from towline.executors.core.outcome import Failure, Site, deliverable
 from towline.executors.core.state import RUNNING, TaskState
+from towline.executors.core.task import Task
 from towline.executors.core.timers import Timer
+from towline.executors.pool import Pool
 from towline.graph.cluster import Cluster
 from towline.graph.schedule import Schedule
 from towline.graph.streams import Streams
@@ -33,9 +35,9 @@ from towline.guards.cuda import devices
 from towline.guards.errors import note
 from towline.guards.profiler import records
 from towline.parallel.group import Group
-from towline.parallel.progress import Progress, ProgressOption
+from towline.parallel.progress import Progress, ProgressOption, checked_progress
 
-_RUNNER = -1  # a runner's tag; a node's task has the node's position
+_RUNNER, _PREPARING = -1, -2  # tags; that of a node's task is the node's position
 _TURN = 0.01  # seconds after which a runner lets other queued work have its thread
 _POLL = 0.01  # seconds between looks at whether the runners are blocked
 _PATIENCE = 1.0
@@ -52,30 +54,44 @@ class Run(Group):
 
     def __init__(
         self,
-        schedule: Schedule,
-        inputs: dict[str, Any],
         shape: Callable[[list[Any]], Any],
         site: Site,
+        places: Iterable[str | Pool] = (),
         progress: ProgressOption = False,
         runners: int | None = None,
     ) -> None:
+        """`places` has the pools that nodes name."""
         super().__init__(pools.pool_for("thread"), _OPTIONS, site)
-        self._schedule, self._shape, self._table = schedule, shape, pools.table_here()
-        self._values = Values(schedule, inputs)
+        self._shape, self._table = shape, pools.table_here()
         self._apart: deque[int] = deque()  # ready, but not for a runner
-        self._streams = Streams(self._values, self._apart)
         self._cluster: Cluster | None = None
         self._runners = 0
         self._most_runners = runners or self.pool.parallelism()
         self._may_grow = not runners and not self.pool.sized_by_user
         self._watchdog: Timer | None = None
-        total = len(schedule.nodes) - len(schedule.inputs)
-        self._progress = Progress(progress, total, "graph", self.snapshot)
-        self._count = partial(self._progress.advance, 1) if progress else None
-        backends = [self._table.find(on).backend for on in schedule.places]
-        if remote := next((backend for backend in backends if not backend.in_process), None):
+        self._progress_option = checked_progress(progress)
+        self._prepare: Callable[[], Values] | None = None
+        self._backends = [self._table.find(on).backend for on in places]
+        if remote := next((each for each in self._backends if not each.in_process), None):
             self.freeze_globals()
             self.process_state = remote.process_state()
+
+    def launch_with(self, values: Values) -> Task[Any]:
+        self._use(values, self._progress_option)
+        return self.launch()
+
+    def launch_after(self, prepare: Callable[[], Values]) -> Task[Any]:
+        """The first call of the run is `prepare`, which would take too long on an event loop."""
+        self._use(Values(Schedule([], []), {}), False)
+        self._prepare = prepare
+        return self.launch()
+
+    def _use(self, values: Values, progress: ProgressOption) -> None:
+        self._values, self._schedule = values, values.schedule
+        self._streams = Streams(values, self._apart)
+        total = len(self._schedule.nodes) - len(self._schedule.inputs)
+        self._progress = Progress(progress, total, "graph", self.snapshot)
+        self._count = partial(self._progress.advance, 1) if progress else None
 
     # On a runner's thread.
 
@@ -135,6 +151,9 @@ class Run(Group):
     # Within updates.
 
     def advance(self) -> None:
+        if prepare := self._prepare:
+            self._prepare = None
+            self.spawn(_PREPARING, self.pool, prepare, (), NO_KEYWORDS, _OPTIONS)
         self._set_apart()
         while self._apart and self.phase == RUNNING:
             self._start_node(self._apart.popleft())
@@ -188,6 +207,8 @@ class Run(Group):
             self.fail_with(outcome.take())
         elif tag == _RUNNER:
             self._runners -= 1
+        elif tag == _PREPARING:
+            self._use(outcome, self._progress_option)
         elif tag is not None:
             self._values.finish(tag, outcome)
             if self._cluster:
@@ -196,7 +217,7 @@ class Run(Group):
                 self._count()
 
     def locate(self, tag: int | None, error: BaseException) -> None:
-        if tag is not None and tag != _RUNNER:
+        if tag is not None and tag >= 0:
             note(error, f"On {self._schedule.nodes[tag].describe()}")
 
     def _start_watching(self) -> None:
@@ -219,8 +240,8 @@ class Run(Group):
             self._watchdog = Timer(_POLL, partial(self._watch, now, used, moved))
 
     def check_blocking(self) -> None:
-        for on in self._schedule.places:
-            self._table.find(on).backend.check_blocking()
+        for backend in self._backends:
+            backend.check_blocking()
 
     def retire(self) -> object:
         if self._watchdog:
@@ -228,6 +249,6 @@ class Run(Group):
         try:
             self._progress.close()
         finally:
-            references = super().retire(), self._values.of, self._cluster
-        self._values.of, self._cluster = [], None
+            references = super().retire(), self._values.of, self._cluster, self._prepare
+        self._values.of, self._cluster, self._prepare = [], None, None
         return references

@@ -9,6 +9,7 @@ from typing import Any
 from towline.graph.nodes import NodeSpec, is_operator
 
 _need = attrgetter("need")
+_MOST_IN_TUPLE = 8
 
 
 def depth_first(outputs: Iterable[NodeSpec]) -> list[NodeSpec]:
@@ -46,7 +47,9 @@ class Schedule:
         self.inputs = [index for index, node in enumerate(nodes) if node.fn is None]
         self.places = {n.placement.on for n in nodes if n.placement and n.placement.on}
         self.reads = [tuple([position[other] for other in node.inputs]) for node in nodes]
-        self.followers: list[list[int]] = [[] for _ in nodes]  # highest first, to go on a stack
+        # Highest first, to go on a stack. A list for each would set off a full garbage collection.
+        followers: list[Any] = [()] * len(nodes)
+        self.followers: list[Sequence[int]] = followers
         self.roots: list[int] = []
         self._waits: list[list[bool] | None] = [None] * len(nodes)
         readers = [0] * len(nodes)
@@ -57,7 +60,9 @@ class Schedule:
             if node.after:
                 before = tuple({*before, *(position[other] for other in node.after)})
             for other in before:
-                self.followers[other].append(index)
+                if len(followers[other]) == _MOST_IN_TUPLE:
+                    followers[other] = [*followers[other]]
+                followers[other] += (index,)
             if before:
                 self._waits[index] = _countdown(len(before))
             elif node.fn is not None:

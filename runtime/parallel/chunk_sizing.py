@@ -2,10 +2,6 @@
 
 from __future__ import annotations
 
-from collections import deque
-from collections.abc import Iterable, Mapping, Sized
-from typing import Any
-
 LONG = 4096  # items
 _GROWTH = 16
 _BATCH_SECONDS = 0.001
@@ -31,18 +27,3 @@ def chunk_size(
 def batch_size(last_size: int, last_seconds: float, largest: int) -> int:
     """A stream's next batch is short enough that no consumer would notice waiting for its end."""
     return max(min(int(_BATCH_SECONDS * last_size / last_seconds), last_size * _GROWTH, largest), 1)
-
-
-def as_sequence(items: Iterable[Any], chunked: bool) -> Any:
-    """`items` in a form that can be sliced. Iterators are read here, on the caller's thread."""
-    if isinstance(items, list | tuple | range) or type(items).__name__ == "ndarray":
-        return items
-    sliceable = isinstance(items, Sized) and hasattr(items, "__getitem__")
-    if chunked and sliceable and not isinstance(items, Mapping | deque):
-        return items
-    try:
-        iterator = iter(items)
-    except TypeError:
-        hint = "; for an async source use towline.stream" if hasattr(items, "__aiter__") else ""
-        raise TypeError(f"items must be iterable, not {type(items).__name__}{hint}") from None
-    return list(iterator)

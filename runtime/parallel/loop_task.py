@@ -3,22 +3,23 @@
 from __future__ import annotations
 
 import heapq
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterable
+from typing import Any, cast
 
 from towline.executors.core.call import Part
 from towline.executors.core.invoke import NO_KEYWORDS
 from towline.executors.core.options import optional_count
 from towline.executors.core.outcome import Failure
 from towline.executors.core.state import RUNNING, TaskState
+from towline.executors.core.task import Task
 from towline.guards.context import carriers
 from towline.guards.context.snapshot import Snapshot, run_under
 from towline.guards.errors import WorkerCrashed, log
-from towline.parallel import chunk_sizing
+from towline.parallel import chunk_sizing, sources
 from towline.parallel.chunk_runner import ChunkRunner, note_item
 from towline.parallel.group import Group
 from towline.parallel.options import LoopOptions, Plan
-from towline.parallel.progress import Progress
+from towline.parallel.progress import Progress, checked_progress
 from towline.parallel.watchdog import watchdog_of
 
 NOTHING: Any = object()
@@ -30,7 +31,6 @@ class LoopTask(Group):
         plan: Plan,
         given: LoopOptions,
         fn: Callable[[Any], Any],
-        items: Any,
         *,
         keep: bool,
         combine: Callable[[Any, Any], Any] | None = None,
@@ -39,13 +39,10 @@ class LoopTask(Group):
         super().__init__(plan.pool, plan.whole, plan.site)
         self._plan, backend = plan, plan.pool.backend
         self._grain = optional_count("grain", given.get("grain"))
+        self._progress_option = checked_progress(given.get("progress", False))
         whole = bool(given.get("chunked"))
         if plan.item_timeout is not None and not whole:
             self._grain = 1  # a clock for each item means a call for each item
-        self._items = chunk_sizing.as_sequence(items, whole)
-        self._total = len(self._items)
-        if not whole and plan.part.device is None and backend.must_split(self._items):
-            self._grain = 1
         self._keep, self._combine = keep, combine
         self._result: Any = initial if combine else [] if keep else None
         # Results that are reported one by one are also combined here, not in the worker.
@@ -55,22 +52,38 @@ class LoopTask(Group):
         )
         is_local = backend.in_process and not backend.places_calls  # which looks at the items
         self._shares_items = is_local and not (whole or plan.catch)
-        if self._shares_items and keep and not combine:
-            self._result = self._runner.results = [None] * self._total
         self._fn: Callable[..., Any] | None = None
-        self._todo = [(0, self._total, False)] if self._total else []  # a heap of ranges
-        self._left = self._total  # items in `_todo`
         self._early: dict[int, tuple[int, list[Any]]] = {}  # results that wait for earlier ones
         self._merged = 0
         self._crashed: set[int] = set()  # items that had their first attempt in a longer chunk
         self._last: tuple[int, float] | None = None  # the latest chunk's size and seconds
         self._target = chunk_sizing.target_seconds(backend.in_process, backend.on_cluster)
         self._watchdog = watchdog_of(backend)
-        self._progress = Progress(
-            given.get("progress", False), self._total, self.name(), self.snapshot
-        )
         if not backend.in_process:
             self.freeze_globals()
+
+    def launch_over(self, items: Iterable[Any]) -> Task[Any]:
+        sequence, rest = sources.as_sequence(items, self._runner.whole, self.site)
+        if rest is None:
+            return self._launch_over(sequence)
+
+        async def read_and_run() -> Any:
+            await sources.read_rest(rest, sequence)
+            return await self._launch_over(sequence)
+
+        return cast(Task[Any], read_and_run())  # its caller does nothing but await it
+
+    def _launch_over(self, items: Any) -> Task[Any]:
+        self._items, total, runner = items, len(items), self._runner
+        is_placed = self._plan.part.device is not None
+        if not (runner.whole or is_placed) and self.pool.backend.must_split(items):
+            self._grain, runner.report = 1, False
+        if self._shares_items and self._keep and not self._combine:
+            self._result = runner.results = [None] * total
+        self._todo = [(0, total, False)] if total else []  # a heap of ranges
+        self._left = total  # items in `_todo`
+        self._progress = Progress(self._progress_option, total, self.name(), self.snapshot)
+        return self.launch()
 
     def advance(self) -> None:
         if self._fn is None:

@@ -39,7 +39,7 @@ def parallel_for(
     """
     check_callable(fn)
     plan = Plan(options, LoopOptions, name_of(fn))
-    return LoopTask(plan, options, fn, items, keep=False).launch()
+    return LoopTask(plan, options, fn, keep=False).launch_over(items)
 
 
 @overload
@@ -87,7 +87,7 @@ def parallel_map(
     """
     check_callable(fn)
     plan = Plan(options, LoopOptions, name_of(fn))
-    return LoopTask(plan, options, fn, items, keep=True).launch()
+    return LoopTask(plan, options, fn, keep=True).launch_over(items)
 
 
 def parallel_reduce(
@@ -120,4 +120,5 @@ def parallel_reduce(
     check_callable(fn)
     check_plain(combine, "combine")
     plan = Plan(options, LoopOptions, name_of(fn))
-    return LoopTask(plan, options, fn, items, keep=True, combine=combine, initial=initial).launch()
+    loop = LoopTask(plan, options, fn, keep=True, combine=combine, initial=initial)
+    return loop.launch_over(items)

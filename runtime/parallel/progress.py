@@ -19,6 +19,14 @@ ProgressOption = bool | str | Callable[[int, int], object]
 _DELAY = 0.05  # seconds for the launch to finish, before the bar competes with it for the GIL
 
 
+def checked_progress(option: ProgressOption) -> ProgressOption:
+    if callable(option):
+        check_plain(option, "progress")
+    elif not isinstance(option, bool | str):
+        raise TypeError(f"progress must be True, a label or fn(done, total), not {option!r}")
+    return option
+
+
 class Progress:
     """A bar for `True` or a label, or calls of the user's `fn(done, total)`."""
 
@@ -28,11 +36,7 @@ class Progress:
         self._bar: Any = None
         self._label: str | None = None
         self._callback = option if callable(option) else None
-        if not isinstance(option, bool | str) and self._callback is None:
-            raise TypeError(f"progress must be True, a label or fn(done, total), not {option!r}")
-        if self._callback:
-            check_plain(option, "progress")
-        elif option:
+        if option and not self._callback:
             self._label, self._opening = option if isinstance(option, str) else name, new_lock()
             # Not here: the first bar takes 50 ms of imports, and this may be an event loop.
             Timer(_DELAY, self._open)

@@ -1,7 +1,6 @@
 """The core: `launch`, the loops and `stream`, on threads and processes."""
 
-from suites.core import arrays, calls, footprint, loops, round_trips, tensors
+from suites.core import arrays, calls, footprint, large, loops, round_trips, tensors
 
-ROWS = [
-    row for module in (round_trips, calls, loops, tensors, arrays, footprint) for row in module.ROWS
-]
+MODULES = round_trips, calls, loops, tensors, arrays, large, footprint
+ROWS = [row for module in MODULES for row in module.ROWS]
