@@ -134,6 +134,8 @@ class Pickler(pickle.Pickler):
             if named := self._by_name(name, reducers.token(obj) if is_class else None):
                 return named
         elif is_importable(obj):
+            if library := libraries.import_first.get(obj.__module__):
+                return libraries.find_after, (library, obj.__module__, obj.__name__)
             return NotImplemented
         if type(obj) is _MEMOISED:
             return reducers.memoised(obj)

@@ -88,7 +88,7 @@ class CallerState:
         context, captured = built[0]
         context = context.copy()
         if changes:
-            captured = context.run(restorer.add, captured, changes, self._setters)
+            captured = restorer.add(context.run, captured, changes, self._setters)
         return detach(context) if carriers.rewritten or carriers.rewriters else context, captured
 
 

@@ -7,6 +7,7 @@ is forked in the middle activates the integration again, so that must be safe to
 
 from __future__ import annotations
 
+import importlib
 import sys
 from collections.abc import Callable, Sequence
 from contextvars import Context, ContextVar
@@ -55,6 +56,9 @@ names: set[str] = set()  # of the built-in carriers and settings, active or not
 with_settings: list[str] = []  # the modules whose activation adds settings of the whole process
 # For a library's objects that are to be pickled as the receiver's own. `None` means as usual.
 reducers: dict[type, Callable[[Any], tuple[Any, ...] | None]] = {}
+# By the integrations whose functions those pickles name: the library, which must be imported first.
+# Its import activates the integration, which would otherwise be only half loaded.
+import_first: dict[str, str] = {}
 memory_reducers: dict[type, type[MemoryReducer]] = {}
 # For a variable whose value is mutable: given a value, a quick test of whether another is equal to
 # it. The integration must give each task a copy, with `carriers.rewrite`.
@@ -101,6 +105,11 @@ def _activate(module: str, table: dict[str, Callable[[], None]]) -> None:
 def wake_for_export() -> None:
     if not dormant_until_export.keys().isdisjoint(sys.modules.keys()):
         wake(table=dormant_until_export)
+
+
+def find_after(library: str, integration: str, name: str) -> object:
+    importlib.import_module(library)
+    return getattr(importlib.import_module(integration), name)
 
 
 def variable_set_by(action: Callable[[], object]) -> ContextVar[Any]:

@@ -6,6 +6,7 @@ hook applies it if and when the task imports that module.
 
 from __future__ import annotations
 
+import operator
 import sys
 import threading
 from collections.abc import Callable, Iterable
@@ -50,10 +51,19 @@ class Restorer(Carrier):
         context = Context()
         # Blanks first, so that a mode which one task leaves behind does not reach the next.
         blanks = tuple([(c, c.blank) for c in carriers.active if hasattr(c, "blank")])
-        return context, context.run(self.add, blanks, entries, setters)
+        return context, self.add(context.run, blanks, entries, setters)
 
-    def add(self, captured: Captured, entries: Iterable[Entry], setters: Setters) -> Captured:
-        """Set further entries: in the current context, or in the `captured` that is returned."""
+    def add(
+        self,
+        run: Callable[..., Any],
+        captured: Captured,
+        entries: Iterable[Entry],
+        setters: Setters,
+    ) -> Captured:
+        """Set further entries: in the context of `run`, or in the `captured` that is returned.
+
+        They are unpickled in the current context, which on a cluster has the task's back channel.
+        """
         values = None
         for entry in entries:
             name, module, setter, args = entry
@@ -64,7 +74,7 @@ class Restorer(Carrier):
             try:
                 if (function := setters.get(setter)) is None:
                     function = setters[setter] = self.loads(setter)
-                found = function(*(self.loads(args) if type(args) is bytes else args))
+                found = run(function, *(self.loads(args) if type(args) is bytes else args))
             except Exception as error:
                 self._refuse(name, f"it cannot be unpickled in the worker ({describe(error)})")
                 continue
@@ -102,7 +112,7 @@ class Restorer(Carrier):
         if ready and waiting.undos is not None:
             waiting.entries = tuple(e for e in waiting.entries if e not in ready)
             libraries.wake(just_imported)
-            for carrier, value in self.add((), ready, {}):
+            for carrier, value in self.add(operator.call, (), ready, {}):
                 waiting.undos.append(carrier.apply(value))
 
     def _is_awaited(self, module: str) -> bool:

@@ -46,6 +46,7 @@ _EXECUTORS = variable_of(sync.AsyncToSync.executors)
 def activate() -> None:
     carriers.add_rewriter(_share)
     libraries.add_exporter(_export)
+    libraries.import_first[__name__] = local.__name__
     libraries.reducers[type(local.Local())] = _reduce
     libraries.reducers[type(local.Local(thread_critical=True))] = _reduce
     for owner in sync.SyncToAsync, sync.AsyncToSync:

@@ -18,6 +18,7 @@ def activate() -> None:
     # With these, too, workers' records are sent back.
     require(_logger, "Logger._log", "context", "start_time")
     require(core, "handlers", "min_level", "levels_lookup", "activation_list", "extra", "patcher")
+    libraries.import_first[__name__] = "loguru"
     libraries.reducers[type(core)] = _reduce
     libraries.export_as_is(_logger.context, "loguru.contextualize", "loguru")
 

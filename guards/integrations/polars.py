@@ -23,6 +23,7 @@ _LEAST = 64 * 1024  # bytes in a column, below which Polars' own pickling is as 
 def activate() -> None:
     of_process.activate(_Config())
     if hasattr(pl, "CompatLevel") and importlib.util.find_spec("pyarrow"):
+        libraries.import_first[__name__] = "polars"
         libraries.reducers.update({pl.DataFrame: _reduce_frame, pl.Series: _reduce_column})
 
 

@@ -24,6 +24,7 @@ _WIDEST = 16  # bytes of an element; a shared buffer starts at a multiple of thi
 def activate() -> None:
     require(torch.TypedStorage(_internal=True), "_untyped_storage")
     require(torch.empty(0), "_backward_hooks")
+    libraries.import_first[__name__] = "torch"
     for kind in torch.Tensor, torch.nn.Parameter, torch.TypedStorage, torch.UntypedStorage:
         libraries.memory_reducers[kind] = _Tensors
 
