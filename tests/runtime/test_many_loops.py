@@ -1,7 +1,8 @@
 """Loops that are in flight together keep their own answers, and cost no more each."""
 
 import pytest
-from support.sync import PATIENCE
+from support import work
+from support.sync import PATIENCE, until
 
 import towline
 
@@ -145,3 +146,18 @@ def test_loops_that_take_turns_on_a_worker_each_keep_their_globals_there(script)
         print(set(first.result()), set(second.result()), gate.marks.count("new"))
     """)
     assert done.stdout == "{'loaded'} {'new'} 1\n"
+
+
+@pytest.mark.parametrize("run", ["asyncio", "uvloop"], indirect=True)
+def test_a_loop_that_is_blocked_holds_up_no_reply_of_the_pool_that_it_was_reading(run, processes):
+    go = towline.launch.options(on=processes)
+
+    async def main():
+        for _ in range(20):
+            await go(int)
+        own = go(abs, -1)
+        other = towline.launch(work.call, processes, abs, -2)
+        until(lambda: own.done() and other.done())
+        return await own, await other
+
+    assert run(main) == (1, 2)
