@@ -98,8 +98,11 @@ class Backend(Protocol):
         """A task that holds a thread is waiting for this queued call."""
         return None
 
-    def expect_waiter(self, loop: EventLoop | None) -> None:
-        """A task of `loop`, or else this thread, is about to sleep on a call in another process."""
+    def expect_waiter(self, loop: EventLoop | None) -> bool:
+        """See `TaskState.expect_waiter`. Only for calls in another process."""
+        return False
+
+    def poll(self, call: Call) -> None:
         return None
 
     def check_blocking(self) -> None:

@@ -175,9 +175,11 @@ class Call(TaskState):
     def queued_calls(self) -> Iterable[TaskState]:
         return (self,) if self.phase == QUEUED and self.options.timeout is None else ()
 
-    def expect_waiter(self, loop: EventLoop | None) -> None:
-        if not (backend := self.pool.backend).in_process:
-            backend.expect_waiter(loop)
+    def expect_waiter(self, loop: EventLoop | None) -> bool:
+        return not (backend := self.pool.backend).in_process and backend.expect_waiter(loop)
+
+    def poll(self) -> None:
+        self.pool.backend.poll(self)
 
     def check_blocking(self) -> None:
         self.pool.backend.check_blocking()

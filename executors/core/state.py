@@ -112,8 +112,15 @@ class TaskState:
         """The calls that a waiting worker could run itself."""
         return ()
 
-    def expect_waiter(self, loop: EventLoop | None) -> None:
-        """A task of `loop`, or else this thread, is about to sleep on this task."""
+    def expect_waiter(self, loop: EventLoop | None) -> bool:
+        """A task of `loop`, or else this thread, is about to sleep on this task.
+
+        True if it is likely to end sooner than that task could sleep and wake, and so to `poll`.
+        """
+        return False
+
+    def poll(self) -> None:
+        """Wait for the outcome without sleeping, for a fraction of a millisecond at most."""
 
     def check_blocking(self) -> None:
         """Raise if this thread would keep the task from running by blocking on it."""

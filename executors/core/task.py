@@ -22,6 +22,7 @@ from towline.guards.errors import log
 from towline.guards.tasklocal.running import running_task
 
 T = TypeVar("T", covariant=True)
+_POLL = object()  # in place of a future, for a task that is about to end
 
 
 class Task(Generic[T]):
@@ -157,9 +158,13 @@ class Task(Generic[T]):
         if state.phase < ABANDONED:
             unfollow = None
             try:
-                if future := _future_for(state):
+                if (future := _future_for(state, may_poll=True)) is _POLL:
+                    yield  # the loop's other tasks go first
+                    state.poll()
+                    future = state.phase < ABANDONED and _future_for(state)
+                if future:
                     yield future
-                else:
+                elif future is None:
                     unfollow = follow_parent(state)
                     yield from waiting.suspend(state, state)
             except GeneratorExit:
@@ -266,7 +271,7 @@ def block_on(task: TaskState, timeout: float | None, observed: bool = True) -> N
             unfollow()
 
 
-def _future_for(task: TaskState) -> Any:
+def _future_for(task: TaskState, may_poll: bool = False) -> Any:
     """Prepare to await. Returns a future if the loop has them, which saves three generators."""
     if wait_observer.get():
         waiting.tell_observer(task)
@@ -274,8 +279,7 @@ def _future_for(task: TaskState) -> Any:
     if current.worker or current.job:
         task.expect_waiter(None)  # a worker's loop stops between tasks
         return None
-    task.expect_waiter(loop)
-    return loop.future_for(task)
+    return _POLL if task.expect_waiter(loop) and may_poll else loop.future_for(task)
 
 
 def follow_parent(task: TaskState) -> Action | None:

@@ -15,6 +15,9 @@ EXIT_GRACE = 3.0  # for a leaving worker's exit handlers
 # next call is about to come: after a reply if the last came this soon, or when a launch says so.
 POLL_AFTER_REPLY = 0.0002
 POLL_FOR_LAUNCH = 0.0005
+# So does an event loop with nothing else to do, for a lone call, if calls have cost less than this.
+POLLED_COST = 0.00015
+POLL_FOR_REPLY = 0.0003
 TRIM_AFTER = 20.0  # without a large value, before a worker's shared memory is given back
 
 MOST_AHEAD = 256

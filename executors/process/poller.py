@@ -13,6 +13,7 @@ from __future__ import annotations
 import _socket
 import math
 import os
+import select
 import weakref
 from selectors import EVENT_READ, EVENT_WRITE, DefaultSelector
 from typing import TYPE_CHECKING, Any
@@ -113,6 +114,9 @@ class LoopReader:
         # A copy, since the pool may close its own while the loop still watches that number.
         fd = os.dup(channels)
         self.close = weakref.finalize(self, os.close, fd)
+        ready = select.poll()
+        ready.register(fd, select.POLLIN)
+        self.poll, self.poll_until = ready.poll, 0.0
         self.remove = loop.add_reader(fd, read)
 
     def stop(self) -> None:

@@ -212,9 +212,12 @@ class ProcessBackend(Backend):
         if (supervisor := self.supervisor) and not is_held_here(supervisor.lock):
             supervisor.run_event(partial(supervisor.scheduler.withdraw, call), dispatch=False)
 
-    def expect_waiter(self, loop: EventLoop | None) -> None:
+    def expect_waiter(self, loop: EventLoop | None) -> bool:
+        return self.supervisor is not None and self.supervisor.expect_waiter(loop)
+
+    def poll(self, call: Call) -> None:
         if self.supervisor:
-            self.supervisor.expect_waiter(loop)
+            self.supervisor.poll(call)
 
     def check_blocking(self) -> None:
         if self.supervisor and is_held_here(self.supervisor.lock):

@@ -58,7 +58,7 @@ class Scheduler:
         self.wanted = 0  # workers to start although no call is waiting for them
         self.start_problem: Problem | None = None
         self.asleep_from = 0.0  # when the newest idle worker will have stopped polling
-        self._cost = policy.STALL  # seconds that a call has lately taken
+        self.cost = policy.STALL  # seconds that a call has lately taken
         self._failed_starts = 0
         self._no_starts_before = self._garbage_due = 0.0
 
@@ -77,7 +77,7 @@ class Scheduler:
     def dispatch(self) -> None:
         """Calls have been queued, or workers have come free."""
         queue, idle, size = self._queue, self.idle, self._limits.size
-        limit = policy.most_sent(self._cost)
+        limit = policy.most_sent(self.cost)
         while idle and (waiting := len(queue)):
             self._feed(worker := idle.pop(), min(limit, -(-waiting // size)))
             if waiting == 1 and worker.sent:  # whoever has queued another since then dispatches too
@@ -241,7 +241,7 @@ class Scheduler:
         sent = worker.sent
         sent[ticket].request.ending = True
         del sent[ticket]
-        self._cost = policy.next_cost(self._cost, seconds)
+        self.cost = policy.next_cost(self.cost, seconds)
         worker.progress, worker.stalled = self._clock(), False
         if not sent:
             self.asleep_from = worker.progress + policy.POLL_AFTER_REPLY
@@ -249,7 +249,7 @@ class Scheduler:
 
     def check_sent_ahead(self, worker: WorkerState) -> None:
         """After some replies: calls may have become too long to wait behind each other."""
-        if len(worker.sent) > 2 * policy.most_sent(self._cost):
+        if len(worker.sent) > 2 * policy.most_sent(self.cost):
             self.commands.append(Recall(worker))
 
     def _mark_idle(self, worker: WorkerState) -> None:

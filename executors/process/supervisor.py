@@ -28,6 +28,7 @@ from towline.executors.core import background, interrupts
 from towline.executors.core.admission import CLOSED, PoolState
 from towline.executors.core.call import Call
 from towline.executors.core.current import SERVICE, current
+from towline.executors.core.state import RUNNING
 from towline.executors.loops.interface import Action, EventLoop
 from towline.executors.loops.running import running_loop
 from towline.executors.process import commands, policy, protocol, system
@@ -72,6 +73,7 @@ class Supervisor:
         self._pool, self._queue, self._plan, self._on_exit = pool, pool.queue, plan, on_exit
         self.scheduler = Scheduler(pool.queue, limits, monotonic)
         self.scheduler.warm_up(1)  # it boots while the first call is being packed
+        self._polled_cost = policy.POLLED_COST if limits.polls else 0.0
         self.poller = Poller()
         self.receiver = Receiver(self, self.scheduler, self.poller)
         self.lock = new_lock()
@@ -294,13 +296,28 @@ class Supervisor:
 
     # Who reads the replies.
 
-    def expect_waiter(self, loop: EventLoop | None) -> None:
+    def expect_waiter(self, loop: EventLoop | None) -> bool:
         reader = self.poller.reader
         if reader is None:
             if loop and loop.takes_readers:
                 self.run_event(partial(self._hand_to, loop))
-        elif reader.loop is not loop and (loop is None or reader.loop.has_stopped()):
+        elif reader.loop is loop:
+            if len(self._pool.counts.unfinished) == 1 and self.scheduler.cost < self._polled_cost:
+                reader.poll_until = monotonic() + policy.POLL_FOR_REPLY
+                return True
+        elif loop is None or reader.loop.has_stopped():
             self.post(self.poller.take_back)  # the reader's loop may be what is about to block
+        return False
+
+    def poll(self, call: Call) -> None:
+        """On the reader's loop. If that has other work, the time is over before this is called."""
+        reader = self.poller.reader
+        if reader and reader.loop is running_loop():
+            while call.phase == RUNNING and monotonic() < reader.poll_until:
+                if reader.poll(0):
+                    self.run_event(self._read_on_loop)
+                else:
+                    os.sched_yield()
 
     def _hand_to(self, loop: EventLoop) -> None:
         if not self.poller.reader and not self.scheduler.closed and running_loop() is loop:

@@ -8,6 +8,7 @@ from __future__ import annotations
 import _socket
 import atexit
 import faulthandler
+import gc
 import mmap
 import os
 import pickle
@@ -356,6 +357,7 @@ def _breakpoint(*args: Any, **kwargs: Any) -> Any:
 
 
 def main() -> None:
+    gc.enable()
     fds = [int(fd) for fd in sys.argv[1].split(",")]
     lifeline, *_, page, _ = fds
     for fd in fds:

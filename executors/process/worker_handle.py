@@ -25,8 +25,10 @@ from towline.executors.remote.memory_files import memory_file
 from towline.guards.errors import describe
 from towline.guards.locks import new_fork_blocking_lock
 
-# No names are bound, as this becomes the namespace of the user's script.
+# No names are bound, as this becomes the namespace of the user's script. Collecting garbage would
+# take a sixth of the time of the imports, and find none.
 _BOOT = (
+    "__import__('gc').disable();"
     "__import__('sys').path[:] = __import__('sys').argv[2:];"
     f"__import__('{__package__}.worker', fromlist=['main']).main()"
 )

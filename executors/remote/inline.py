@@ -124,8 +124,9 @@ class InlineBackend(Backend):
     def after_fork(self) -> None:
         self.real.after_fork()
 
-    def expect_waiter(self, loop: EventLoop | None) -> None:
+    def expect_waiter(self, loop: EventLoop | None) -> bool:
         self.real.expect_waiter(loop)
+        return False
 
     def check_blocking(self) -> None:
         if not inline_switch.is_on():

@@ -195,8 +195,9 @@ class Group(TaskState):
                 return
             yield queued
 
-    def expect_waiter(self, loop: EventLoop | None) -> None:
+    def expect_waiter(self, loop: EventLoop | None) -> bool:
         self.pool.backend.expect_waiter(None)
+        return False
 
     def check_blocking(self) -> None:
         self.pool.backend.check_blocking()
