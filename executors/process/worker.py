@@ -358,6 +358,9 @@ def _breakpoint(*args: Any, **kwargs: Any) -> Any:
 
 def main() -> None:
     gc.enable()
+    # Once glibc has freed a block, it keeps twice as much free memory, and not 128 KiB. That spares
+    # tasks the page faults of taking the same memory from the system again and again.
+    bytes(4 * 2**20)
     fds = [int(fd) for fd in sys.argv[1].split(",")]
     lifeline, *_, page, _ = fds
     for fd in fds:
