@@ -5,7 +5,7 @@ from __future__ import annotations
 LONG = 4096  # items
 _GROWTH = 16
 _BATCH_SECONDS = 0.001
-_MOST_SENT = 24576  # items: as many numbers as go through a worker's socket in one message
+_MOST_SENT = 14336  # items: as many numbers, with their results, as fit in one arena of the allocator
 
 
 def target_seconds(in_process: bool, on_cluster: bool) -> float:

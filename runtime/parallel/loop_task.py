@@ -133,7 +133,7 @@ class LoopTask(Group):
         if type(outcome) is not Failure:
             done, seconds, rest = outcome
             self._last = max(done, 1), seconds
-            values += rest
+            values = values + rest if values else rest
         else:
             error = outcome.take()
             if not self._plan.catch or outcome.cancelled:
