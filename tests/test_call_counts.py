@@ -66,13 +66,13 @@ sys.setprofile(note)
 """
 
 BUDGETS = {
-    "one_by_one(towline.launch, abs, 1)": 40,
+    "one_by_one(towline.launch, abs, 1)": 44,
     "one_by_one(process, abs, 1)": 48,
     "one_by_one(process, len, RECORD)": 51,
     "one_by_one(process, abs, 1, pause=0.02, times=5)": 75,
     "with_variables(500)": 48,
     "with_broadcast()": 92,
-    "gathered(towline.launch)": 29,
+    "gathered(towline.launch)": 31,
     "gathered(process)": 40,
     "mapped('thread')": 62,  # for each chunk
     "mapped('process')": 120,

@@ -433,6 +433,8 @@ class Scheduler:
         if self.garbage and due(self._garbage_due):
             self.commands.append(Drop(self.garbage))
             self.garbage = []
+            # Without a GIL, what this thread has made is freed only when it next runs.
+            self.review_at(now + policy.LINGER)
         if len(self.workers) < self._limits.size or self.wanted:
             self._start_workers(now)
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 LONG = 4096  # items
 _GROWTH = 16
 _BATCH_SECONDS = 0.001
-_MOST_SENT = 14336  # items: as many numbers, with their results, as fit in one arena of the allocator
+_MOST_SENT = 16384  # items; more numbers and their results would overflow an allocator arena
 
 
 def target_seconds(in_process: bool, on_cluster: bool) -> float:

@@ -3,6 +3,7 @@
 import asyncio
 import gc
 import sys
+import sysconfig
 import weakref
 
 import pytest
@@ -11,6 +12,7 @@ from support.sync import async_until, until
 
 from towline import TaskCancelled, launch
 
+IS_FREE_THREADED = bool(sysconfig.get_config_var("Py_GIL_DISABLED"))
 pytestmark = pytest.mark.parametrize("run", ["asyncio", "uvloop"], indirect=True)
 
 
@@ -155,6 +157,7 @@ def test_a_task_can_also_be_in_another_gather_on_another_loop_and_have_callbacks
     assert run(main) == (["held"],) * 5
 
 
+@pytest.mark.skipif(IS_FREE_THREADED, reason="a result is freed when its idle thread next runs")
 def test_nothing_is_kept_afterwards(run, gather):
     class Result:
         pass
