@@ -21,7 +21,7 @@ def parallel_for(
 
     Args:
         fn: A function or an `async def`. Its results are dropped.
-        items: Any iterable. An iterator is read to its end now; for one that is long, use `stream`.
+        items: Any iterable. An iterator is read to its end first; for a long one, use `stream`.
         **options: As for `parallel_map`. With `return_exceptions`, errors are logged.
 
     Returns:
@@ -63,7 +63,7 @@ def parallel_map(
 
     Args:
         fn: A function or an `async def`.
-        items: Any iterable. An iterator is read to its end now; for one that is long, use `stream`.
+        items: Any iterable. An iterator is read to its end first; for a long one, use `stream`.
         **options: `on`, `device`, `retries`, `priority` and `name`, as for `launch.options`, and:
             timeout: Seconds for the whole loop.
             item_timeout: Seconds for each item, from when it starts.

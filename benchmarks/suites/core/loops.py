@@ -52,13 +52,14 @@ async def tiny(on: str, bench: Bench) -> Contenders:
     return {**contenders, PLAIN: timed(partial(plain_loop, fn, items), expected, scale)}
 
 
-async def streamed(bench: Bench) -> Contenders:
+async def streamed(options: dict[str, int], bench: Bench) -> Contenders:
     count = bench.size(20_000)
     await peers.ours("process")
     pool = bench.stack.enter_context(peers.SPAWN.Pool(CORES))
 
     async def ours() -> list[int]:
-        async with towline.stream(work.increment, iter(range(count)), on="process") as results:
+        items = iter(range(count))
+        async with towline.stream(work.increment, items, on="process", **options) as results:
             return [result async for result in results]
 
     async def imap() -> list[int]:  # It blocks the loop, which spares it any waking of that.
@@ -97,7 +98,13 @@ async def census(bench: Bench) -> Contenders:
 
 
 ROWS = on_both_loops(
-    Row("process-stream", "a `stream` of tiny items, an item", "µs", streamed, (faster(10),)),
+    *(
+        Row(f"process-{name}", what, "µs", partial(streamed, options), (faster(10),))
+        for name, what, options in [
+            ("stream", "a `stream` of tiny items, an item", {}),
+            ("stream-wide", "the same, with `window=1024`", {"window": 1024}),
+        ]
+    ),
     *(
         Row(
             f"{on}-map",
