@@ -148,6 +148,7 @@ class DaskBackend(Backend):
         self._spawned: set[asyncio.Task[None]] = set()
         self._seconds: dict[object, float] = {}  # that each function has lately taken
         self._deliveries = Deliveries(client, self._name, self._spawn, self._forget)
+        self._to_forget: list[str | bytes] = []
         self._next_poll = 0.0
         if info:
             self._resize(info)
@@ -183,7 +184,7 @@ class DaskBackend(Backend):
         return shared
 
     def _forget(self, name: str | bytes) -> None:
-        self._on_loop(lambda: self._spawn(self._on_every_worker(worker.forget, name)))
+        self._on_loop(partial(self._forget_soon, name))
 
     def submit(self, call: Call) -> None:
         try:
@@ -250,6 +251,17 @@ class DaskBackend(Backend):
         self._spawned.add(task)
         task.add_done_callback(self._spawned.discard)
         return task
+
+    def _forget_soon(self, name: str | bytes) -> None:
+        self._to_forget.append(name)
+        if len(self._to_forget) == 1:
+            self._spawn(self._tell_workers_to_forget())
+
+    async def _tell_workers_to_forget(self) -> None:
+        """One request at a time, since each takes a connection to every worker."""
+        while names := self._to_forget.copy():
+            await self._on_every_worker(worker.forget, *names)
+            del self._to_forget[: len(names)]
 
     async def _on_every_worker(self, fn: Callable[..., Any], *args: object) -> dict[str, Any]:
         try:

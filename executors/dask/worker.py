@@ -96,13 +96,15 @@ def receive(client: str, key: bytes, size: int, at: int, piece: bytes) -> bool:
     return True
 
 
-def forget(name: Any) -> None:
-    """A loop's function, a shared value, or all that is a client's."""
+def forget(*names: Any) -> None:
+    """Each is a loop's function, a shared value, or all that is a client's."""
     with _lock:
-        _shared.pop(name, None)
-        _scripts.pop(name, None)
+        for name in names:
+            _shared.pop(name, None)
+            _scripts.pop(name, None)
+    unwanted = set(names)
     for table in _arriving, _values:
-        for client, key in [pair for pair in table.copy() if name in pair]:
+        for client, key in [pair for pair in table.copy() if not unwanted.isdisjoint(pair)]:
             table.pop((client, key), None)
             shared_values.forget(key)
 
@@ -111,7 +113,7 @@ class _Missing(BaseException):
     """The task cannot be unpickled until its client has sent the value with this key."""
 
 
-def _fetch(client: str, has_started: list[Context], key: bytes) -> list[memoryview]:
+def _fetch(client: str, has_started: list[bool], key: bytes) -> list[memoryview]:
     if memory := _values.get((client, key)):
         return parts_of(memoryview(memory))
     if not has_started:
@@ -135,7 +137,7 @@ def perform(wire: bytes, *kept: tuple[Any, Any]) -> tuple[tuple[Any, ...], Any]:
         if (function := _shared.get(name)) is None:
             return (MISSING, None, [], address, 0.0), None
     channel = back_channel.BackChannel(pickling.dumps)
-    has_started: list[Context] = []
+    has_started: list[bool] = []
     channel.storage[shared_values.Fetch] = functools.partial(_fetch, message.client, has_started)
     ambient = copy_context()  # Dask's own, which `get_worker` reads
 
@@ -144,6 +146,10 @@ def perform(wire: bytes, *kept: tuple[Any, Any]) -> tuple[tuple[Any, ...], Any]:
             context.run(var.set, ambient[var])
         back_channel.connect_task(context, channel)
         return context
+
+    def start(context: Context) -> None:
+        furnish(context)
+        has_started.append(True)
 
     wires = function and function.wire, message.arguments
     table = {k: v for w in wires if type(w) is bytes for k, v in pickling.table_of(w).items()}
@@ -161,7 +167,7 @@ def perform(wire: bytes, *kept: tuple[Any, Any]) -> tuple[tuple[Any, ...], Any]:
         if message.process != PROCESS:
             forwarding.put_in_force(channel, state.config)
         parts = function, message.arguments, state, message.changes, message.recording
-        value = context.run(runner.run, *parts, lambda own: has_started.append(furnish(own)))
+        value = context.run(runner.run, *parts, start)
         libraries.wake()  # for the pickling of what the task has imported
         libraries.wake_for_export()
         kind, result = context.run(reply.pack, value)

@@ -5,13 +5,15 @@ The answer comes over a socket of its own, since a worker reads its channel only
 
 from __future__ import annotations
 
+import mmap
 import os
 import socket
 from functools import partial
 from typing import Any
 
-from towline.executors.process import system
+from towline.executors.process import libc, system
 from towline.executors.remote import shared_values
+from towline.executors.remote.memory_files import parts_of
 from towline.guards.context import back_channel
 from towline.guards.errors import TowlineError, describe
 
@@ -34,7 +36,10 @@ def fetch(answers: Any, key: bytes) -> list[memoryview]:
     if not fds:
         reason = data[len(key) :].rstrip().decode(errors="replace")
         raise TowlineError(reason or "too many open files; raise the limit with `ulimit -n`")
-    return shared_values.mapped(fds[0])
+    try:
+        return parts_of(libc.Mapping(fds[0], os.fstat(fds[0]).st_size, mmap.MAP_PRIVATE).view())
+    finally:
+        os.close(fds[0])
 
 
 def _forget_holder(sender: object) -> None:

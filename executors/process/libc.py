@@ -30,11 +30,11 @@ _Path = ctypes.c_char * 4096
 
 
 class Mapping:
-    """A shared mapping of a file, which lasts as long as this object or any view of it."""
+    """A mapping of a file, which lasts as long as this object or any view of it."""
 
-    def __init__(self, fd: int, size: int) -> None:
+    def __init__(self, fd: int, size: int, flags: int = mmap.MAP_SHARED) -> None:
         access = mmap.PROT_READ | mmap.PROT_WRITE
-        self.address: int = _libc.mmap(None, size, access, mmap.MAP_SHARED, fd, 0)
+        self.address: int = _libc.mmap(None, size, access, flags, fd, 0)
         if self.address == c_void_p(-1).value:
             raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
         self.size = size

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import os
 import sys
 import weakref
@@ -11,10 +12,13 @@ from typing import Any, Generic, TypeVar
 from towline.executors.core.finalizers import when_dropped
 from towline.executors.remote import main_module, pickler, pickling, shared_values
 from towline.executors.remote.memory_files import file_of
+from towline.executors.remote.payload import LARGE
 from towline.executors.remote.shared_values import SharedValue
 from towline.guards.context import back_channel, libraries
+from towline.guards.context.snapshot import call_with
 from towline.guards.errors import TowlineError, describe
 from towline.guards.locks import new_lock
+from towline.guards.tasklocal import grad_mode
 
 T = TypeVar("T", covariant=True)
 V = TypeVar("V")
@@ -85,7 +89,8 @@ class _Original(SharedValue):
     def __init__(self, value: object) -> None:
         super().__init__()
         self._value = value
-        self._file: int | None = None
+        # Its file, or if it is small the parts of that: a process has only so many descriptors.
+        self._packed: int | list[list[memoryview]] | None = None
         self._problem = ""  # why it cannot be pickled
         self._lock = new_lock()
         self._is_packing = False
@@ -94,12 +99,12 @@ class _Original(SharedValue):
         return self._value
 
     def is_packed(self) -> bool:
-        return self._file is not None
+        return self._packed is not None
 
     def pack(self, script_globals: dict[str, Any] | None = None) -> None:
         with self._lock:
             # It may hold its own handle.
-            if self._file is None and not (self._problem or self._is_packing):
+            if self._packed is None and not (self._problem or self._is_packing):
                 self.globals, self._is_packing = {}, True
                 try:
                     self._write(script_globals)
@@ -117,19 +122,29 @@ class _Original(SharedValue):
         except Exception as error:
             self._problem = describe(error)
             return
-        try:
-            file = file_of(payload.parts())
-        except OSError as error:
-            text = f"the value of a broadcast cannot be put in shared memory ({describe(error)})"
-            raise TowlineError(text) from error
-        when_dropped(self, os.close, file)
+        parts = payload.parts()
         self.kept = [each for each in payload.kept if each is not self]
-        self.globals, self._file = packer.needs.globals, file
+        self.globals = packer.needs.globals
+        if sum(piece.nbytes for part in parts for piece in part) < LARGE:
+            self._packed = [[memoryview(b"".join(part))] for part in parts]
+        else:
+            when_dropped(self, os.close, file := _file_of(parts))
+            self._packed = file
 
     def open(self) -> int:
         self.pack()
-        assert self._file is not None
-        return os.dup(self._file)
+        assert self._packed is not None
+        return os.dup(self._packed) if isinstance(self._packed, int) else _file_of(self._packed)
+
+
+def _file_of(parts: list[list[memoryview]]) -> int:
+    try:
+        return file_of(parts)
+    except OSError as error:
+        raise TowlineError(
+            f"the value of a broadcast cannot be put in shared memory ({describe(error)}); "
+            "drop the handles that you no longer need, or put several values in one broadcast"
+        ) from error
 
 
 def _read_only(array: Any) -> tuple[Any, ...] | None:
@@ -160,7 +175,7 @@ class _Received:
     """In a worker: the packed value, and what each copy of the script has made of it."""
 
     def __init__(self, key: bytes) -> None:
-        self.key, self._parts = key, shared_values.fetch(key)
+        self.key, self.parts = key, shared_values.fetch(key)
         self._values: weakref.WeakKeyDictionary[main_module.Script, Any]
         self._values = weakref.WeakKeyDictionary()
         self._lock = new_lock()
@@ -175,14 +190,28 @@ class _Received:
 
     def _unpack(self) -> Any:
         try:
-            return pickling.unpack_shared(self._parts)
+            # Tensors that are made in inference mode could never be used outside it.
+            usual = ((grad_mode.mode, grad_mode.GRAD),)
+            return call_with(usual, pickling.unpack_shared, self.parts)
         except Exception as error:
             text = f"the value of a broadcast cannot be unpickled in the worker ({describe(error)})"
             raise TowlineError(text) from error
 
 
 _received: dict[bytes, Broadcast[Any]] = {}
-shared_values.on_forget.append(lambda key: _received.pop(key, None))
+
+
+def _forget(key: bytes) -> None:
+    received = _received.pop(key)._source if key in _received else None
+    if isinstance(received, _Received) and sum(map(len, received.parts)) >= LARGE:
+        memory = weakref.ref(received.parts[0].obj)
+        del received
+        # A cycle may be all that holds it. The collector counts objects, not bytes, so would wait.
+        if memory() is not None:
+            gc.collect()
+
+
+shared_values.on_forget.append(_forget)
 
 
 def _handle(key: bytes) -> Broadcast[Any]:

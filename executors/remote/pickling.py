@@ -9,6 +9,7 @@ import io
 import operator
 import pickle
 import sys
+from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable
 from functools import partial
 from time import thread_time
@@ -186,13 +187,20 @@ class _Function(NamedTuple):
     fn: object
 
 
-_COPIED = list, dict, set
+_COPIED = list, dict, set, deque, defaultdict, OrderedDict, Counter
 
 
 def _shallow_copies(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments:
-    copies = {id(v): v.copy() for v in (*args, *kwargs.values()) if type(v) in _COPIED}
+    copies = {id(v): _copy(v) for v in (*args, *kwargs.values()) if type(v) in _COPIED}
     positional = tuple([copies.get(id(value), value) for value in args])
     return positional, {name: copies.get(id(value), value) for name, value in kwargs.items()}
+
+
+def _copy(collection: Any) -> Any:
+    copy = collection.copy()
+    if hasattr(copy, "__dict__"):  # a state dict, for one, has attributes
+        vars(copy).update(vars(collection))
+    return copy
 
 
 def _are_unchanged(given: Arguments, copies: Arguments) -> bool:
@@ -208,7 +216,7 @@ def _has_same_items(value: Any, copy: Any) -> bool:
         return bool(value == copy)
     if len(value) != len(copy) or not all(map(operator.is_, value, copy)):
         return False
-    return type(value) is list or all(map(operator.is_, value.values(), copy.values()))
+    return not isinstance(value, dict) or all(map(operator.is_, value.values(), copy.values()))
 
 
 def pack(value: object, in_band: bool = False) -> Payload:

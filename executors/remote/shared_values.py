@@ -76,18 +76,10 @@ def fetch(key: bytes) -> list[memoryview]:
 
 
 def fetch_here(key: bytes) -> list[memoryview]:
-    return mapped(find(key).open())
-
-
-def mapped(fd: int) -> list[memoryview]:
-    """This closes `fd`. The memory is the file's, except for the pages that are written to."""
     import mmap
 
-    try:
-        view = memoryview(mmap.mmap(fd, 0, access=mmap.ACCESS_COPY))
-    finally:
-        os.close(fd)
-    return parts_of(view)
+    with open(find(key).open(), "rb", 0) as file:
+        return parts_of(memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)))
 
 
 on_forget: list[Callable[[bytes], object]] = []

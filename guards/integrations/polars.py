@@ -29,7 +29,8 @@ def activate() -> None:
 
 def _reduce_frame(frame: pl.DataFrame) -> tuple[Any, ...] | None:
     is_large = frame.width and frame.estimated_size() >= _LEAST * frame.width
-    return (pl.DataFrame, (frame.get_columns(),)) if is_large else None
+    # By name, since a frame made from a list renames a column whose name is empty.
+    return (pl.DataFrame, (frame.to_dict(),)) if is_large else None
 
 
 def _reduce_column(column: pl.Series) -> tuple[Any, ...] | None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import heapq
 from collections.abc import Callable, Iterable
+from time import monotonic
 from typing import Any, cast
 
 from towline.executors.core.call import Part
@@ -38,6 +39,8 @@ class LoopTask(Group):
     ) -> None:
         super().__init__(plan.pool, plan.whole, plan.site)
         self._plan, backend = plan, plan.pool.backend
+        timeout = plan.whole.timeout
+        self._deadline = None if timeout is None else monotonic() + timeout
         self._grain = optional_count("grain", given.get("grain"))
         self._progress_option = checked_progress(given.get("progress", False))
         whole = bool(given.get("chunked"))
@@ -63,12 +66,12 @@ class LoopTask(Group):
             self.freeze_globals()
 
     def launch_over(self, items: Iterable[Any]) -> Task[Any]:
-        sequence, rest = sources.as_sequence(items, self._runner.whole, self.site)
+        sequence, rest = sources.as_sequence(items, self._runner.whole, self.site, self._deadline)
         if rest is None:
             return self._launch_over(sequence)
 
         async def read_and_run() -> Any:
-            await sources.read_rest(rest, sequence)
+            await sources.read_rest(rest, sequence, self._deadline)
             return await self._launch_over(sequence)
 
         return cast(Task[Any], read_and_run())  # its caller does nothing but await it
@@ -84,6 +87,15 @@ class LoopTask(Group):
         self._left = total  # items in `_todo`
         self._progress = Progress(self._progress_option, total, self.name(), self.snapshot)
         return self.launch()
+
+    def start_clock(self, elapsed: float = 0.0) -> None:
+        """Reading the items has used some of the time, and has been cut short if it used all."""
+        if self._deadline is None or self.options.timeout is None:
+            return
+        if (left := self._deadline - monotonic()) > 0:
+            super().start_clock(self.options.timeout - left)
+        else:
+            self.time_out()
 
     def advance(self) -> None:
         if self._fn is None:

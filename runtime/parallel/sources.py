@@ -22,9 +22,12 @@ _MOST_BETWEEN_LOOKS = 256  # items
 
 
 def as_sequence(
-    items: Iterable[Any], chunked: bool, site: Site
+    items: Iterable[Any], chunked: bool, site: Site, deadline: float | None
 ) -> tuple[Any, Iterator[Any] | None]:
-    """The sequence, and the iterator if the rest of that is left to `read_rest`."""
+    """The sequence, and the iterator if the rest of that is left to `read_rest`.
+
+    Reading stops early at the `deadline`, where the loop times out.
+    """
     if isinstance(items, list | tuple | range) or type(items).__name__ == "ndarray":
         return items, None
     sliceable = isinstance(items, Sized) and hasattr(items, "__getitem__")
@@ -35,20 +38,23 @@ def as_sequence(
     except TypeError:
         hint = "; for an async source use towline.stream" if hasattr(items, "__aiter__") else ""
         raise TypeError(f"items must be iterable, not {type(items).__name__}{hint}") from None
-    # A collection is read whole, since other tasks may change it.
-    if iterator is not items or not running_loop():
-        return list(iterator), None
     read: list[Any] = []
-    if _read_for(_FIRST_TURN, iterator, read):
-        return read, None
-    if is_awaited(site):
-        return read, iterator
-    read += iterator
+    # A collection is read with no turns, since other tasks may change it.
+    if iterator is items and running_loop():
+        if _read_for(_FIRST_TURN, iterator, read):
+            return read, None
+        if is_awaited(site):
+            return read, iterator
+    if deadline is None:
+        read += iterator
+    else:
+        while monotonic() < deadline and not _read_for(_TURN, iterator, read):
+            pass
     return read, None
 
 
-async def read_rest(iterator: Iterator[Any], read: list[Any]) -> None:
-    while True:
+async def read_rest(iterator: Iterator[Any], read: list[Any], deadline: float | None) -> None:
+    while deadline is None or monotonic() < deadline:
         await yield_to_loop()
         if _read_for(_TURN, iterator, read):
             return

@@ -130,6 +130,23 @@ def test_the_last_handle_frees_it_everywhere(pool, gate):
     until(lambda: {"original freed", "copy freed"} <= set(gate.marks))
 
 
+@pytest.mark.parametrize("pool", ["process", "dask"], indirect=True)
+def test_a_handle_in_a_context_variable_is_freed_too(pool, gate):
+    with work.bound(work.anything, broadcast(Marked(gate))):
+        for _ in range(3):
+            assert work.call(pool, lambda: is_copy(work.anything.get()))
+    until(lambda: {"original freed", "copy freed"} <= set(gate.marks))
+
+
+def test_a_large_value_with_a_cycle_is_freed_too(make_processes, gate, np):
+    pool, value = make_processes(initializer=gc.disable), [Marked(gate), np.ones(100_000)]
+    value.append(value)
+    handle = broadcast(value)
+    assert work.call(pool, lambda handle: handle.get()[0].is_copy, handle)
+    del handle
+    until(lambda: "copy freed" in gate.marks)
+
+
 def test_a_queued_task_keeps_it_alive(make_processes, gate):
     go = launch.options(on=make_processes())
     held = go(gate.hold)
@@ -211,6 +228,18 @@ def test_a_write_to_a_tensor_stays_in_that_worker(processes, make_processes):
     assert handle.get().sum() == 0
 
 
+@pytest.mark.parametrize("pool", ["thread", "process", "dask"], indirect=True)
+def test_the_first_task_does_not_leave_its_inference_mode_on_the_value(pool):
+    torch = pytest.importorskip("torch")
+    model = broadcast(torch.nn.Linear(4, 4))
+
+    def look(_):
+        return model.get().weight.is_inference(), torch.is_inference_mode_enabled()
+
+    with torch.inference_mode():
+        assert work.call(pool, look, torch.ones(1)) == (False, True)
+
+
 @on_linux
 def test_a_pools_workers_share_one_copy_and_give_it_back(make_processes, gate, np):
     psutil = pytest.importorskip("psutil")
@@ -290,3 +319,52 @@ def test_many_broadcasts_leave_no_descriptor(script):
                 assert go(lambda handle: handle.get(), towline.broadcast(n)).result() == n
             until(lambda: here() == before)
     """)
+
+
+@on_linux
+def test_only_a_large_one_holds_a_descriptor_and_only_in_the_application(script):
+    script("""
+        import os, resource, towline
+
+        def total(handles):
+            return sum(len(handle.get()) for handle in handles)
+
+        resource.setrlimit(resource.RLIMIT_NOFILE, (128, 128))
+        with towline.ProcessPool(1) as pool:
+            go = towline.launch.options(on=pool)
+            small = [towline.broadcast("a") for _ in range(300)]
+            assert go(total, small).result() == 300
+            descriptors = lambda: len(os.listdir("/proc/self/fd"))
+            before = go(descriptors).result()
+            large = [towline.broadcast(bytes(300_000)) for _ in range(20)]
+            assert go(total, large).result() == 6_000_000
+            assert go(descriptors).result() == before
+            try:
+                go(total, [towline.broadcast(bytes(300_000)) for _ in range(128)]).result()
+            except towline.TowlineError as error:
+                assert "Too many open files" in str(error) and "drop the handles" in str(error)
+            else:
+                raise AssertionError("no error")
+    """)
+
+
+@pytest.mark.parametrize("pool", ["dask"], indirect=True)
+def test_a_cluster_is_told_of_freed_values_one_request_at_a_time(pool, gate, monkeypatch):
+    from distributed import Client
+
+    handles = [broadcast(Marked(gate)) for _ in range(20)]
+    assert work.call(pool, lambda handles: all(map(is_copy, handles)), handles)
+    under_way, most, run = [], [], Client.run
+
+    async def counted(self, fn, *args, **options):
+        under_way.append(fn.__name__)
+        most.append(under_way.count("forget"))
+        try:
+            return await run(self, fn, *args, **options)
+        finally:
+            under_way.remove(fn.__name__)
+
+    monkeypatch.setattr(Client, "run", counted)
+    del handles
+    until(lambda: gate.marks.count("copy freed") == 20)
+    assert max(most) == 1

@@ -2,6 +2,7 @@
 
 import threading
 import weakref
+from collections import Counter, OrderedDict, defaultdict, deque
 
 import anyio
 import pytest
@@ -152,7 +153,13 @@ def test_it_is_pickled_under_the_callers_state_and_a_small_one_at_the_launch(run
     assert large[1] == "mine"
 
 
-@pytest.mark.parametrize("kind", [list, set, dict.fromkeys])
+def counted(keys):
+    return defaultdict(int, dict.fromkeys(keys, 1))
+
+
+@pytest.mark.parametrize(
+    "kind", [list, set, dict.fromkeys, deque, Counter, OrderedDict.fromkeys, counted]
+)
 def test_a_caller_may_reuse_its_list_set_or_dict_at_once(run, processes, kind):
     async def main():
         batch = kind(map(str, range(100_000)))

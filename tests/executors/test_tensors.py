@@ -158,6 +158,8 @@ def test_a_large_polars_frame_arrives_with_every_type(pl, echo):
     n = pl.int_range(100_000, eager=True)
     columns = {
         "id": n.set_sorted(),
+        "": n + 1,
+        "column_1": n + 2,
         "missing": (n * 0.5).set(n % 7 == 0, None),
         "flag": n % 2 == 0,
         "text": n.cast(pl.String) + "-" * 20,

@@ -68,6 +68,23 @@ def test_an_error_or_a_cancellation_while_reading_starts_no_item(run, short_turn
     assert gate.marks == []
 
 
+def test_a_timeout_covers_the_reading_of_an_endless_iterator(run, gate):
+    def start():
+        return parallel_map(gate.mark, iter(int, 1), timeout=0.05)
+
+    async def main():
+        with pytest.raises(TimeoutError, match=r"timeout of 0\.05 s"):
+            await parallel_map(gate.mark, iter(int, 1), timeout=0.05)
+        with pytest.raises(TimeoutError):
+            await start()
+
+    run(main)
+    with pytest.raises(TimeoutError):
+        start().result(PATIENCE)
+    assert gate.marks == []
+    assert parallel_map(abs, iter(range(1000)), timeout=PATIENCE).result() == list(range(1000))
+
+
 def chain(fn=operator.neg):
     graph = TaskGraph()
     last = graph.input("x")
