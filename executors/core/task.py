@@ -176,6 +176,8 @@ class Task(Generic[T]):
             finally:
                 if unfollow:
                     unfollow()
+        elif waiting.is_loop_held_up():  # tasks that are always done by now would starve the rest
+            yield from waiting.yield_to_loop()
         outcome = state.outcome
         if isinstance(outcome, Deferred):
             outcome = outcome.open()

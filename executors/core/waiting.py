@@ -8,6 +8,7 @@ from __future__ import annotations
 from collections.abc import Callable, Generator, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
+from functools import partial
 from math import inf
 from queue import Empty, SimpleQueue
 from threading import get_ident, main_thread
@@ -23,6 +24,7 @@ from towline.guards.context import carriers
 
 _LONGEST_WAIT = 1e9  # seconds; the system refuses much more
 _SIGNAL_CHECK = 0.25  # seconds
+_LONGEST_TURN = 0.005  # seconds
 
 
 class WaitObserver(Protocol):
@@ -66,6 +68,16 @@ def suspend(
 @coroutine
 def yield_to_loop() -> Generator[Any, Any, None]:
     yield from require_loop().checkpoint()
+
+
+def is_loop_held_up() -> bool:
+    """Whether an earlier call was a while ago, and the running loop has not turned since."""
+    if (loop := running_loop()) is None:
+        return False
+    if loop.busy_since is None:
+        loop.call_soon(partial(setattr, loop, "busy_since", None))
+        loop.busy_since = monotonic()
+    return monotonic() - loop.busy_since > _LONGEST_TURN
 
 
 def block(target: Waitable, task: TaskState | None, timeout: float | None) -> bool:

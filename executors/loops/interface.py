@@ -22,6 +22,7 @@ class EventLoop(Protocol):
     """One running loop. Only `call_soon` and `has_stopped` may be used from other threads."""
 
     is_blocked: bool = False  # its thread is in a blocking wait for tasks
+    busy_since: float | None = None  # see `waiting.is_loop_held_up`
     takes_readers: bool = False  # `add_reader` may work
     survives_errors: bool  # a callback may raise without ending the loop for good
 

@@ -15,7 +15,9 @@ import pickle
 import select
 import sys
 from collections import deque
+from collections.abc import Callable
 from contextvars import Context
+from functools import partial
 from time import monotonic
 from typing import Any
 
@@ -224,7 +226,7 @@ class ProcessWorker:
         try:
             if self._inbox[0][-1] == protocol.BATCH:
                 batch = Batch(self._journal, ticket, job.flag, self._share, self._finish_call)
-                kind, wire = self._call(*self._inbox.popleft(), run_batch=batch.run)
+                kind, wire = self._call(*self._inbox.popleft(), batch=batch)
             else:
                 kind, wire = reply.pack(self._call(*self._inbox.popleft()), self._share)
         except BaseException as error:
@@ -264,11 +266,25 @@ class ProcessWorker:
         recording: Any,
         mode: int,
         *,
-        run_batch: Any = None,
+        batch: Batch | None = None,
     ) -> Any:
+        started = self._started if mode == protocol.TIMED else None
+        run_batch = batch and partial(self._run_batch, batch, state)
+        parts = function, arguments, state, changes, recording, started, run_batch
+        return self._as_caller(state, runner.run, *parts)
+
+    def _run_batch(
+        self, batch: Batch, state: runner.CallerState, items: list[Any], call: Callable[[Any], Any]
+    ) -> reply.Packed:
+        return batch.run(items, partial(self._as_caller, state, call))
+
+    def _as_caller(self, state: runner.CallerState, fn: Callable[..., Any], *args: Any) -> Any:
+        """Call `fn` with the caller's folder, path and filters, whatever earlier code has set."""
         caller = self.back_channel.storage[config.Config]
         if caller.wire != state.config:
-            caller = forwarding.put_in_force(self.back_channel, state.config)
+            floor, caller = caller.floor, forwarding.put_in_force(self.back_channel, state.config)
+            if caller.floor != floor and (logging := sys.modules.get("logging")):
+                logging.disable(logging.NOTSET)  # the caller's new value replaces this worker's own
         warning_filters.apply(caller)
         if sys.path != state.path:
             sys.path[:] = state.path
@@ -276,8 +292,7 @@ class ProcessWorker:
             os.chdir(state.folder)
         streams = sys.stdout, sys.stderr
         try:
-            started = self._started if mode == protocol.TIMED else None
-            return runner.run(function, arguments, state, changes, recording, started, run_batch)
+            return fn(*args)
         finally:
             if True in caller.replaced:  # as the caller's block will, whatever the task assigned
                 sys.stdout, sys.stderr = streams

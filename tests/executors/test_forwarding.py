@@ -6,6 +6,7 @@ import os
 import sys
 import threading
 import warnings
+from functools import partial
 
 import pytest
 from support import work
@@ -56,6 +57,19 @@ def test_a_task_has_the_log_levels_of_its_call(processes, caplog):
         logging.disable(logging.NOTSET)
     assert not work.call(processes, job)
     assert caplog.messages == ["detail"]
+
+
+def test_a_workers_own_disable_lasts_until_the_callers_changes(make_processes):
+    pool = make_processes()
+    is_enabled = partial(work.call, pool, log.isEnabledFor, logging.ERROR)
+    work.call(pool, logging.disable)
+    assert not is_enabled()
+    logging.disable(logging.DEBUG)
+    try:
+        assert is_enabled()
+    finally:
+        logging.disable(logging.NOTSET)
+    assert is_enabled()
 
 
 def test_a_record_arrives_with_its_error_and_whatever_cannot_travel_as_text(processes, caplog):

@@ -2,6 +2,7 @@
 
 import operator
 import threading
+import time
 
 import anyio
 import pytest
@@ -83,6 +84,35 @@ def test_a_timeout_covers_the_reading_of_an_endless_iterator(run, gate):
         start().result(PATIENCE)
     assert gate.marks == []
     assert parallel_map(abs, iter(range(1000)), timeout=PATIENCE).result() == list(range(1000))
+
+
+def test_awaiting_tasks_that_are_always_done_lets_other_tasks_run(run):
+    async def main():
+        others_ran, give_up = [], time.monotonic() + PATIENCE
+
+        async def other():
+            others_ran.append(True)
+
+        async with anyio.create_task_group() as group:
+            group.start_soon(other)
+            while not others_ran:
+                assert time.monotonic() < give_up
+                task = towline.launch(abs, -1)
+                task.result()
+                assert await task == 1
+
+    run(main)
+
+
+def test_one_await_of_a_done_task_gives_its_result_in_spite_of_a_cancellation(run):
+    async def main():
+        task = towline.launch(abs, -1)
+        task.result()
+        with anyio.CancelScope() as scope:
+            scope.cancel()
+            return await task
+
+    assert run(main) == 1
 
 
 def chain(fn=operator.neg):

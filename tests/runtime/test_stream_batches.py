@@ -2,6 +2,8 @@
 
 import itertools
 import os
+import sys
+import warnings
 from functools import partial
 
 import pytest
@@ -115,3 +117,15 @@ def test_leaving_the_block_tells_the_running_item_and_starts_no_other(make_proce
         assert len([*itertools.islice(results, AT)]) == AT
         gate.reached()
     assert gate.marks == [str(AT)]
+
+
+def test_no_item_starts_with_the_folder_path_or_filters_that_another_has_set(make_processes):
+    def look_and_change(_):
+        seen = os.getcwd(), "elsewhere" in sys.path, warnings.filters[0][2] is BytesWarning
+        os.chdir("/")
+        sys.path.append("elsewhere")
+        warnings.simplefilter("error", BytesWarning)
+        return seen
+
+    with stream(look_and_change, range(3000), on=make_processes()) as results:
+        assert set(results) == {(os.getcwd(), False, False)}
