@@ -11,10 +11,13 @@ import io
 import itertools
 import os
 import socket
+import threading
 from collections import deque
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
+from towline.executors.core.cpus import usable_cpus
 from towline.executors.process import arrays, libc, system
 from towline.executors.process.protocol import Manifest
 from towline.executors.remote.memory_files import memory_file
@@ -22,6 +25,8 @@ from towline.executors.remote.payload import Mapped, Payload, lay_out
 
 _KEPT = 4  # segments that a sender remembers; an older one lasts only while the receiver uses it
 _MAX_FDS = 250  # the kernel's limit for one message is 253
+_LEAST_SHARE = 8 * 2**20  # bytes, which take ten times as long to copy as a thread takes to start
+_MOST_COPIERS = 4  # more would wait for the memory
 
 _forks = 0
 
@@ -45,6 +50,31 @@ class Reader(io.RawIOBase):
         piece, self._rest = self._rest[: target.nbytes], self._rest[target.nbytes :]
         libc.copy(libc.address_of(target), piece)
         return piece.nbytes
+
+
+def _copy_into(segment: libc.Mapping, at: int, source: memoryview) -> None:
+    """A large copy is shared among threads, since one core cannot keep the memory busy."""
+    if source.nbytes < 2 * _LEAST_SHARE:
+        libc.copy(segment.address + at, source)
+        return
+    share = -(-source.nbytes // min(source.nbytes // _LEAST_SHARE, _MOST_COPIERS, usable_cpus()))
+    left = set(range(0, source.nbytes, share))
+
+    def copy(start: int) -> None:  # it holds both ends, in case the wait for it is interrupted
+        libc.copy(segment.address + at + start, source[start : start + share])
+        left.remove(start)
+
+    threads = []
+    with suppress(RuntimeError):  # out of threads, or the interpreter is exiting
+        for start in left - {0}:
+            thread = threading.Thread(None, copy, "towline-copy", (start,), daemon=True)
+            thread.start()
+            threads.append(thread)
+    copy(0)
+    for thread in threads:
+        thread.join()
+    for start in left.copy():
+        copy(start)
 
 
 class Segments:
@@ -79,7 +109,7 @@ class Segments:
                 fds.append(fresh)
             for part, (at, _) in zip(parts, spans, strict=True):
                 for piece in part:
-                    libc.copy(segment.address + at, piece)
+                    _copy_into(segment, at, piece)
                     at += piece.nbytes
             if fds:
                 system.send_fds(self._socket, b".", fds)

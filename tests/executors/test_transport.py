@@ -1,6 +1,7 @@
 """What crosses to a process and back: copies, shared memory, and what cannot travel."""
 
 import os
+import threading
 from functools import partial
 
 import pytest
@@ -115,6 +116,25 @@ def test_an_array_argument_is_a_writable_copy(processes, np, size):
     result = work.call(processes, lambda a: a.__iadd__(1), array)
     result += 1
     assert (array == 0).all() and (result == 2).all()
+
+
+@pytest.mark.parametrize("has_threads", [True, False])
+@pytest.mark.parametrize("cpus", [1, 3, 64])
+def test_a_copy_that_threads_share_arrives_whole(processes, np, monkeypatch, cpus, has_threads):
+    start, asked = threading.Thread.start, []
+
+    def start_unless_refused(thread):
+        if thread.name == "towline-copy":
+            asked.append(thread)
+            if not has_threads:
+                raise RuntimeError("can't start new thread")
+        start(thread)
+
+    monkeypatch.setattr("towline.executors.process.shared_memory.usable_cpus", lambda: cpus)
+    monkeypatch.setattr(threading.Thread, "start", start_unless_refused)
+    array = np.random.default_rng([cpus, has_threads]).integers(256, size=40_000_003, dtype="u1")
+    assert np.array_equal(work.call(processes, work.identity, array), array)
+    assert bool(asked) == (cpus > 1)
 
 
 def test_later_transfers_never_overwrite_an_array_that_either_side_kept(make_processes, np):
