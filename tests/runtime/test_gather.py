@@ -38,10 +38,11 @@ def test_results_come_in_order_whatever_the_children_are(run, gather, go):
     assert run(main) == [1, 2, 3, 2, 4, 5]
 
 
-def test_it_makes_no_asyncio_task_for_each(run, go):
+def test_it_makes_no_asyncio_task_for_each(run, go, gate):
     async def main():
-        all_done = asyncio.gather(*[go(abs, n) for n in range(100)])
+        all_done = asyncio.gather(*[go(gate.hold) for _ in range(100)])
         count = len(asyncio.all_tasks())
+        gate.open()
         await all_done
         return count
 

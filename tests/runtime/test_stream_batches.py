@@ -1,5 +1,6 @@
 """A stream sends quick items to a process together, and its user cannot tell."""
 
+import asyncio
 import itertools
 import os
 import sys
@@ -8,7 +9,7 @@ from functools import partial
 
 import pytest
 from support import work
-from support.sync import until
+from support.sync import async_until, until
 
 import towline
 from towline import WorkerCrashed, stream
@@ -113,9 +114,18 @@ def test_leaving_the_block_tells_the_running_item_and_starts_no_other(make_proce
             until(towline.cancelled)
         return os.getpid()
 
-    with stream(job, itertools.count(), on=make_processes()) as results:
-        assert len([*itertools.islice(results, AT)]) == AT
-        gate.reached()
+    async def consume(taken):
+        async with stream(job, itertools.count(), on=make_processes()) as results:
+            async for result in results:  # it has to ask for more, or no more may be read
+                taken.append(result)
+
+    async def main():
+        consumer = asyncio.create_task(consume(taken := []))
+        await async_until(lambda: gate.marks and len(taken) == AT)
+        consumer.cancel()
+        await asyncio.wait([consumer])
+
+    asyncio.run(main())
     assert gate.marks == [str(AT)]
 
 
