@@ -103,6 +103,8 @@ class Group(TaskState):
         call.subscribe(partial(self.reap_soon, call))
         start()
         self.calls[call] = tag
+        if self.phase > RUNNING:  # another thread has stopped the group, and may have missed it
+            call.cancel()
 
     # Updates.
 

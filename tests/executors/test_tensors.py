@@ -158,8 +158,6 @@ def test_a_large_polars_frame_arrives_with_every_type(pl, echo):
     n = pl.int_range(100_000, eager=True)
     columns = {
         "id": n.set_sorted(),
-        "": n + 1,
-        "column_1": n + 2,
         "missing": (n * 0.5).set(n % 7 == 0, None),
         "flag": n % 2 == 0,
         "text": n.cast(pl.String) + "-" * 20,
@@ -183,6 +181,13 @@ def test_a_large_polars_frame_arrives_with_every_type(pl, echo):
         assert got.equals(value)
         assert got["id"].flags == value["id"].flags
     assert echo(frame["text"]).equals(frame["text"], check_names=True)
+
+
+def test_a_large_polars_frame_keeps_an_empty_column_name(pl, echo):
+    if not hasattr(pl, "CompatLevel"):
+        pytest.skip("this Polars pickles every frame itself, and renames such a column")
+    n = pl.int_range(100_000, eager=True)
+    assert echo(pl.DataFrame({"": n, "column_0": n})).columns == ["", "column_0"]
 
 
 def test_a_large_polars_frame_is_not_copied_into_the_pickle(pl):

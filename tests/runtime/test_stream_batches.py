@@ -112,10 +112,13 @@ def test_leaving_the_block_tells_the_running_item_and_starts_no_other(make_proce
         if n >= AT:
             gate.mark(n)
             until(towline.cancelled)
+            until(gate.is_open)
         return os.getpid()
 
+    pool = make_processes()
+
     async def consume(taken):
-        async with stream(job, itertools.count(), on=make_processes()) as results:
+        async with stream(job, itertools.count(), on=pool) as results:
             async for result in results:  # it has to ask for more, or no more may be read
                 taken.append(result)
 
@@ -123,6 +126,8 @@ def test_leaving_the_block_tells_the_running_item_and_starts_no_other(make_proce
         consumer = asyncio.create_task(consume(taken := []))
         await async_until(lambda: gate.marks and len(taken) == AT)
         consumer.cancel()
+        await async_until(lambda: len(pool_state(pool).counts.unfinished) == 1)
+        gate.open()
         await asyncio.wait([consumer])
 
     asyncio.run(main())
