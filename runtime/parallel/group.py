@@ -96,6 +96,8 @@ class Group(TaskState):
         call.request, call.script_globals = request, self.script_globals
         call.process_state = self.process_state
         self.adopt(tag, call, partial(pool.submit, call, True))
+        if self.phase > RUNNING:  # another thread has stopped the group, and may have missed it
+            call.cancel()
         return call
 
     def adopt(self, tag: Any, call: TaskState, start: Action) -> None:
@@ -103,8 +105,6 @@ class Group(TaskState):
         call.subscribe(partial(self.reap_soon, call))
         start()
         self.calls[call] = tag
-        if self.phase > RUNNING:  # another thread has stopped the group, and may have missed it
-            call.cancel()
 
     # Updates.
 

@@ -168,7 +168,7 @@ def test_a_large_polars_frame_arrives_with_every_type(pl, echo):
         "day": n.cast(pl.Date),
         "span": n.cast(pl.Duration("ms")),
         "clock": pl.Series([datetime.time(1, 2)] * len(n)),
-        "price": pl.Series([decimal.Decimal("1.25")] * len(n)),
+        "price": pl.Series([decimal.Decimal("1.25")] * len(n), dtype=pl.Decimal(10, 2)),
         "list": pl.Series([[1, 2], None] * (len(n) // 2)),
         "pair": pl.Series([[1, 2]] * len(n), dtype=pl.Array(pl.Int8, 2)),
         "record": pl.DataFrame({"a": n, "b": n.cast(pl.String)}).to_struct(),
