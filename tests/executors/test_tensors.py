@@ -179,7 +179,8 @@ def test_a_large_polars_frame_arrives_with_every_type(pl, echo):
         got = echo(value)
         assert got.schema == value.schema
         assert got.equals(value)
-        assert got["id"].flags == value["id"].flags
+        if hasattr(pl, "CompatLevel"):  # else Polars pickles every frame itself, and drops these
+            assert got["id"].flags == value["id"].flags
     assert echo(frame["text"]).equals(frame["text"], check_names=True)
 
 
