@@ -92,6 +92,7 @@ def test_dropping_what_a_caller_is_left_with_runs_no_code_in_which_ctrl_c_is_los
     pytest.importorskip("numpy")
     source = """
 import numpy as np
+from support.sync import until
 
 def failed():
     task = go(int, "x")
@@ -105,7 +106,13 @@ def cancelled():
 def finished_stream():
     with towline.stream(abs, range(2), on=pool) as results:
         list(results)
+    # The pool drops its function later, and a free-threaded build then frees it on this thread.
+    until(is_function_freed)
     return results
+
+def is_function_freed():
+    gc.collect()
+    return not any(type(each).__name__ == "SharedFunction" for each in gc.get_objects())
 
 def note(frame, event, _):
     if event == "call":
