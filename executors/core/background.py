@@ -24,7 +24,7 @@ _LOOKS, _PAUSE = 10, 0.001  # how often, and how many seconds apart, to look for
 _IDLE_TIMEOUT = 2.0
 
 
-def start_thread(name: str, main: Action) -> None:
+def start_thread(name: str, main: Action) -> threading.Thread:
     """Raises `RuntimeError` only if there are no more threads, or the interpreter is exiting."""
     # A daemon, so that a hung task cannot keep the interpreter from exiting. The empty context is
     # for builds whose threads inherit their starter's.
@@ -37,6 +37,7 @@ def start_thread(name: str, main: Action) -> None:
         if error.__context__ is None or error.__context__ is handling:
             raise
         raise error.__context__ from None
+    return thread
 
 
 class Threads:

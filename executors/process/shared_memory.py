@@ -11,12 +11,12 @@ import io
 import itertools
 import os
 import socket
-import threading
 from collections import deque
 from contextlib import suppress
 from functools import partial
 from typing import Any
 
+from towline.executors.core import background
 from towline.executors.core.cpus import usable_cpus
 from towline.executors.process import arrays, libc, system
 from towline.executors.process.protocol import Manifest
@@ -67,9 +67,7 @@ def _copy_into(segment: libc.Mapping, at: int, source: memoryview) -> None:
     threads = []
     with suppress(RuntimeError):  # out of threads, or the interpreter is exiting
         for start in left - {0}:
-            thread = threading.Thread(None, copy, "towline-copy", (start,), daemon=True)
-            thread.start()
-            threads.append(thread)
+            threads.append(background.start_thread("towline-copy", partial(copy, start)))
     copy(0)
     for thread in threads:
         thread.join()

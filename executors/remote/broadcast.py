@@ -202,7 +202,7 @@ _received: dict[bytes, Broadcast[Any]] = {}
 
 
 def _forget(key: bytes) -> None:
-    received = _received.pop(key)._source if key in _received else None
+    received = getattr(_received.pop(key, None), "_source", None)
     if isinstance(received, _Received) and sum(map(len, received.parts)) >= LARGE:
         memory = weakref.ref(received.parts[0].obj)
         del received
