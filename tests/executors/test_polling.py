@@ -33,7 +33,7 @@ async def until_polling(go, polls):
         await go(abs, 1)
         if polls:
             return polls.clear()
-    pytest.skip("on this system, a loop does not read replies")
+    pytest.fail("the loop never polled")
 
 
 def test_other_tasks_get_a_turn_for_each_poll(run, go, polls):

@@ -201,7 +201,12 @@ def test_a_traceback_has_none_of_towlines_frames(pool, run, fn, how):
 
 
 def test_an_unseen_error_is_logged_with_the_tasks_own_frames(caplog):
+    def logged():  # the collection may also log what earlier tests have left
+        gc.collect()
+        errors = [record.exc_info[1] for record in caplog.records if record.exc_info]
+        return [error for error in errors if "'unseen'" in work.notes(error)]
+
     with caplog.at_level(logging.ERROR, "towline"):
-        launch(inner)
-        until(lambda: gc.collect() is None or caplog.records)
-    assert files_of(caplog.records[0].exc_info[1]) == [__file__]
+        launch.options(name="unseen")(inner)
+        [error] = until(logged)
+    assert files_of(error) == [__file__]
