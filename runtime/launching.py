@@ -9,7 +9,7 @@ from typing import Any, ParamSpec, TypeVar, overload
 from towline import pools, shutdown
 from towline.executors.core.call import Call
 from towline.executors.core.invoke import NO_KEYWORDS
-from towline.executors.core.options import DEFAULT, OnCancel, Options, check_callable
+from towline.executors.core.options import DEFAULT, OnCancel, Options, RetryOn, check_callable
 from towline.executors.core.task import Task
 from towline.executors.pool import Pool
 from towline.guards.context.snapshot import snapshot
@@ -85,6 +85,8 @@ class Launcher:
         name: str | None = None,
         on_cancel: OnCancel = "abandon",
         retries: int = 0,
+        retry_on: RetryOn | None = None,
+        backoff: float = 0,
     ) -> Launcher:
         """A `launch` with these options. It can be kept and used any number of times.
 
@@ -97,6 +99,9 @@ class Launcher:
             on_cancel: After a cancellation or a timeout, "abandon" wakes the waiters at once, and
                 "wait" only when the function has stopped.
             retries: How many times the task is run again if its worker dies.
+            retry_on: An exception type, or a tuple of them. If the function raises one, that is
+                retried too. It needs `retries`.
+            backoff: Seconds before the first retry. Each further wait is twice as long.
 
         Raises:
             TypeError, ValueError: If an option is of the wrong type or out of range.
@@ -108,6 +113,8 @@ class Launcher:
             name=name,
             on_cancel=on_cancel,
             retries=retries,
+            retry_on=retry_on,
+            backoff=backoff,
         )
         return Launcher(on, options)
 

@@ -9,11 +9,13 @@ import importlib
 from bisect import bisect_left
 from collections.abc import Iterator
 from itertools import accumulate
-from time import monotonic
+from time import monotonic, time_ns
 from typing import TYPE_CHECKING, Any
 
 from towline.guards.locks import new_lock
+from towline.guards.profiler import records
 from towline.guards.profiler.records import CallbackHandle, Record, add_callback
+from towline.guards.tasklocal import variables
 
 if TYPE_CHECKING:
     from towline.executors.core.admission import PoolState
@@ -165,9 +167,35 @@ def trace_tasks(enabled: bool = True) -> None:
         if enabled and _tracing is None:
             _require("opentelemetry.trace", "trace_tasks")
             _tracing = add_callback(_start_span, _end_span)
+            records.on_lost[_add_lost_span] = None
         elif _tracing and not enabled:
             _tracing.remove()
             _tracing = None
+            del records.on_lost[_add_lost_span]
+
+
+def _new_span(name: str, launched: float | None, began: float, **details: Any) -> Any:
+    from opentelemetry import trace
+
+    links = [
+        trace.Link(trace.SpanContext(trace_id, span_id, False, trace.TraceFlags(flags)))
+        for trace_id, span_id, flags in variables.span_links.get()
+    ]
+    span = trace.get_tracer("towline").start_span(name, links=links, **details)
+    if launched is not None:
+        span.set_attribute("towline.queue_wait", max(began - launched, 0.0))
+    return span
+
+
+def _finish(span: Any, error: BaseException | None) -> None:
+    from opentelemetry import trace
+
+    try:
+        if error is not None:
+            span.set_status(trace.StatusCode.ERROR, type(error).__name__)
+            span.record_exception(error)
+    finally:
+        span.end()
 
 
 def _start_span(record: Record) -> None:
@@ -175,22 +203,23 @@ def _start_span(record: Record) -> None:
         return
     from opentelemetry import context, trace
 
-    span = trace.get_tracer("towline").start_span(record.name)
-    if record.launch:
-        span.set_attribute("towline.queue_wait", max(record.began - record.launch.time, 0.0))
+    span = _new_span(record.name, record.launch.time if record.launch else None, record.began)
+    if variables.span_links.get():
+        variables.span_links.set(())  # they are not its subtasks'
     _spans[record] = span, context.attach(trace.set_span_in_context(span))
 
 
 def _end_span(record: Record) -> None:
     if record.kind != "task":
         return
-    from opentelemetry import context, trace
+    from opentelemetry import context
 
     span, token = _spans.pop(record)
     context.detach(token)
-    try:
-        if record.error is not None:
-            span.set_status(trace.StatusCode.ERROR, type(record.error).__name__)
-            span.record_exception(record.error)
-    finally:
-        span.end()
+    _finish(span, record.error)
+
+
+def _add_lost_span(name: str, launched: float, began: float, error: BaseException) -> None:
+    """In the application, in place of the span that has died with its worker."""
+    start = time_ns() - int((monotonic() - began) * 1e9)
+    _finish(_new_span(name, launched, began, start_time=start), error)

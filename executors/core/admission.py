@@ -21,6 +21,7 @@ from towline.executors.core.current import current
 from towline.executors.core.options import optional_count
 from towline.executors.core.outcome import Failure
 from towline.executors.core.queue import CallQueue
+from towline.executors.core.retries import Attempts
 from towline.executors.core.state import DONE, Counts, TaskState
 from towline.executors.core.waiting import Signal
 from towline.executors.loops.interface import Action
@@ -86,6 +87,8 @@ class PoolState:
         backend, options, unfinished = self.backend, call.options, self.counts.unfinished
         if options.device is not None or backend.places_calls:
             backend.place(call)
+        if options.retry_on:
+            call.attempts = Attempts(call.snapshot)
         try:
             if self._max_queued is None or admitted:
                 unfinished[call] = None

@@ -86,6 +86,10 @@ class Backend(Protocol):
 
     # Calls that are under way.
 
+    def resubmit(self, call: Call) -> None:
+        """Queue a call again for a retry, with the arguments that it had at its launch."""
+        self.submit(call)
+
     def signal(self, call: Call) -> None:
         """A claimed call's flag has changed, as on a cancellation. Pass it on to the worker."""
         return None

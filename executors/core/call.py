@@ -7,11 +7,12 @@ from functools import partial
 from time import monotonic
 from typing import Any, Protocol
 
-from towline.executors.core import background, interrupts
+from towline.executors.core import background, interrupts, retries
 from towline.executors.core.current import SPLIT, STOP, current
 from towline.executors.core.invoke import NO_KEYWORDS, invoke, name_of, recorded, run_carrying
 from towline.executors.core.options import Options
 from towline.executors.core.outcome import Failure, Site, deliverable
+from towline.executors.core.retries import Attempts
 from towline.executors.core.state import NO_SNAPSHOT, NO_WAITERS, QUEUED, RUNNING, Counts, TaskState
 from towline.executors.loops.interface import Action, EventLoop
 from towline.executors.loops.running import running_loop
@@ -42,6 +43,7 @@ class Call(TaskState):
     __slots__ = (
         "_on_stop",
         "args",
+        "attempts",
         "flag",
         "fn",
         "kwargs",
@@ -55,6 +57,7 @@ class Call(TaskState):
     process_state: Any = None  # the same for the settings and streams of the whole process
     reports: Sequence[Any] = ()  # for items sent early: functions that give (result, error)
     on_flag: Action | None  # only a `Part` has it: called when its flag has been set
+    attempts: Attempts  # only once a retry is in view
     report = None  # a thread cannot crash
 
     def __init__(
@@ -129,6 +132,49 @@ class Call(TaskState):
             raise
         return self.is_done() and self.cancel()
 
+    # Retries.
+
+    def failure(self, error: BaseException) -> Failure:
+        if attempts := getattr(self, "attempts", None):
+            attempts.add_notes(error)
+        return super().failure(error)
+
+    def retry_after(self, failure: Failure) -> bool:
+        error = failure.error
+        if self.started and retries.is_named(error, self.options) and self._retry(error):
+            failure.mark_seen()
+            return True
+        if attempts := getattr(self, "attempts", None):
+            attempts.add_notes(error)
+        return False
+
+    def lose(self, error: BaseException) -> None:
+        """Its worker has died in it, or was killed since the call had been stopped."""
+        if records.ceiling:
+            reason = self.outcome.error if self.phase > RUNNING else error
+            records.note_lost(self.snapshot[0], self.name(), self.created, self.started, reason)
+        if self.phase > RUNNING:
+            self.end(None)
+        elif not self._retry(error):
+            self.fail(error)
+
+    def _retry(self, error: BaseException) -> bool:
+        self.attempts = getattr(self, "attempts", None) or Attempts()
+        # What it has reported cannot be taken back. A loop runs the other items itself.
+        if self.phase != RUNNING or self.reports or self.attempts.failures >= self.options.retries:
+            return False
+        self.attempts.retry(self, error)
+        return True
+
+    def begin_backoff(self, resume: Action) -> Action:
+        """Returns what to call when the backoff is over."""
+        return resume
+
+    def resubmit(self) -> None:
+        self.pool.backend.resubmit(self)
+
+    # Stopping.
+
     def split(self) -> None:
         """Ask a loop's chunk to return after its current item."""
         if not self.flag[0]:
@@ -197,7 +243,16 @@ class Call(TaskState):
 class Part(Call):
     """A call that is a part of a group, such as a loop's chunk."""
 
-    __slots__ = ("earlier", "late_failure", "on_flag", "process_state", "reports", "script_globals")
+    __slots__ = (
+        "earlier",
+        "late_failure",
+        "on_backoff",
+        "on_flag",
+        "process_state",
+        "reports",
+        "script_globals",
+    )
+    on_backoff: Callable[[Call, Action], Action]  # only with a backoff: see `begin_backoff`
 
     def __init__(
         self,
@@ -220,3 +275,6 @@ class Part(Call):
 
     def failed_late(self, failure: Failure) -> None:
         self.late_failure = failure
+
+    def begin_backoff(self, resume: Action) -> Action:
+        return self.on_backoff(self, resume)

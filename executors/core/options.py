@@ -7,12 +7,14 @@ from collections.abc import Coroutine
 from typing import Any, Literal
 
 OnCancel = Literal["abandon", "wait"]
+RetryOn = type[BaseException] | tuple[type[BaseException], ...]
 
 
 class Options:
     """How one task is run. Checked once, and shared by any number of tasks."""
 
     __slots__ = (
+        "backoff",
         "device",
         "from_start",
         "is_batch",
@@ -21,6 +23,7 @@ class Options:
         "priority",
         "recorded",
         "retries",
+        "retry_on",
         "timeout",
         "wait",
     )
@@ -33,6 +36,8 @@ class Options:
         name: str | None = None,
         on_cancel: OnCancel = "abandon",
         retries: int = 0,
+        retry_on: RetryOn | None = None,
+        backoff: float = 0,
         device: object = None,
         from_start: bool = False,
     ) -> None:
@@ -48,6 +53,13 @@ class Options:
         self.name = name
         self.wait = on_cancel == "wait"
         self.retries = count("retries", retries, least=0)
+        self.retry_on = _exception_types(retry_on)
+        self.backoff = seconds("backoff", backoff) or 0.0
+        if backoff == float("inf"):
+            raise ValueError("backoff must be a finite number of seconds")
+        if (self.retry_on or self.backoff) and not self.retries:
+            given = "retry_on" if self.retry_on else "backoff"
+            raise ValueError(f"{given} needs `retries`, which says how often: add retries=3, say")
         self.device = device
         self.kill = True  # a loop that stops for an error lets its other items finish
         self.is_batch = False  # its arguments are items, and the function is called on each
@@ -58,6 +70,13 @@ class Options:
         for name in self.__slots__:
             setattr(copy, name, changes.get(name, getattr(self, name)))
         return copy
+
+
+def _exception_types(retry_on: Any) -> tuple[type[BaseException], ...]:
+    kinds = () if retry_on is None else retry_on if isinstance(retry_on, tuple) else (retry_on,)
+    if not all(isinstance(kind, type) and issubclass(kind, BaseException) for kind in kinds):
+        raise TypeError(f"retry_on must be an exception type or a tuple of them, not {retry_on!r}")
+    return kinds
 
 
 def seconds(name: str, value: float | None) -> float | None:

@@ -108,6 +108,10 @@ class TaskState:
     def failed_late(self, failure: Failure) -> None:
         """The work failed after it was told to stop."""
 
+    def retry_after(self, failure: Failure) -> bool:
+        """The work has failed, and `retry_on` is set. True if it is to run again."""
+        return False
+
     def queued_calls(self) -> Iterable[TaskState]:
         """The calls that a waiting worker could run itself."""
         return ()
@@ -170,10 +174,12 @@ class TaskState:
         """
         if type(outcome) is not Failure:
             return self._move(_END, outcome, False)[1]
+        if self.options.retry_on and self.retry_after(outcome):
+            return outcome
         if RUNNING < self.phase < DONE:
             self.failed_late(outcome)
         references = self._move(_END, outcome)[1]
-        if self.outcome is not outcome and isinstance(outcome.error, TaskCancelled):
+        if self.outcome is not outcome:  # it came after a cancellation, so nobody wants it
             outcome.mark_seen()
         return references
 

@@ -196,6 +196,10 @@ class DaskBackend(Backend):
         self._pool.queue.add(call)
         self.wake()
 
+    def resubmit(self, call: Call) -> None:
+        self._pool.queue.put_back([call])
+        self.wake()
+
     def wake(self) -> None:
         if not self._on_loop(self._dispatch):
             for call in self._pool.counts.unfinished.copy():
@@ -289,7 +293,8 @@ class DaskBackend(Backend):
             if call is None:
                 return
             seconds = _SHORT if call.options.from_start else self._seconds.get(_kind(call), _SHORT)
-            if not adaptive and len(submitted) >= window(size, backlog, seconds):
+            is_full = not adaptive and len(submitted) >= window(size, backlog, seconds)
+            if is_full or call in submitted:  # a retry waits for `_returned`, which dispatches
                 queue.put_back([call])
                 return
             if (request := call.request) and call.claim():
@@ -347,7 +352,7 @@ class DaskBackend(Backend):
             cause = None if waiter.cancelled() else waiter.exception()
             # One of ours is from the part of the call's pickling that was put off.
             error = cause if isinstance(cause, TowlineError) else self._lost(cause)
-            background.submit(partial(call.fail, error))
+            background.submit(partial(call.fail if error is cause else call.lose, error))
         self._dispatch()
 
     def _note_flag(self, call: Call) -> None:

@@ -26,6 +26,7 @@ class WorkerState:
         self.index = index
         self.phase = Phase.STARTING
         self.was_ready = False
+        self.start_seconds = 0.0  # from its process's start until it was ready
         self.sent: dict[int, Call] = {}  # by ticket, oldest first
         self.last_ticket = 0
         self.loading: Call | None = None
@@ -41,7 +42,6 @@ class WorkerState:
 
 class ProcessRequest(Request):
     settings = _NO_SETTINGS
-    crashes = 0  # workers that died in it
     deaths_before_start = 0  # workers that died just before it would have begun
     ending = False  # its outcome is known, and is on its way to the call
 
@@ -107,8 +107,20 @@ class End(NamedTuple):
     problem: Problem | None  # `None` for a call that was stopped, and so has its outcome
 
 
+class Lose(NamedTuple):
+    """The same, for a call that had started when its worker died. It may be retried."""
+
+    worker: WorkerState
+    call: Call
+    problem: Problem
+
+
 class Log(NamedTuple):
     problem: Problem
+
+
+class Warn(NamedTuple):
+    text: str
 
 
 class Drop(NamedTuple):
@@ -117,4 +129,4 @@ class Drop(NamedTuple):
     garbage: list[object]
 
 
-Command = Start | Send | Load | Recall | Flag | Trim | Kill | End | Log | Drop
+Command = Start | Send | Load | Recall | Flag | Trim | Kill | End | Lose | Log | Warn | Drop

@@ -179,6 +179,12 @@ class ProcessBackend(Backend):
         elif len(scheduler.workers) < self._pool.size:
             supervisor.post(None)
 
+    def resubmit(self, call: Call) -> None:
+        if request := call.request:  # or it has just been cancelled
+            request.ending = False
+            self._pool.queue.put_back([call])
+            self.wake()
+
     def wake(self) -> None:
         if self.supervisor:
             self.supervisor.post(None)

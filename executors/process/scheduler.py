@@ -28,6 +28,7 @@ from towline.executors.process.commands import (
     Kill,
     Load,
     Log,
+    Lose,
     Phase,
     Problem,
     ProcessRequest,
@@ -35,6 +36,7 @@ from towline.executors.process.commands import (
     Send,
     Start,
     Trim,
+    Warn,
     WorkerState,
 )
 from towline.executors.process.protocol import BATCH, RUN, Manifest, ToWorker
@@ -60,6 +62,7 @@ class Scheduler:
         self.asleep_from = 0.0  # when the newest idle worker will have stopped polling
         self.cost = policy.STALL  # seconds that a call has lately taken
         self._failed_starts = 0
+        self._has_warned = False
         self._no_starts_before = self._garbage_due = 0.0
 
     def review_at(self, when: float) -> None:
@@ -336,6 +339,7 @@ class Scheduler:
         self.wanted = 0
 
     def spawned(self, worker: WorkerState) -> None:
+        worker.progress = self._clock()
         if worker.phase is LEAVING:  # the pool has closed in the meantime
             self.kill(worker)
 
@@ -344,6 +348,7 @@ class Scheduler:
         self._cannot_start(describe(error), error)
 
     def ready(self, worker: WorkerState) -> None:
+        worker.start_seconds = self._clock() - worker.progress
         worker.was_ready, worker.progress = True, self._clock()
         self._failed_starts = 0
         if worker.phase is STARTING:
@@ -400,6 +405,17 @@ class Scheduler:
         worker.kill_at = None
         self.commands.append(Kill(worker))
 
+    def _warn_of_slow_start(self, worker: WorkerState) -> None:
+        if worker.start_seconds > policy.SLOW_START and not self._has_warned:
+            self._has_warned, limits = True, self._limits
+            text = (
+                f"pool {limits.name!r} killed a worker that took {worker.start_seconds:.1f} s to "
+                f"start, since a task ran on for {limits.kill_after} s after its cancellation or "
+                "timeout. Move the loading to the pool's `preload`, so that workers come back at "
+                "once, or raise its `kill_after`, so that such tasks can finish"
+            )
+            self.commands.append(Warn(text))
+
     def _dismiss(self, worker: WorkerState) -> None:
         self.commands.append(Send(worker, [], [(protocol.EXIT,)]))
         self.leaving(worker)
@@ -420,6 +436,8 @@ class Scheduler:
             if idle and (self.closed or due(worker.progress, self._limits.idle_timeout)):
                 self._dismiss(worker)
             elif due(worker.kill_at) or (self.closed and worker.phase is not LEAVING):
+                if worker.phase is CANCELLING and not self.closed:
+                    self._warn_of_slow_start(worker)
                 self.kill(worker)
             elif len(worker.sent) > 1 and not worker.stalled and due(worker.progress, policy.STALL):
                 worker.stalled = True
@@ -449,11 +467,8 @@ class Scheduler:
             worker.loading = None
             self._requeue([call])
 
-        def lose(call: Call) -> None:
-            crashes = call.request.crashes if call.request else 0
-            attempts = f" on each of {crashes + 1} attempts" if crashes else ""
-            text = f"task {call.name()!r} was lost{attempts}: {how}"
-            self._end(worker, call, Problem(WorkerCrashed, text, cause))
+        def problem(call: Call) -> Problem:
+            return Problem(WorkerCrashed, f"task {call.name()!r} was lost: {how}", cause)
 
         waiting = [worker.sent.pop(ticket) for ticket in unstarted]
         started, worker.sent = list(worker.sent.values()), {}
@@ -461,21 +476,11 @@ class Scheduler:
         if waiting and not started and (request := waiting[0].request):
             request.deaths_before_start += 1  # perhaps it died of reading this call
             if request.deaths_before_start >= policy.TRIES:
-                lose(waiting.pop(0))
+                self._end(worker, waiting[0], problem(waiting.pop(0)))
         self._requeue(waiting)
-        for call in reversed(started):
-            # A chunk that has reported some of its items is left to its loop, which keeps those.
-            if (
-                call.phase != RUNNING
-                or call.request.crashes >= call.options.retries
-                or call.reports
-            ):
-                lose(call)
-                continue
-            call.request.crashes += 1
-            if call.options.from_start and call.timer:
-                call.timer.cancel()  # each attempt has the whole of `item_timeout`
-            self._requeue([call])
+        for call in started:
+            call.started, call.request.ending = worker.progress, True
+            self.commands.append(Lose(worker, call, problem(call)))
         if not worker.was_ready and not self.closed:
             self._failed_starts += 1
             self.wanted += 1

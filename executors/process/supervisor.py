@@ -100,6 +100,8 @@ class Supervisor:
             commands.Kill: self._kill,
             commands.Drop: self._garbage.append,
             commands.End: self._end_unanswered,
+            commands.Lose: lambda *lost: self._end_unanswered(*lost, end=_lose),
+            commands.Warn: partial(self._off_thread, lambda text: log().warning("%s", text)),
             commands.Log: partial(self._off_thread, lambda p: log().error("%s", error_for(p))),
         }
 
@@ -462,10 +464,10 @@ class Supervisor:
         self._send(worker, [], [(protocol.TRIM,)])
 
     def _end_unanswered(
-        self, worker: WorkerState | None, call: Call, problem: Problem | None
+        self, worker: WorkerState | None, call: Call, problem: Problem | None, end: Any = None
     ) -> None:
         self.receiver.after_events(
-            worker.handle if worker else None, in_background(_end, call, problem)
+            worker.handle if worker else None, in_background(end or _end, call, problem)
         )
 
     # Workers that have exited.
@@ -513,6 +515,10 @@ def error_for(problem: Problem) -> Exception:
     error, cause = problem.kind(problem.text), problem.cause
     error.__cause__ = reply.unpack_error(cause) if isinstance(cause, tuple) else cause
     return error
+
+
+def _lose(call: Call, problem: Problem) -> None:
+    call.lose(error_for(problem))
 
 
 def _end(call: Call, problem: Problem | None) -> None:

@@ -82,6 +82,9 @@ class InlineBackend(Backend):
     def _is_real(self, call: Call) -> bool:
         return call.request is not None and type(call.request) is not _InlineRequest
 
+    def resubmit(self, call: Call) -> None:
+        (self.real if self._is_real(call) else self._threads).resubmit(call)
+
     def signal(self, call: Call) -> None:
         if self._is_real(call):
             self.real.signal(call)

@@ -149,6 +149,21 @@ def end(record: Record, error: BaseException | None = None) -> None:
             _call(callback.end, record)
 
 
+# Each hears of a task whose worker died, and so could not close its record. It is called in the
+# task's context, with its name, when it was launched and began, and the reason.
+on_lost: dict[Callable[[str, float, float, BaseException], object], None] = {}
+
+
+def note_lost(
+    context: Context, name: str, launched: float, began: float, error: BaseException
+) -> None:
+    for observer in on_lost.copy():
+        try:
+            context.copy().run(observer, name, launched, began, error)
+        except Exception:
+            log().exception("a record callback failed on lost task %r", name)
+
+
 def _call(hook: Hook, record: Record) -> bool:
     _calling.hook = True
     try:

@@ -17,5 +17,7 @@ debug_info: ContextVar[Any] = ContextVar("towline.debug_info", default=None)
 keys: ContextVar[Any] = ContextVar("towline.dispatch_keys", default=None)
 # The local record callbacks.
 recording: ContextVar[Any] = ContextVar("towline.record_callbacks", default=None)
+# In a batch: the trace id, span id and flags of each call's span.
+span_links: ContextVar[tuple[tuple[int, int, int], ...]] = ContextVar("towline.links", default=())
 
 carriers.never_exported.update((held, recording))  # pools send callbacks one by one

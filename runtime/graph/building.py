@@ -10,7 +10,7 @@ from typing import Any
 
 from towline import pools
 from towline.executors.core.invoke import name_of
-from towline.executors.core.options import OnCancel, Options, check_callable
+from towline.executors.core.options import OnCancel, Options, RetryOn, check_callable
 from towline.executors.core.outcome import Site, is_awaited, site_of_caller
 from towline.executors.core.task import Task
 from towline.executors.loops.running import running_loop
@@ -133,6 +133,8 @@ class TaskGraph:
         name: str | None = None,
         on_cancel: OnCancel = "wait",
         retries: int = 0,
+        retry_on: RetryOn | None = None,
+        backoff: float = 0,
         after: Iterable[Node] = (),
     ) -> Callable[..., Node]:
         """Return a function like `add`, whose nodes have these options.
@@ -146,6 +148,8 @@ class TaskGraph:
             name: The node's name in errors, profiles and drawings.
             on_cancel: As for `launch`, but the default is `"wait"`.
             retries: How many times the node runs again if its worker crashes.
+            retry_on: Errors of the function that are retried too, as for `launch`.
+            backoff: Seconds before the first retry, as for `launch`.
             after: Nodes that must finish first, although their values are not passed.
 
         Raises:
@@ -170,6 +174,8 @@ class TaskGraph:
             name=name,
             on_cancel=on_cancel,
             retries=retries,
+            retry_on=retry_on,
+            backoff=backoff,
         )
 
         def add(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Node:

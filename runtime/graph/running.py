@@ -7,6 +7,7 @@ runners, is done in the group's updates.
 
 from __future__ import annotations
 
+import math
 from collections import deque
 from collections.abc import Callable, Iterable
 from contextvars import Context, copy_context
@@ -155,7 +156,7 @@ class Run(Group):
             self._prepare = None
             self.spawn(_PREPARING, self.pool, prepare, (), NO_KEYWORDS, _OPTIONS)
         self._set_apart()
-        while self._apart and self.phase == RUNNING:
+        while self.has_room(math.inf) and self._apart:
             self._start_node(self._apart.popleft())
         for _ in range(min(len(self._values.ready), self._most_runners - self._runners)):
             self.spawn(_RUNNER, self.pool, self._run_nodes, (), NO_KEYWORDS, _OPTIONS)

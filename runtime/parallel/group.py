@@ -7,6 +7,7 @@ brings the first. So nobody waits for a lock, and one may cause others. They may
 from __future__ import annotations
 
 import threading
+from collections import deque
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
@@ -37,6 +38,8 @@ class Group(TaskState):
         self.script_globals: dict[str, Any] | None = None
         self.process_state = pool.backend.process_state()
         self._updates = Serial()
+        self._backing_off: set[TaskState] = set()
+        self._due: deque[tuple[TaskState, Action]] = deque()  # their backoff is over
         self._further_errors = 0
 
     # What a kind of group provides. All are called within an update.
@@ -95,6 +98,8 @@ class Group(TaskState):
         call = Part(self, pool, fn, args, kwargs, fresh_copy(self.snapshot), options)
         call.request, call.script_globals = request, self.script_globals
         call.process_state = self.process_state
+        if options.backoff:
+            call.on_backoff = self._begin_backoff
         self.adopt(tag, call, partial(pool.submit, call, True))
         if self.phase > RUNNING:  # another thread has stopped the group, and may have missed it
             call.cancel()
@@ -105,6 +110,22 @@ class Group(TaskState):
         call.subscribe(partial(self.reap_soon, call))
         start()
         self.calls[call] = tag
+
+    # Calls that wait to be retried. They make room for others, and then wait for room themselves.
+
+    def has_room(self, limit: float) -> bool:
+        """Whether a new call may start, once the retries that are due have."""
+        while self.phase == RUNNING and len(self.calls) - len(self._backing_off) < limit:
+            if not self._due:
+                return True
+            call, resume = self._due.popleft()
+            self._backing_off.discard(call)
+            resume()
+        return False
+
+    def _begin_backoff(self, call: TaskState, resume: Action) -> Action:
+        self.update(partial(self._backing_off.add, call))
+        return partial(self.update, partial(self._due.append, (call, resume)))
 
     # Updates.
 
@@ -144,6 +165,7 @@ class Group(TaskState):
         if call not in self.calls:
             return
         tag = self.calls.pop(call)
+        self._backing_off.discard(call)
         self.reaped(call)
         if self.phase == RUNNING:
             self.collect(tag, call)

@@ -44,15 +44,14 @@ class LoopTask(Group):
         self._grain = optional_count("grain", given.get("grain"))
         self._progress_option = checked_progress(given.get("progress", False))
         whole = bool(given.get("chunked"))
-        if plan.item_timeout is not None and not whole:
-            self._grain = 1  # a clock for each item means a call for each item
+        if plan.is_per_item and not whole:
+            self._grain = 1
         self._keep, self._combine = keep, combine
         self._result: Any = initial if combine else [] if keep else None
         # Results that are reported one by one are also combined here, not in the worker.
         report = plan.catch and not whole and self._grain != 1 and backend.takes_reports
-        self._runner = ChunkRunner(
-            fn, combine, keep=keep, whole=whole, catch=plan.catch, report=report
-        )
+        catch = plan.catch and not plan.retries_items  # else the call must fail, to be retried
+        self._runner = ChunkRunner(fn, combine, keep=keep, whole=whole, catch=catch, report=report)
         is_local = backend.in_process and not backend.places_calls  # which looks at the items
         self._shares_items = is_local and not (whole or plan.catch)
         self._fn: Callable[..., Any] | None = None
@@ -100,7 +99,7 @@ class LoopTask(Group):
     def advance(self) -> None:
         if self._fn is None:
             self._fn = self.pool.backend.share(self._runner)
-        while self._todo and len(self.calls) < self._most_chunks() and self.phase == RUNNING:
+        while self.has_room(self._most_chunks()) and self._todo:
             start, stop, singly = heapq.heappop(self._todo)
             end = min(stop, start + (1 if singly or start in self._crashed else self._size()))
             if end < stop:

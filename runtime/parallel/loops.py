@@ -64,7 +64,8 @@ def parallel_map(
     Args:
         fn: A function or an `async def`.
         items: Any iterable. An iterator is read to its end first; for a long one, use `stream`.
-        **options: `on`, `device`, `retries`, `priority` and `name`, as for `launch.options`, and:
+        **options: `on`, `device`, `retries`, `retry_on`, `backoff`, `priority` and `name`, as for
+            `launch.options`, and:
             timeout: Seconds for the whole loop.
             item_timeout: Seconds for each item, from when it starts.
             on_cancel: By default "wait": a cancelled loop ends when its running items have.

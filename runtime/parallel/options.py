@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import TypedDict
 
 from towline import pools
-from towline.executors.core.options import OnCancel, Options, optional_count, seconds
+from towline.executors.core.options import OnCancel, Options, RetryOn, optional_count, seconds
 from towline.executors.core.outcome import site_of_caller
 from towline.executors.pool import Pool
 from towline.parallel.progress import ProgressOption
@@ -15,6 +15,8 @@ class StreamOptions(TypedDict, total=False):
     on: str | Pool
     device: object
     retries: int
+    retry_on: RetryOn | None
+    backoff: float
     timeout: float | None
     priority: float
     name: str | None
@@ -58,12 +60,17 @@ class Plan:
         self.part = Options(
             device=device,
             retries=given.get("retries", 0),
+            retry_on=given.get("retry_on"),
+            backoff=given.get("backoff", 0),
             timeout=self.item_timeout,
             from_start=self.item_timeout is not None,
             priority=priority,
             name=name,
             on_cancel=on_cancel,
         )
+        self.retries_items = bool(self.part.retry_on or self.part.backoff)
+        # A clock or a count of attempts for each item means a call for each item.
+        self.is_per_item = self.item_timeout is not None or self.retries_items
 
     @property
     def concurrency(self) -> int:

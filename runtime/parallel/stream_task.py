@@ -62,7 +62,7 @@ class StreamTask(Group):
         self._ordered = ordered
         # When the pool is the tighter limit, it gets every item at once and can send them ahead.
         self._limit = plan.concurrency if plan.concurrency < plan.pool.size else math.inf
-        is_per_item = plan.item_timeout is not None or records.ceiling
+        is_per_item = plan.is_per_item or records.ceiling
         self.batches = None if is_per_item else self._backend.batches()
         self._in_batch = plan.part.replace(is_batch=True, retries=0)
         self._largest = max(window // min(plan.concurrency, plan.pool.size), 1)
@@ -106,7 +106,7 @@ class StreamTask(Group):
     # Sending them.
 
     def advance(self) -> None:
-        while len(self.calls) < self._limit and self.phase == RUNNING and (run := self._next_run()):
+        while self.has_room(self._limit) and (run := self._next_run()):
             if run.start < self._failed_at:
                 self.spawn(run, self.pool, self._fn, (*run.items,), NO_KEYWORDS, run.options)
                 if len(run.items) > 1 and not self._is_watched:

@@ -56,6 +56,10 @@ class World:
     def retire(self, call):
         pass
 
+    def resubmit(self, call):
+        call.request.ending = False
+        self.queue.put_back([call])
+
     def signal(self, call):
         self.later.append(lambda: self.scheduler.flag_changed(call))
 
@@ -88,6 +92,8 @@ class World:
                     worker.handle.doomed = True
                 case commands.End(_, call, problem):
                     self.end_later(call, problem and Failure(problem.kind(problem.text)))
+                case commands.Lose(_, call, problem):
+                    self.end_later(call, problem.kind(problem.text), Call.lose)
 
     def maybe(self, value):
         return value if self.faults and self.rng.random() < 0.08 else None
@@ -99,10 +105,12 @@ class World:
             worker.handle = Process()
             self.scheduler.spawned(worker)
 
-    def end_later(self, call, outcome):
+    def end_later(self, call, outcome, how=Call.end):
         def end():
             self.ending[call] -= 1
-            call.end(outcome)
+            how(call, outcome)
+            if type(call.outcome) is Failure:
+                call.outcome.mark_seen()
 
         if type(outcome) is Failure:
             outcome.mark_seen()
@@ -263,7 +271,8 @@ class World:
 
 
 @pytest.mark.timeout(0 if "TOWLINE_SEEDS" in os.environ else 300)
-def test_no_order_of_events_loses_or_doubles_a_task_or_a_slot():
+def test_no_order_of_events_loses_or_doubles_a_task_or_a_slot(monkeypatch):
+    monkeypatch.setattr(policy, "SLOW_START", 0.001)
     seen, ended = Counter(), Counter()
     for seed in range(SEEDS):
         try:
