@@ -54,6 +54,7 @@ if TYPE_CHECKING:
     from towline.parallel.loops import parallel_for, parallel_map, parallel_reduce
     from towline.parallel.streams import stream
     from towline.runtimes import Runtime, run
+    from towline.serving.batched import batched
 
 __version__ = "0.1.0"
 
@@ -82,6 +83,7 @@ __all__ = [
     "TowlineError",
     "WorkerCrashed",
     "add_callback",
+    "batched",
     "broadcast",
     "cancelled",
     "checkpoint",
@@ -146,6 +148,7 @@ _MODULES = {
     ".launching": "launch",
     ".parallel.loops": "parallel_for parallel_map parallel_reduce",
     ".runtimes": "Runtime run",
+    ".serving.batched": "batched",
     ".parallel.streams": "stream",
 }
 

@@ -23,7 +23,7 @@ from towline.executors.core.waiting import slot_released
 from towline.executors.future import InterruptibleFuture
 from towline.guards.context import compatibility
 from towline.parallel.batches import Batches
-from towline.pools import pool_for
+from towline.pools import Target, pool_for
 
 __all__: list[str] = []
 
@@ -72,7 +72,7 @@ class TowlineSession(TowlineBackend):
 
     def start_call(self) -> None:
         # The state is taken here, since joblib submits most batches from callbacks on our threads.
-        self._batches = Batches(pool_for("process"), self._limit, "joblib", _callers_site())
+        self._batches = Batches(Target("process"), self._limit, "joblib", _callers_site())
 
     def submit(self, func: Any, callback: Any = None) -> Future[Any]:
         future: Future[Any] = InterruptibleFuture()

@@ -3,16 +3,22 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Coroutine
-from typing import Any, ParamSpec, TypeVar, overload
+from collections.abc import AsyncIterable, Callable, Coroutine, Iterable
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar, overload
 
 from towline import pools, shutdown
+from towline.executors.core.admission import ShutDown
 from towline.executors.core.call import Call
 from towline.executors.core.invoke import NO_KEYWORDS
 from towline.executors.core.options import DEFAULT, OnCancel, Options, RetryOn, check_callable
+from towline.executors.core.outcome import site_of_caller
 from towline.executors.core.task import Task
 from towline.executors.pool import Pool
 from towline.guards.context.snapshot import snapshot
+
+if TYPE_CHECKING:
+    from towline.parallel.stream_handle import Stream
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -70,10 +76,62 @@ class Launcher:
             self._options,
             (frame.f_code, frame.f_lasti),
         )
-        pool.submit(call)
+        try:
+            pool.submit(call)
+        except ShutDown:
+            call = self._launch_on_successor(call)
         if pools.exiting:
             shutdown.finish_late(call)
         return Task(call)
+
+    def _launch_on_successor(self, refused: Call) -> Call:
+        """Its pool has closed, which is an error unless another has just taken its name."""
+        target, last = pools.Target(self._pool or self._name), refused.pool
+        parts = refused.fn, refused.args, refused.kwargs, snapshot(), self._options, refused.site
+        while target.pool is not last or target.follow_name():
+            last = target.pool
+            with suppress(ShutDown):
+                last.submit(call := Call(last, *parts))
+                return call
+        raise  # the refusal that is being handled
+
+    @overload
+    def iter(
+        self, fn: Callable[P, AsyncIterable[T]], /, *args: P.args, **kwargs: P.kwargs
+    ) -> Stream[T]: ...
+
+    @overload
+    def iter(
+        self, fn: Callable[P, Iterable[T]], /, *args: P.args, **kwargs: P.kwargs
+    ) -> Stream[T]: ...
+
+    def iter(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Stream[Any]:
+        """Run a generator on a worker, under the caller's state, and read its items here.
+
+        Use it in a `with` or `async with` block, and iterate over it there. The generator starts
+        with the block, and runs at most `window` items ahead. The block's end closes it.
+
+        Args:
+            fn: A generator function, plain or async, or any function that returns an iterable.
+            *args, **kwargs: Its arguments.
+
+        Raises:
+            Overloaded, RuntimeClosed: On entering the block, as for `launch`. The generator's own
+                error, or `WorkerCrashed`, is raised by the iteration, after the items so far.
+
+        Example:
+            >>> def words(text):
+            ...     yield from text.split()
+            >>> with towline.launch.iter(words, "one by one") as items:
+            ...     list(items)
+            ['one', 'by', 'one']
+        """
+        from towline.parallel.stream_handle import Stream
+        from towline.serving.generators import GeneratorReader
+
+        check_callable(fn)
+        target = pools.Target(self._pool or self._name)
+        return Stream(GeneratorReader(target, fn, args, kwargs, self._options, site_of_caller()))
 
     def options(
         self,
@@ -87,6 +145,7 @@ class Launcher:
         retries: int = 0,
         retry_on: RetryOn | None = None,
         backoff: float = 0,
+        window: int = 64,
     ) -> Launcher:
         """A `launch` with these options. It can be kept and used any number of times.
 
@@ -102,6 +161,7 @@ class Launcher:
             retry_on: An exception type, or a tuple of them. If the function raises one, that is
                 retried too. It needs `retries`.
             backoff: Seconds before the first retry. Each further wait is twice as long.
+            window: For `iter`, the most items by which the generator may be ahead of its reader.
 
         Raises:
             TypeError, ValueError: If an option is of the wrong type or out of range.
@@ -115,6 +175,7 @@ class Launcher:
             retries=retries,
             retry_on=retry_on,
             backoff=backoff,
+            window=window,
         )
         return Launcher(on, options)
 

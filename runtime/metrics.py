@@ -6,8 +6,10 @@ Process workers import this module for the span hooks, so both libraries load on
 from __future__ import annotations
 
 import importlib
+import weakref
 from bisect import bisect_left
 from collections.abc import Iterator
+from functools import partial
 from itertools import accumulate
 from time import monotonic, time_ns
 from typing import TYPE_CHECKING, Any
@@ -25,7 +27,6 @@ if TYPE_CHECKING:
 __all__ = ["PrometheusCollector", "trace_tasks"]
 
 _BOUNDS = (*(float(f"{m}e{e}") for e in range(-4, 2) for m in (1, 2.5, 5)), 100.0)  # seconds
-_OUTCOMES = ("done", "failed", "cancelled", "rejected")
 _GAUGES = {
     "workers": "Workers that are alive.",
     "max_workers": "The most tasks that run at once.",
@@ -64,21 +65,21 @@ class _Timings:
         self.wait, self.run = _Histogram(), _Histogram()
 
     def __call__(self, call: Call) -> None:
-        if started := call.started:
+        if (started := call.started) and call.counts is call.pool.counts:  # not a batch
             now = monotonic()
             with _lock:
                 self.wait.add(started - call.created)
                 self.run.add(now - started)
 
 
-def _timings_of(pool: PoolState) -> _Timings:
+# By runtime and then by name, so that they go on when a pool is replaced.
+_timings: weakref.WeakKeyDictionary[object, dict[str, _Timings]] = weakref.WeakKeyDictionary()
+
+
+def _observe(by_name: dict[str, _Timings], name: str, pool: PoolState) -> None:
     with _lock:
-        for observer in pool.observers:
-            if isinstance(observer, _Timings):
-                return observer
-        timings = _Timings()
-        pool.observers += (timings,)
-        return timings
+        if (timings := by_name.setdefault(name, _Timings())) not in pool.observers:
+            pool.observers += (timings,)
 
 
 class PrometheusCollector:
@@ -106,10 +107,13 @@ class PrometheusCollector:
             raise TypeError(f"PrometheusCollector needs a towline.Runtime, not {runtime!r}")
         _require("prometheus_client", "PrometheusCollector")
         self._table = table_of(runtime)
-        self._table.for_each(_timings_of)
+        self._timings = _timings.setdefault(self._table, {})
+        self._table.for_each(partial(_observe, self._timings))
 
     def collect(self) -> Iterator[Any]:
         from prometheus_client import core
+
+        from towline.pools import OUTCOMES
 
         tasks = core.CounterMetricFamily(
             "towline_tasks", "Tasks that have ended, or were refused.", labels=["pool", "outcome"]
@@ -126,13 +130,13 @@ class PrometheusCollector:
             return core.GaugeMetricFamily(f"towline_{key}", text, labels=["pool"])
 
         gauges = {key: gauge(key) for key in _GAUGES}
-        for name, pool in self._table.by_name.copy().items():
-            for key, value in pool.stats().items():
-                if key in _OUTCOMES:
+        for name, stats in self._table.stats().items():
+            for key, value in stats.items():
+                if key in OUTCOMES:
                     tasks.add_metric([name, key], value)
                 else:
                     gauges.setdefault(key, gauge(key)).add_metric([name], value)
-            timings = _timings_of(pool)
+            timings = self._timings.get(name) or _Timings()
             with _lock:
                 waited, ran = timings.wait.read(), timings.run.read()
             waits.add_metric([name], *waited)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import sys
 import threading
+from collections import Counter
 from collections.abc import Callable
 from contextvars import ContextVar
 
@@ -14,6 +15,8 @@ from towline.guards.context import back_channel, carriers
 from towline.guards.locks import new_lock
 
 _BUILT_IN = ("thread", "process", "cuda")
+OUTCOMES = "done", "failed", "cancelled", "rejected"
+_ADDED_UP = *OUTCOMES, "workers", "queued", "running"
 
 
 class PoolTable:
@@ -23,16 +26,64 @@ class PoolTable:
         self.by_name: dict[str, PoolState] = {}
         self.drain_timeout = drain_timeout
         self.draining = False
-        self._on_pool: dict[Callable[[PoolState], object], None] = {}
+        self.last_replacement: dict[str, threading.Event] = {}  # set once it has switched or failed
+        self._on_pool: dict[Callable[[str, PoolState], object], None] = {}
+        self._starting: set[PoolState] = set()  # each is to take a name
+        self._replaced: dict[PoolState, str] = {}  # each has lost this name, and is draining
+        self._totals: dict[str, Counter[str]] = {}  # of the pools that a name has had before
 
     def all(self) -> list[PoolState]:
-        return list(self.by_name.copy().values())
+        with _lock:
+            return [
+                *dict.fromkeys([*self.by_name.copy().values(), *self._replaced, *self._starting])
+            ]
 
-    def for_each(self, action: Callable[[PoolState], object]) -> None:
-        """Call `action`, at least once, on every pool that is here or comes later."""
+    def for_each(self, action: Callable[[str, PoolState], object]) -> None:
+        """Call `action`, at least once, on every name and pool that is here or comes later."""
         self._on_pool[action] = None
-        for pool in self.all():
-            action(pool)
+        for name, pool in self.by_name.copy().items():
+            action(name, pool)
+
+    def stats(self) -> dict[str, dict[str, int]]:
+        """A name's counts include those of the pools that it has had before."""
+        with _lock:
+            named, replaced = self.by_name.copy(), self._replaced.copy()
+            earlier = {name: totals.copy() for name, totals in self._totals.items()}
+        for pool, name in replaced.items():
+            counts = pool.stats()
+            earlier.setdefault(name, Counter()).update({k: counts[k] for k in _ADDED_UP})
+        return {
+            name: {key: n + earlier.get(name, Counter())[key] for key, n in pool.stats().items()}
+            for name, pool in named.items()
+        }
+
+    # Giving a name to another pool.
+
+    def add_starting(self, name: str, pool: PoolState) -> None:
+        with _lock:
+            pool.name = name
+            self._starting.add(pool)
+
+    def switch(self, name: str, new: PoolState) -> PoolState | None:
+        """Returns the pool that had the name."""
+        for action in self._on_pool.copy():
+            action(name, new)
+        with _lock:
+            old, self.by_name[name] = self.by_name.get(name), new
+            self._starting.discard(new)
+            if old and old not in self.by_name.copy().values():
+                self._replaced[old] = name
+        return old
+
+    def forget(self, pool: PoolState) -> None:
+        """A pool that was replaced, or could not start, has closed."""
+        counts = pool.stats()
+        with _lock:
+            self._starting.discard(pool)
+            if (name := self._replaced.pop(pool, None)) is not None:
+                self._totals.setdefault(name, Counter()).update({k: counts[k] for k in OUTCOMES})
+
+    # Finding a pool.
 
     def find(self, on: str | Pool) -> PoolState:
         if isinstance(on, str):
@@ -45,7 +96,7 @@ class PoolTable:
         pool_state(pool).name = name
         state = self.by_name.setdefault(name, pool_state(pool))
         for action in self._on_pool.copy():
-            action(state)
+            action(name, state)
         if self.draining:
             state.drain()
         return state
@@ -113,6 +164,22 @@ def start_afresh() -> None:
 
 def table_here() -> PoolTable:
     return next((table for table in reversed(enclosing.get()) if table in open_tables), newest)
+
+
+class Target:
+    """What `on=` means to work that starts later, by when a name may mean another pool."""
+
+    def __init__(self, on: str | Pool | PoolState) -> None:
+        self.pool = on if isinstance(on, PoolState) else pool_for(on)
+        self._name = on if isinstance(on, str) else ""
+        self._table = table_here() if isinstance(on, str) else None
+
+    def follow_name(self) -> bool:
+        """Move on to the pool that has taken this one's name. False if none has."""
+        before = self.pool
+        if self._table:
+            self.pool = self._table.by_name.get(self._name, before)
+        return self.pool is not before
 
 
 def pool_for(on: str | Pool) -> PoolState:

@@ -8,11 +8,12 @@ from types import TracebackType
 from typing import Self, TypeVar, TypeVarTuple
 
 from towline import pools as tables
-from towline.executors.core import background
-from towline.executors.core.admission import CLOSED, ShutDown
+from towline.executors.core.admission import CLOSED, OPEN, ShutDown
 from towline.executors.core.options import check_callable, seconds
-from towline.executors.core.waiting import Signal
-from towline.executors.pool import Pool
+from towline.executors.core.outcome import site_of_caller
+from towline.executors.core.task import Task
+from towline.executors.core.waiting import off_loop
+from towline.executors.pool import Pool, pool_state
 from towline.inspection import TaskInfo, unfinished_tasks
 from towline.pools import PoolTable
 from towline.shutdown import drain
@@ -56,11 +57,51 @@ class Runtime:
 
     def stats(self) -> dict[str, dict[str, int]]:
         """For each pool, counts of its workers and of its tasks in each state."""
-        return {name: pool.stats() for name, pool in self._table.by_name.copy().items()}
+        return self._table.stats()
 
     def tasks(self) -> list[TaskInfo]:
         """The unfinished tasks, oldest first: name, pool, state, age, site and debug info."""
         return unfinished_tasks(self._table.all())
+
+    def replace(self, name: str, pool: Pool) -> Task[None]:
+        """Put `pool` in the place of the one with this name, with no task lost or refused.
+
+        The new pool's workers start first. Then launches go to it, and the old pool finishes its
+        tasks and is shut down. If the start fails, the old pool goes on serving.
+
+        Args:
+            name: A pool's name. If it is new, the pool is added.
+            pool: A pool that this runtime does not have yet.
+
+        Returns:
+            A `Task` that is done when the old pool's workers have exited. It raises `WorkerCrashed`
+            if the new ones cannot start.
+
+        Raises:
+            TypeError, ValueError: If an argument is of the wrong type, or the pool is already here.
+            RuntimeClosed: If the runtime or the pool has been shut down.
+
+        Example:
+            >>> with towline.Runtime({"io": towline.ThreadPool(2)}) as runtime:
+            ...     runtime.replace("io", towline.ThreadPool(8)).result()
+            ...     runtime.stats()["io"]["max_workers"]
+            8
+        """
+        from towline.replacing import Replacement
+
+        if not isinstance(name, str) or not isinstance(pool, Pool):
+            raise TypeError(
+                f"replace takes a name and one of towline's pools, not {name!r}, {pool!r}"
+            )
+        if self._table.draining:
+            raise ShutDown("this Runtime has been shut down, so its pools cannot be replaced")
+        if (new := pool_state(pool)).phase != OPEN:
+            raise new.closed_error()
+        if new in self._table.all():
+            raise ValueError(f"this runtime already has that pool, as {new.name!r}; make a new one")
+        replacement = Replacement(self._table, name, new, site_of_caller())
+        replacement.begin()
+        return Task(replacement)
 
     def _claim(self) -> None:
         if self._entered:
@@ -111,9 +152,9 @@ class Runtime:
     async def __aenter__(self) -> Self:
         self._claim()
         try:
-            await _off_loop(self._start)
+            await off_loop(self._start)
         except BaseException:
-            await _off_loop(partial(self._finish, True))
+            await off_loop(partial(self._finish, True))
             raise
         return self._open()
 
@@ -123,30 +164,11 @@ class Runtime:
         error: BaseException | None,
         traceback: TracebackType | None,
     ) -> None:
-        await _off_loop(self._leave(error))
+        await off_loop(self._leave(error))
 
 
 def table_of(runtime: Runtime) -> PoolTable:
     return runtime._table
-
-
-async def _off_loop(action: Callable[[], None]) -> None:
-    """Run a blocking action in the background. A cancellation waits until it has ended."""
-    ended = Signal()
-    errors: list[BaseException | None] = []
-
-    def run_action() -> None:
-        try:
-            action()
-            errors.append(None)
-        except BaseException as error:
-            errors.append(error)
-        ended.notify()
-
-    background.submit(run_action)
-    await ended.until(lambda: bool(errors), defer_cancel=True)
-    if errors[0] is not None:
-        raise errors.pop()  # type: ignore[misc]
 
 
 def run(main: Callable[[*Ts], Awaitable[T]], /, *args: *Ts) -> T:

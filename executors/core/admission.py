@@ -12,6 +12,7 @@ from collections import OrderedDict
 from collections.abc import Callable
 from functools import partial
 from time import monotonic
+from typing import Any
 
 from towline.executors.core import interrupts
 from towline.executors.core.backend import Backend
@@ -63,6 +64,10 @@ class PoolState:
         """Make everything that a forked child must not share with its parent."""
         self.queue = CallQueue()
         self.counts = Counts()
+        # For `batched`: the counted calls that share batches, and what the backend has for them.
+        self.members: set[Call] = set()
+        self.uncounted = Counts()
+        self.batchers: weakref.WeakKeyDictionary[object, Any] = weakref.WeakKeyDictionary()
         self.groups: set[TaskState] = set()  # loops and the like, which are between calls at times
         self.callbacks: set[object] = set()  # futures and done callbacks that are still to run
         self.changed = Signal()
@@ -108,6 +113,38 @@ class PoolState:
             if call in unfinished:  # and the launcher gets no handle on it
                 interrupts.recover(partial(self._repair, call))
             raise
+
+    def admit(self, call: Call, start: Action) -> None:
+        """Take on a call that will run in a batch. `start` stands for the backend's `submit`."""
+        try:
+            with self._lock:
+                self._check_room()
+                self.members.add(call)
+                self.counts.unfinished[call] = None
+            if self._refuses(False):
+                self.counts.unfinished.pop(call, None)
+                self.members.discard(call)
+                self._note_change()
+                raise self.closed_error()
+            call.start_clock()
+            start()
+        except BaseException:
+            if call in self.counts.unfinished:
+                interrupts.recover(call.cancel)
+            raise
+
+    def submit_uncounted(self, call: Call) -> None:
+        """Give the backend a call that stands for admitted ones, such as their batch."""
+        call.counts = self.uncounted
+        if call.options.device is not None or self.backend.places_calls:
+            self.backend.place(call)
+        self.uncounted.unfinished[call] = None
+        self.backend.submit(call)
+
+    def free_workers(self) -> int:
+        """An estimate, which is negative if calls are queued."""
+        alone = len(self.counts.unfinished) - len(self.members)
+        return self.size - max(alone, 0) - len(self.uncounted.unfinished)
 
     def _repair(self, call: Call) -> None:
         call.cancel()
@@ -194,6 +231,11 @@ class PoolState:
     def unfinished(self) -> list[TaskState]:
         return [*self.groups.copy(), *self.counts.unfinished.copy()]
 
+    def calls(self) -> list[Call]:
+        """The unfinished calls that the backend has been given."""
+        calls = *self.counts.unfinished.copy(), *self.uncounted.unfinished.copy()
+        return [call for call in calls if call not in self.members]
+
     def is_empty(self) -> bool:
         return not self.counts.unfinished and not self.groups
 
@@ -205,7 +247,7 @@ class PoolState:
 
     def stats(self) -> dict[str, int]:
         calls = self.counts.unfinished.copy()
-        running = sum(call in calls for call in self.backend.running())
+        running = sum(task in calls for call in self.backend.running() for task in call.tasks())
         return {
             "workers": self.backend.worker_count(),
             "max_workers": self.size,

@@ -121,6 +121,10 @@ class Backend(Protocol):
 
         call.snapshot = with_device(call.snapshot, call.options.device)
 
+    def device_for(self, item: object) -> int | None:
+        """Where a call with this argument must run, so that calls for two share no batch."""
+        return None
+
     def must_split(self, items: Any) -> bool:
         """Whether each of a loop's items must be a call, since they belong in different places."""
         return False
@@ -131,6 +135,14 @@ class Backend(Protocol):
 
     def batches(self) -> Batches | None:
         """For a stream, if this pool saves time by running several items in one call."""
+        return None
+
+    def prepare_generator(self, call: Any) -> None:
+        """Before `submit` of a `GeneratorCall`, whose `source` this may replace."""
+        return None
+
+    def item_preparer(self, call: Call) -> Callable[[Any], Any] | None:
+        """On a thread that runs a generator: what to do to each item before the reader gets it."""
         return None
 
     def exported(self, snapshot: Snapshot) -> Snapshot:

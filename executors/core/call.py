@@ -99,6 +99,10 @@ class Call(TaskState):
     def name(self) -> str:
         return self.options.name or name_of(self.fn)
 
+    def tasks(self) -> Sequence[Call]:
+        """The counted calls that run when this one does."""
+        return (self,)
+
     def run(self) -> object:
         """Make a claimed call on this thread. Returns what to `end` it with."""
         outer, current.job = current.job, self
@@ -141,7 +145,7 @@ class Call(TaskState):
 
     def retry_after(self, failure: Failure) -> bool:
         error = failure.error
-        if self.started and retries.is_named(error, self.options) and self._retry(error):
+        if self.started and retries.is_named(error, self.options) and self.retry(error):
             failure.mark_seen()
             return True
         if attempts := getattr(self, "attempts", None):
@@ -155,10 +159,11 @@ class Call(TaskState):
             records.note_lost(self.snapshot[0], self.name(), self.created, self.started, reason)
         if self.phase > RUNNING:
             self.end(None)
-        elif not self._retry(error):
+        elif not self.retry(error):
             self.fail(error)
 
-    def _retry(self, error: BaseException) -> bool:
+    def retry(self, error: BaseException) -> bool:
+        """False if it has no further attempt."""
         self.attempts = getattr(self, "attempts", None) or Attempts()
         # What it has reported cannot be taken back. A loop runs the other items itself.
         if self.phase != RUNNING or self.reports or self.attempts.failures >= self.options.retries:

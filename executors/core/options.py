@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Coroutine
+from collections.abc import AsyncGenerator, Coroutine, Generator
 from typing import Any, Literal
 
 OnCancel = Literal["abandon", "wait"]
@@ -26,6 +26,7 @@ class Options:
         "retry_on",
         "timeout",
         "wait",
+        "window",
     )
 
     def __init__(
@@ -40,6 +41,7 @@ class Options:
         backoff: float = 0,
         device: object = None,
         from_start: bool = False,
+        window: int = 64,
     ) -> None:
         if on_cancel not in ("abandon", "wait"):
             raise ValueError(f"on_cancel must be 'abandon' or 'wait', not {on_cancel!r}")
@@ -61,6 +63,7 @@ class Options:
             given = "retry_on" if self.retry_on else "backoff"
             raise ValueError(f"{given} needs `retries`, which says how often: add retries=3, say")
         self.device = device
+        self.window = count("window", window)  # the items that a generator may be ahead by
         self.kill = True  # a loop that stops for an error lets its other items finish
         self.is_batch = False  # its arguments are items, and the function is called on each
         self.recorded = True  # record callbacks hear of it
@@ -113,6 +116,8 @@ def check_callable(fn: Any, role: str = "fn") -> None:
             f"{role} is a coroutine object, not a function: "
             f"pass `{name}` and its arguments, not `{name}(...)`"
         )
+    if isinstance(fn, Generator | AsyncGenerator):
+        raise TypeError(f"{role} is a generator object: pass the function and its arguments")
     raise TypeError(f"{role} must be callable, but it is of type {type(fn).__name__}")
 
 

@@ -14,14 +14,16 @@ from queue import Empty, SimpleQueue
 from threading import get_ident, main_thread
 from time import monotonic
 from types import MethodType, coroutine
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeVar
 
+from towline.executors.core import background
 from towline.executors.core.current import current
 from towline.executors.core.state import TaskState
 from towline.executors.loops.interface import Action, EventLoop, Waitable
 from towline.executors.loops.running import running_loop
 from towline.guards.context import carriers
 
+T = TypeVar("T")
 _LONGEST_WAIT = 1e9  # seconds; the system refuses much more
 _SIGNAL_CHECK = 0.25  # seconds
 _LONGEST_TURN = 0.005  # seconds
@@ -164,6 +166,25 @@ class Signal:
             if not block(_Condition(self, condition), self.task, left):
                 return condition()
         return True
+
+
+async def off_loop(action: Callable[[], T]) -> T:
+    """Run a blocking action in the background. A cancellation waits until it has ended."""
+    ended = Signal()
+    outcomes: list[tuple[Any, BaseException | None]] = []
+
+    def run_action() -> None:
+        try:
+            outcomes.append((action(), None))
+        except BaseException as error:
+            outcomes.append((None, error))
+        ended.notify()
+
+    background.submit(run_action)
+    await ended.until(lambda: bool(outcomes), defer_cancel=True)
+    if outcomes[0][1] is not None:
+        raise outcomes.pop()[1]  # type: ignore[misc]
+    return outcomes[0][0]  # type: ignore[no-any-return]
 
 
 class _Condition:

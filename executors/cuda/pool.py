@@ -7,13 +7,14 @@ alive, and the slot taken, for as long as the GPU uses them.
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 from towline.executors.core.admission import PoolState
 from towline.executors.core.backend import Backend
 from towline.executors.core.call import Call, Part
+from towline.executors.core.current import current
 from towline.executors.core.options import count
 from towline.executors.core.outcome import Failure
 from towline.executors.core.queue import CallQueue
@@ -141,6 +142,12 @@ class DeviceBackend(Backend):
         if request := call.request:
             self._threads[request.index].promote(call)
 
+    def item_preparer(self, call: Call) -> Callable[[Any], Any] | None:
+        return cast(_StreamWorker, current.worker).finish_item
+
+    def device_for(self, item: object) -> int | None:
+        return next(placement.devices_of_arrays([item]), None)
+
     def must_split(self, items: Any) -> bool:
         if not isinstance(items, list | tuple):
             return False
@@ -203,6 +210,7 @@ class _StreamWorker(ThreadWorker):
         super().__init__(backend)
         self.driver, self.index = driver, index
         self._stream: Stream | None = None
+        self._allocations: list[Allocations] = []  # of the running calls
         self._in_use: list[object] = []  # the arguments of tasks whose end could not be waited for
 
     def prepare(self) -> None:
@@ -258,15 +266,23 @@ class _StreamWorker(ThreadWorker):
             values[carrier] = carrier.including(caller.get(carrier, ()), stream)
         call.snapshot = with_values(call.snapshot, index, values)
         allocations, outcome = Allocations(driver, stream, driver.streams_on(caller, index)), None
+        self._allocations.append(allocations)
         try:
             outcome = call.run()
         finally:
+            self._allocations.pop()
             allocations.hand_over(arrays_in(outcome, driver.libraries))
         if active_carriers() and driver.libraries is not libraries:
             # The task has just imported a library, which therefore used its default stream.
             for event in _record(driver, driver.current_streams(index)):
                 driver.wait_event(stream, event)
         return outcome
+
+    def finish_item(self, item: object) -> object:
+        """A generator's item is like a result: the reader gets it once the GPU has made it."""
+        self._allocations[-1].watch(arrays_in(item, self.driver.libraries))
+        self.driver.synchronize(self.driver.record(self._own_stream()))
+        return item
 
     def _finish(self, call: Call, stream: Stream, wait: bool) -> None:
         self._in_use.append((call.args, call.kwargs))

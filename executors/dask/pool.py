@@ -32,7 +32,9 @@ from towline.executors.core.state import DONE
 from towline.executors.core.timers import Timer
 from towline.executors.dask import worker
 from towline.executors.dask.delivery import Deliveries, in_background
+from towline.executors.dask.relay import Relay
 from towline.executors.dask.request import DaskFunction, DaskRequest, Remote, unique_key
+from towline.executors.generators.call import GeneratorCall
 from towline.executors.pool import Pool, pool_state
 from towline.executors.remote import pickling, process_state, reply
 from towline.guards.context.back_channel import Sender
@@ -202,7 +204,7 @@ class DaskBackend(Backend):
 
     def wake(self) -> None:
         if not self._on_loop(self._dispatch):
-            for call in self._pool.counts.unfinished.copy():
+            for call in self._pool.calls():
                 background.submit(partial(call.fail, self._lost()))
         elif monotonic() >= self._next_poll:
             Timer(_POLL, self._poll)
@@ -319,11 +321,12 @@ class DaskBackend(Backend):
         needs = [remote.future for remote in request.needs]
         options: dict[str, Any] = {"pure": False, "priority": call.options.priority}
         self._spent.clear()
+        relay = Relay(client, call, request.key) if isinstance(call, GeneratorCall) else None
         while True:
             wanted = future = client.submit(worker.perform, message, *needs, **options)
             if request.keep:
                 wanted = client.submit(operator.getitem, future, 0, **options)
-            answer = await wanted
+            answer = await (relay.until(wanted) if relay else wanted)
             report = worker.Report(*(answer if request.keep else answer[0]))
             if report.kind != worker.MISSING:
                 break

@@ -17,6 +17,7 @@ from typing import Any, NamedTuple
 
 from towline.executors.core.current import STOP, current
 from towline.executors.core.outcome import deliverable
+from towline.executors.dask import generators
 from towline.executors.remote import forwarding, pickling, reply, runner, shared_values
 from towline.executors.remote.main_module import Script, Table
 from towline.executors.remote.memory_files import parts_of
@@ -139,6 +140,7 @@ def perform(wire: bytes, *kept: tuple[Any, Any]) -> tuple[tuple[Any, ...], Any]:
     channel = back_channel.BackChannel(pickling.dumps)
     has_started: list[bool] = []
     channel.storage[shared_values.Fetch] = functools.partial(_fetch, message.client, has_started)
+    channel.storage[back_channel.OPEN_OUTLET] = functools.partial(generators.Outlet, message.key)
     ambient = copy_context()  # Dask's own, which `get_worker` reads
 
     def furnish(context: Context) -> Context:
@@ -177,6 +179,7 @@ def perform(wire: bytes, *kept: tuple[Any, Any]) -> tuple[tuple[Any, ...], Any]:
         kind, result = reply.FAILED, context.run(reply.pack_error, deliverable(error))
     finally:
         current.job = None
+        generators.close(message.key)
         with _lock:
             in_use.remove(table)
             if _flags.get(message.key) is flag:

@@ -18,10 +18,13 @@ POLL_FOR_LAUNCH = 0.0005
 # So does an event loop with nothing else to do, for a lone call, if calls have cost less than this.
 POLLED_COST = 0.00015
 POLL_FOR_REPLY = 0.0003
+POLL_FOR_ITEMS = 0.00005  # and so does the reader of a generator, while its items come in bursts
 SLOW_START = 1.0  # from which the kill of a worker is worth a warning
 TRIM_AFTER = 20.0  # without a large value, before a worker's shared memory is given back
 
 MOST_AHEAD = 256
+LARGEST_WINDOW = 4096  # of a generator's items
+MOST_LARGE_AHEAD = 3  # of those in shared memory: so few that their segments are used again
 TRIES = 3  # starts that may fail in a row, and workers that may die before they start one call
 BACKLOG = 512  # events and replies that may wait for the application before their worker has to
 

@@ -179,6 +179,11 @@ class ProcessBackend(Backend):
         elif len(scheduler.workers) < self._pool.size:
             supervisor.post(None)
 
+    def prepare_generator(self, call: Any) -> None:
+        from towline.executors.process.generators.source import ProcessSource
+
+        call.source = ProcessSource(call.options.window, usable_cpus() > 1)
+
     def resubmit(self, call: Call) -> None:
         if request := call.request:  # or it has just been cancelled
             request.ending = False

@@ -25,6 +25,7 @@ TELL: Final = 5
 EXIT: Final = 6
 RELEASED: Final = 7  # in both directions
 SETTINGS: Final = 15
+TAKEN: Final = 18
 
 # How a call is run, if it is not 0. The first is `True`.
 TIMED: Final = 1  # the worker sends START_CLOCK
@@ -42,6 +43,7 @@ ToWorker = (
     | tuple[Literal[6]]
     | tuple[Literal[7], list[int]]  # segments that may be used again
     | tuple[Literal[15], dict[str, Any]]  # how the process-wide settings differ for later calls
+    | tuple[Literal[18], int, int]  # a generator's ticket, and the items that its reader has taken
 )
 
 # From the worker. A kind and a wire are an outcome, as `remote/reply.py` packs it.
@@ -55,6 +57,9 @@ INIT_FAILED: Final = 13
 LIMIT_REACHED: Final = 14
 OUTDATED: Final = 16
 EARLIER: Final = 17
+ITEM: Final = 19
+RING: Final = 20
+WAKE_READER: Final = 21
 
 FromWorker = (
     tuple[Literal[8], int, int, Any, float, float]  # ticket, kind, wire, start and end times
@@ -66,6 +71,9 @@ FromWorker = (
     | tuple[Literal[14]]  # it has reached a limit, and takes no more calls
     | tuple[Literal[16], int]  # the ticket of a call that needs newer code than it has imported
     | tuple[Literal[17], int, bytes, float]  # before a batch's reply: ticket, journal, seconds
+    | tuple[Literal[19], int, int, Any]  # ticket, and the kind and wire of a generator's item
+    | tuple[Literal[20], int]  # ticket: its later items are in the ring whose descriptor was passed
+    | tuple[Literal[21], int]  # ticket: its ring has items
     | tuple[Literal[7], list[int]]
 )
 

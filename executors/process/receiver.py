@@ -43,6 +43,7 @@ class Owner(Protocol):
     def post(self, event: Action) -> None: ...
     def run_commands(self) -> None: ...
     def notify(self) -> None: ...
+    def tell_taken(self, worker: WorkerState, ticket: int, count: int) -> None: ...
 
 
 class Receiver:
@@ -156,6 +157,8 @@ class Receiver:
                 handle.on_hold = True  # read no more until these have run, so that none pile up
                 self._poller.watch_channel(worker)
                 self.queue_event(handle, partial(self._owner.post, partial(self.resume, worker)))
+        elif message[0] in (protocol.ITEM, protocol.RING, protocol.WAKE_READER):
+            self._take_item(worker, message)
         elif message[0] == protocol.START_CLOCK:
             worker.sent[message[1]].start_clock()
         elif message[0] == protocol.REPORT:
@@ -180,6 +183,18 @@ class Receiver:
         elif message[0] == protocol.INIT_FAILED:
             scheduler.init_failed(worker, message[1])
             self._owner.notify()
+
+    def _take_item(self, worker: WorkerState, message: Any) -> None:
+        call: Any = worker.sent[message[1]]
+        if not call.reports:
+            tell_taken = partial(self._owner.tell_taken, worker, message[1])
+            call.source.connect(tell_taken, call.request.kept)
+            call.note_item()
+        if message[0] == protocol.ITEM:
+            call.source.messages.append((message[2], self._mapped(worker, *message[2:])))
+        elif message[0] == protocol.RING:
+            call.source.add_ring(worker.handle.channel.segments().receive_descriptor())
+        self._owner.effects.append((call.changed.notify,))
 
     def split(self, call: Call, then: Callable[[list[Any]], object]) -> None:
         """See `Batches.split`. The call's flag has been set."""

@@ -154,6 +154,15 @@ class Segments:
         self._theirs = {k: mapping for k, mapping in self._theirs.items() if k in remembered}
         return mapped
 
+    def send_descriptor(self, fd: int) -> None:
+        """A message must follow, on which the other end calls `receive_descriptor`."""
+        system.send_fds(self._socket, b".", [fd])
+
+    def receive_descriptor(self) -> int:
+        if not (fds := socket.recv_fds(self._socket, 1, 1)[1]):
+            raise OSError("too many open files; raise the limit with `ulimit -n`")
+        return fds[0]
+
     def take_released(self) -> list[int]:
         dropped = [self.to_release.popleft() for _ in range(len(self.to_release))]
         return [key for key, forks in dropped if forks == _forks]  # else a child may be reading it

@@ -27,7 +27,7 @@ from typing import Any, NamedTuple
 from towline.executors.core import background, interrupts
 from towline.executors.core.admission import CLOSED, PoolState
 from towline.executors.core.call import Call
-from towline.executors.core.current import SERVICE, current
+from towline.executors.core.current import SERVICE, STOP, current
 from towline.executors.core.state import RUNNING
 from towline.executors.loops.interface import Action, EventLoop
 from towline.executors.loops.running import running_loop
@@ -95,12 +95,12 @@ class Supervisor:
             commands.Send: self._send,
             commands.Load: partial(self._off_thread, self._load),
             commands.Recall: self._recall,
-            commands.Flag: lambda worker, ticket, value: worker.handle.flag(ticket, value),
+            commands.Flag: self._flag,
             commands.Trim: self._trim,
             commands.Kill: self._kill,
             commands.Drop: self._garbage.append,
-            commands.End: self._end_unanswered,
-            commands.Lose: lambda *lost: self._end_unanswered(*lost, end=_lose),
+            commands.End: partial(self._end_unanswered, _end),
+            commands.Lose: partial(self._end_unanswered, _lose),
             commands.Warn: partial(self._off_thread, lambda text: log().warning("%s", text)),
             commands.Log: partial(self._off_thread, lambda p: log().error("%s", error_for(p))),
         }
@@ -226,7 +226,7 @@ class Supervisor:
             worker.handle.fault = error
             scheduler.kill(worker)
         self.run_commands()
-        scheduler.repair(self._pool.counts.unfinished.copy(), error)
+        scheduler.repair(self._pool.calls(), error)
         self.run_commands()
 
     def _off_thread(self, action: Callable[..., object], *args: object) -> None:
@@ -421,6 +421,20 @@ class Supervisor:
     def _tell(self, worker: WorkerState, wire: bytes) -> None:
         self.post(partial(self._send, worker, [], [(protocol.TELL, wire)]))
 
+    def tell_taken(self, worker: WorkerState, ticket: int, count: int) -> None:
+        """For a generator's reader."""
+
+        def tell() -> None:
+            if ticket in worker.sent:
+                self._send(worker, [], [(protocol.TAKEN, ticket, count)])
+
+        self.run_event(tell)
+
+    def _flag(self, worker: WorkerState, ticket: int, value: int) -> None:
+        worker.handle.flag(ticket, value)
+        if value == STOP:  # a generator may be asleep, waiting for its reader
+            self._send(worker, [], [])
+
     def _send(self, worker: WorkerState, tickets: list[int], messages: list[ToWorker]) -> None:
         handle = worker.handle
         if tickets:
@@ -464,10 +478,10 @@ class Supervisor:
         self._send(worker, [], [(protocol.TRIM,)])
 
     def _end_unanswered(
-        self, worker: WorkerState | None, call: Call, problem: Problem | None, end: Any = None
+        self, end: Callable[..., None], worker: WorkerState | None, call: Call, problem: object
     ) -> None:
         self.receiver.after_events(
-            worker.handle if worker else None, in_background(end or _end, call, problem)
+            worker.handle if worker else None, in_background(end, call, problem)
         )
 
     # Workers that have exited.

@@ -59,15 +59,17 @@ class ProcessWorker:
     ) -> None:
         self.back_channel = back_channel.BackChannel(pickling.dumps, self._flush)
         self.back_channel.storage[shared_values.Fetch] = self._fetch
+        self.back_channel.storage[back_channel.OPEN_OUTLET] = self._open_outlet
         self._answers, self._fetching = _socket.socket(fileno=answers), new_lock()
         self._answers.setblocking(True)
         self._flags = memoryview(mmap.mmap(page, FLAG_PAGE))
-        self._channel = Channel(socket, passing, blocking=True)
+        self.channel = Channel(socket, passing, blocking=True)
         poller = select.poll()
         poller.register(socket, select.POLLIN)
-        self._poll, self._polls = poller.poll, False
+        self._poll, self.polls = poller.poll, False
         self._tickets, self._journal = tickets, journal
         self._ticket = 0  # of the latest call
+        self.taken = 0, 0  # as in the latest TAKEN
         self._writing = new_lock()
         self._mid_frame = False
         self._inbox: deque[tuple[Any, ...]] = deque()  # the arguments of `_call`
@@ -103,10 +105,10 @@ class ProcessWorker:
             if not inbox:
                 idle_since = monotonic()
                 while not inbox:
-                    self._read(poll_for)
-                    poll_for = self._polls and POLL_FOR_LAUNCH  # a call may be on its way
+                    self.read(poll_for)
+                    poll_for = self.polls and POLL_FOR_LAUNCH  # a call may be on its way
                 came_soon = monotonic() - idle_since < POLL_AFTER_REPLY and len(inbox) == 1
-                poll_for = came_soon and self._polls and POLL_AFTER_REPLY
+                poll_for = came_soon and self.polls and POLL_AFTER_REPLY
             try:
                 data = os.read(self._tickets, TICKET_BYTES)
             except BlockingIOError:  # the application has taken them all back
@@ -119,21 +121,21 @@ class ProcessWorker:
                 if inbox:
                     inbox.popleft()
                 else:
-                    self._read(0)
+                    self.read(0)
             settings = inbox[0][1]
             if settings is not runner.follower.version:
                 runner.follower.follow(settings)
                 if reloads.is_outdated:
-                    self._send((protocol.OUTDATED, ticket))
+                    self.send((protocol.OUTDATED, ticket))
                     raise EOFError
             self._run(ticket)
 
-    def _read(self, poll_for: float) -> None:
+    def read(self, poll_for: float) -> None:
         if poll_for:
             deadline = monotonic() + poll_for
             while not self._poll(0) and monotonic() < deadline:
                 os.sched_yield()
-        messages: list[ToWorker] | None = self._channel.receive()
+        messages: list[ToWorker] | None = self.channel.receive()
         if messages is None:
             raise EOFError
         for message in messages:
@@ -158,14 +160,16 @@ class ProcessWorker:
                 )
             elif message[0] == protocol.SETTINGS:
                 self._settings = receiving.updated(self._settings, message[1])
+            elif message[0] == protocol.TAKEN:
+                self.taken = message[1:]
             elif message[0] == protocol.KEEP:
                 self._functions[message[1]] = runner.Function(self._mapped(message[2]), True)
             elif message[0] == protocol.FORGET:
                 del self._functions[message[1]]
             elif message[0] == protocol.RELEASED:
-                self._channel.segments().released(message[1])
+                self.channel.segments().released(message[1])
             elif message[0] == protocol.TRIM:
-                self._channel.segments().forget()
+                self.channel.segments().forget()
             elif message[0] == protocol.TELL:
                 fn, args = pickle.loads(message[1])
                 fn(*args)
@@ -189,7 +193,7 @@ class ProcessWorker:
         return state
 
     def _mapped(self, wire: Any) -> Any:
-        return self._channel.segments().read(wire) if type(wire) is tuple else wire
+        return self.channel.segments().read(wire) if type(wire) is tuple else wire
 
     def _fetch(self, key: bytes) -> list[memoryview]:
         from towline.executors.process import fetching
@@ -197,11 +201,16 @@ class ProcessWorker:
         with self._fetching:
             return fetching.fetch(self._answers, key)
 
+    def _open_outlet(self, window: int) -> object:
+        from towline.executors.process.generators.outlet import ProcessOutlet
+
+        return ProcessOutlet(self, self._ticket, self._flags[self._ticket % FLAG_PAGE :], window)
+
     def _set_up(self, settings: dict[str, Any], initializer: bytes | None) -> None:
         sys.argv[:] = settings["argv"]
         main_module.namespace()["__package__"] = settings["package"]
         self._calls_left = settings["max_tasks"] or sys.maxsize
-        self._max_memory, self._polls = settings["max_memory"], settings["polls"]
+        self._max_memory, self.polls = settings["max_memory"], settings["polls"]
         caller = forwarding.put_in_force(self.back_channel, settings["config"])
         # A copy, so that the first task's are followed even if they are the same.
         runner.follower.start(self._settings.copy(), settings["fixed"])
@@ -213,10 +222,10 @@ class ProcessWorker:
                 invoke(Context(), (), fn, args, NO_KEYWORDS)
                 keep_initial()
         except BaseException as error:
-            self._send((protocol.INIT_FAILED, reply.pack_error(error)))
+            self.send((protocol.INIT_FAILED, reply.pack_error(error)))
             raise EOFError from None
         self.back_channel.collect()
-        self._send((protocol.READY,))
+        self.send((protocol.READY,))
 
     # Running.
 
@@ -238,9 +247,9 @@ class ProcessWorker:
             answers.insert(0, (protocol.EARLIER, ticket, *batch.earlier()))
         self._calls_left -= 1
         if self._calls_left and not (self._max_memory and _memory_used() > self._max_memory):
-            self._send(*answers)
+            self.send(*answers)
         else:
-            self._send((protocol.LIMIT_REACHED,), *answers)
+            self.send((protocol.LIMIT_REACHED,), *answers)
             raise EOFError
 
     def _finish_call(self, is_item: bool = False) -> None:
@@ -253,7 +262,7 @@ class ProcessWorker:
         except (AttributeError, OSError, ValueError):
             pass
         if is_item and self.back_channel.events:  # else they go with the reply
-            self._send()
+            self.send()
 
     def _call(
         self,
@@ -298,7 +307,7 @@ class ProcessWorker:
                 sys.stdout, sys.stderr = streams
 
     def _started(self, context: Context) -> None:
-        self._send((protocol.START_CLOCK, self._ticket))
+        self.send((protocol.START_CLOCK, self._ticket))
 
     def _report(self, result: object, error: BaseException | None) -> None:
         try:
@@ -306,12 +315,12 @@ class ProcessWorker:
         except Exception as problem:
             packed = self._pack_error(deliverable(problem))
         self.back_channel.collect()  # the item now counts as done, even if the next one crashes
-        self._send((protocol.REPORT, self._ticket, *packed))
+        self.send((protocol.REPORT, self._ticket, *packed))
 
     # Writing.
 
     def _share(self, payload: Payload) -> Manifest:
-        return self._channel.segments().write(payload)
+        return self.channel.segments().write(payload)
 
     def _pack_error(self, error: BaseException) -> reply.Packed:
         try:
@@ -324,7 +333,7 @@ class ProcessWorker:
             note(error, _NO_DEBUGGER)
         return reply.FAILED, reply.pack_error(error)
 
-    def _send(self, *messages: FromWorker) -> None:
+    def send(self, *messages: FromWorker) -> None:
         """Write `messages`, behind the events that have been posted."""
         posted = self.back_channel
         with self._writing:
@@ -333,17 +342,17 @@ class ProcessWorker:
             self._mid_frame = True
             try:
                 if messages and not posted.events:
-                    self._channel.send([*messages])
+                    self.channel.send([*messages])
                     messages = ()
                 while posted.events:
-                    self._channel.send([(protocol.EVENTS, self._ticket, posted.take()), *messages])
+                    self.channel.send([(protocol.EVENTS, self._ticket, posted.take()), *messages])
                     messages = ()
             finally:
                 self._mid_frame = False
 
     def _flush(self) -> None:
         try:
-            self._send()
+            self.send()
         except OSError:  # the application has gone, and this process is about to
             pass
 

@@ -79,6 +79,12 @@ class InlineBackend(Backend):
                 return
         self._threads.submit(call)
 
+    def prepare_generator(self, call: Any) -> None:
+        self.real.prepare_generator(call)
+
+    def item_preparer(self, call: Call) -> Callable[[Any], Any] | None:
+        return _pack_item if call.request else None
+
     def _is_real(self, call: Call) -> bool:
         return call.request is not None and type(call.request) is not _InlineRequest
 
@@ -168,6 +174,14 @@ def _keep_inherited(value: Any) -> tuple[Any, ...] | None:
     if is_shared and type(value).__weakrefoffset__:
         return tokens.find, (tokens.token_of(value),)
     return _keep_mock(value)
+
+
+def _pack_item(item: object) -> object:
+    from towline.executors.generators.buffer import Packed
+
+    with pickler.reducing(_keep_mock):
+        packed = reply.pack(item, _joined, in_band=True)
+    return Packed(lambda _kept=item: reply.unpack(*packed), False)  # type: ignore[misc]
 
 
 def _joined(wire: Any) -> Any:

@@ -101,6 +101,19 @@ def exception(error: BaseException) -> Reduction:
     return make, args, (state, slots, frames), None, None, _fill_exception
 
 
+def copy_exception(error: BaseException) -> BaseException:
+    """A shallow copy with notes of its own, or `error` itself if it cannot be copied."""
+    try:
+        make, args, (state, slots, _), *_ = exception(error)
+        copy: BaseException = make(*args)
+        _fill_exception(copy, (state, slots, []))
+        if "__notes__" in slots:
+            vars(copy)["__notes__"] = list(slots["__notes__"])
+    except Exception:
+        return error
+    return BaseException.with_traceback(copy, error.__traceback__)
+
+
 def _make_exception(cls: Any, native: Any, args: tuple[Any, ...]) -> Any:
     # The class's own constructor is skipped: `args` are what it passed up, not what it took.
     error = native.__new__(cls, *args)

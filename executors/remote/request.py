@@ -21,7 +21,7 @@ from towline.executors.pool import WorkerSettings
 from towline.executors.remote import fixed_functions, pickling, process_state, record_callbacks
 from towline.executors.remote.fixed_functions import KINDS, self_contained
 from towline.executors.remote.forwarding import capture, output
-from towline.executors.remote.payload import Payload
+from towline.executors.remote.payload import OverBudget, Payload
 from towline.executors.remote.record_callbacks import Recording
 from towline.executors.remote.small_values import SCALARS, dumps_data, is_plain
 from towline.guards.context import libraries
@@ -31,6 +31,8 @@ from towline.guards.context.snapshot import Snapshot, run_under, snapshot
 from towline.guards.errors import TowlineError, describe
 from towline.guards.profiler import records
 from towline.guards.settings.sending import Version
+
+_SMALL_WRITES = 6  # of 64 KiB, and two for a table of globals
 
 exporter = Exporter(pickling.dumps)
 _baselines = Baselines(exporter)
@@ -121,6 +123,23 @@ class Request:
             baseline.memo = (path, folder, config), self.state
         if streams:
             output.direct_to(call.snapshot[0], streams)
+
+
+def pack_if_small(value: object, state: Snapshot) -> tuple[bytes, object] | None:
+    """An argument's own pickle, and what that refers to. `None` if it is plain, or large."""
+    if is_plain(value):
+        return None
+    if data := dumps_data(value):
+        return data, None
+    libraries.wake_for_export()
+    packer = pickling.Packer(state=state[1], defer=lambda rest: rest)
+    packer.payload.writes_left = _SMALL_WRITES
+    try:
+        wire = _explained("the argument", partial(packer.pack, value)).wire()
+    except OverBudget:
+        return None
+    packer.payload.discard()
+    return (wire, packer.payload.kept) if type(wire) is bytes else None
 
 
 def _pack_call(fn: object, call: Call, in_band: bool, may_defer: bool) -> Payload:

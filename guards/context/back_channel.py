@@ -23,6 +23,7 @@ from towline.guards.context import carriers
 from towline.guards.errors import describe, log
 
 Collector = Callable[[bool], object]  # its argument: whether this is the channel's last reply
+OPEN_OUTLET = "outlet"  # a key of `storage`: given a window, it makes a generator's `Outlet`
 
 
 # In a worker.

@@ -63,6 +63,9 @@ memory_reducers: dict[type, type[MemoryReducer]] = {}
 # For a variable whose value is mutable: given a value, a quick test of whether another is equal to
 # it. The integration must give each task a copy, with `carriers.rewrite`.
 equality_tests: dict[object, Callable[[Any], Callable[[Any], bool]]] = {}
+# For a variable that changes results, or the name of several: its value in a form that can be
+# compared, or `None` for one that does not change them after all. Calls in a batch agree on these.
+comparable: dict[object, Callable[[ContextVar[Any], Context], object]] = {}
 _by_variable: dict[ContextVar[Any], Callable[[Context], Export]] = {}
 _exporters: tuple[VariableExporter, ...] = ()
 _lock = new_lock()
@@ -153,6 +156,12 @@ def withhold(var: ContextVar[Any], name: str) -> None:
     carriers.withhold(var)
     export = Export(name, stays="it describes the caller's thread", reaches_threads=False)
     export_with(var, lambda _: export)
+
+
+def setting_in(var: ContextVar[Any], context: Context) -> object:
+    """See `comparable`."""
+    read = comparable.get(var) or comparable.get(var.name)
+    return read(var, context) if read else None
 
 
 def export_of(var: ContextVar[Any], context: Context) -> Export | None:

@@ -30,19 +30,25 @@ class Allocations:
         self._trackings = [each.track_reuse(stream, before_reuse) for each in driver.libraries]
 
     def hand_over(self, results: Iterable[Any]) -> None:
-        driver, owners = self._driver, list[Any]()
+        owners: list[Any] = []
         try:
-            for result in results:
-                for library in driver.libraries:
-                    if library.device_of(result) == self._stream.device:
-                        owners += library.memory_owners(result)
-            for owner in owners:
-                if (key := id(owner)) not in _watches:
-                    freed = partial(_freed, key, driver, self._stream, self._readers)
-                    _watches[key] = weakref.ref(owner, freed)
+            owners = self.watch(results)
         finally:
             for stop in filter(None, self._trackings):
                 stop(owners)
+
+    def watch(self, results: Iterable[Any]) -> list[Any]:
+        """Have the stream wait for the readers when these are freed. Returns their memory."""
+        driver, owners = self._driver, list[Any]()
+        for result in results:
+            for library in driver.libraries:
+                if library.device_of(result) == self._stream.device:
+                    owners += library.memory_owners(result)
+        for owner in owners:
+            if (key := id(owner)) not in _watches:
+                freed = partial(_freed, key, driver, self._stream, self._readers)
+                _watches[key] = weakref.ref(owner, freed)
+        return owners
 
 
 def _freed(key: int, driver: Driver, stream: Stream, readers: set[Stream], _: object) -> None:

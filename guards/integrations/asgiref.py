@@ -46,6 +46,7 @@ _EXECUTORS = variable_of(sync.AsyncToSync.executors)
 def activate() -> None:
     carriers.add_rewriter(_share)
     libraries.add_exporter(_export)
+    libraries.comparable[_NAME] = _django_setting
     libraries.import_first[__name__] = local.__name__
     libraries.reducers[type(local.Local())] = _reduce
     libraries.reducers[type(local.Local(thread_critical=True))] = _reduce
@@ -97,6 +98,12 @@ def _export(var: ContextVar[Any], context: Context) -> Export | None:
     if path or references.has_token(var):
         return Export(name, [(module, set_contents, (var, contents))])
     return Export(name, stays="no module or class has it as an attribute", expected=False)
+
+
+def _django_setting(var: ContextVar[Any], context: Context) -> object:
+    """Such as the language. Other `Local`s are like any context variable."""
+    export = _export(var, context)
+    return export.setters or None if export and export.name.startswith("django.") else None
 
 
 def _is_critical(var: ContextVar[Any]) -> bool:

@@ -20,6 +20,7 @@ def activate() -> None:
     carriers.rewrite(_variable, decimal.Context.copy)
     libraries.export_with(_variable, _export)
     libraries.equality_tests[_variable] = _equal_to
+    libraries.comparable[_variable] = _settings
     # What a thread starts with, if it has not used `decimal` yet.
     accessors = {key: of_process.attribute(decimal.DefaultContext, key) for key in _KEYS}
     probes = [of_process.reader(decimal.DefaultContext, *_KEYS)]
@@ -30,6 +31,11 @@ def activate() -> None:
 def _equal_to(value: decimal.Context) -> Callable[[decimal.Context], bool]:
     fields = _fields(own := value.copy())
     return lambda other: _fields(other) == fields and own is not None  # its flags point into it
+
+
+def _settings(var: object, context: Context) -> object:
+    own = context[_variable]
+    return attrgetter(*_KEYS)(own), dict(own.traps)
 
 
 def _export(context: Context) -> Export:

@@ -21,8 +21,10 @@ def activate() -> None:
     else:
         variable = libraries.variable_set_by(partial(np.seterr, all="ignore"))
         libraries.export_with(variable, _export)
+        libraries.comparable[variable] = lambda _, context: _export(context)
     if printing := getattr(sys.modules.get("numpy._core.printoptions"), "format_options", None):
         libraries.export_as_is(printing, "numpy.printoptions", "numpy")
+        libraries.comparable[printing] = lambda var, context: context[var]
     else:
         of_process.activate(_PrintOptions())
 

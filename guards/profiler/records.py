@@ -110,6 +110,12 @@ def callbacks_in(context: Context) -> tuple[Callback, ...]:
     return (*_global, *(context.get(recording) or ()))
 
 
+def join_callbacks(context: Context, others: Iterable[Context]) -> None:
+    """Give `context` the local callbacks of all the others."""
+    if found := dict.fromkeys(each for other in others for each in other.get(recording) or ()):
+        context.run(recording.set, _LocalCallbacks(found))
+
+
 def adopt(context: Context, hooks: Iterable[tuple[Hook | None, Hook | None, float]]) -> None:
     """Give a task in a worker process its caller's callbacks."""
     # A module that adds a callback when it is imported has done so here as well.

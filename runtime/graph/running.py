@@ -17,6 +17,7 @@ from types import CoroutineType
 from typing import Any
 
 from towline import pools
+from towline.executors.core.admission import ShutDown
 from towline.executors.core.current import current
 from towline.executors.core.invoke import NO_KEYWORDS, recorded, run_coroutine, run_to_end
 from towline.executors.core.options import Options
@@ -62,7 +63,7 @@ class Run(Group):
         runners: int | None = None,
     ) -> None:
         """`places` has the pools that nodes name."""
-        super().__init__(pools.pool_for("thread"), _OPTIONS, site)
+        super().__init__(pools.Target("thread"), _OPTIONS, site)
         self._shape, self._table = shape, pools.table_here()
         self._apart: deque[int] = deque()  # ready, but not for a runner
         self._cluster: Cluster | None = None
@@ -157,7 +158,7 @@ class Run(Group):
             self.spawn(_PREPARING, self.pool, prepare, (), NO_KEYWORDS, _OPTIONS)
         self._set_apart()
         while self.has_room(math.inf) and self._apart:
-            self._start_node(self._apart.popleft())
+            self._start_node_on_its_pool(self._apart.popleft())
         for _ in range(min(len(self._values.ready), self._most_runners - self._runners)):
             self.spawn(_RUNNER, self.pool, self._run_nodes, (), NO_KEYWORDS, _OPTIONS)
             self._runners += 1
@@ -176,6 +177,15 @@ class Run(Group):
                 ready.append(index)
                 return
             self._apart.append(index)
+
+    def _start_node_on_its_pool(self, index: int) -> None:
+        while True:
+            named = self._table.by_name.copy()
+            try:
+                return self._start_node(index)
+            except ShutDown:
+                if named == self._table.by_name:  # else its pool may have just been replaced
+                    raise
 
     def _start_node(self, index: int) -> None:
         node = self._schedule.nodes[index]

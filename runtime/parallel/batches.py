@@ -8,13 +8,13 @@ from concurrent.futures import Future
 from functools import partial
 from typing import Any
 
-from towline.executors.core.admission import PoolState
 from towline.executors.core.call import Call
 from towline.executors.core.invoke import NO_KEYWORDS
 from towline.executors.core.options import Options
 from towline.executors.core.outcome import Failure, Site
 from towline.executors.core.state import RUNNING
 from towline.parallel.group import Group
+from towline.pools import Target
 
 
 class Batches(Group):
@@ -23,8 +23,8 @@ class Batches(Group):
     Its pool knows of it only while it has work, so one that is forgotten holds up no shutdown.
     """
 
-    def __init__(self, pool: PoolState, limit: int, name: str, site: Site) -> None:
-        super().__init__(pool, Options(name=name), site)
+    def __init__(self, target: Target, limit: int, name: str, site: Site) -> None:
+        super().__init__(target, Options(name=name), site)
         self._limit = limit
         self._backlog: deque[tuple[Callable[[], Any], Future[Any]]] = deque()
         self._unanswered: set[Future[Any]] = set()
@@ -42,7 +42,7 @@ class Batches(Group):
         self._unanswered.add(future)
         self._backlog.append((batch, future))
         if self not in self.pool.groups:
-            self.pool.add_group(self)
+            self.join_pool()
 
     def advance(self) -> None:
         while self._backlog and len(self.calls) < self._limit and self.phase == RUNNING:

@@ -14,7 +14,7 @@ from typing import Any
 
 from towline import pools, shutdown
 from towline.executors.core import background, interrupts
-from towline.executors.core.admission import PoolState
+from towline.executors.core.admission import PoolState, ShutDown
 from towline.executors.core.call import Part
 from towline.executors.core.options import Options
 from towline.executors.core.outcome import Failure, Site, deliverable
@@ -31,12 +31,12 @@ _MOST_NOTES = 10
 class Group(TaskState):
     spares_workers = True  # its first error kills no worker
 
-    def __init__(self, pool: PoolState, options: Options, site: Site) -> None:
+    def __init__(self, target: pools.Target, options: Options, site: Site) -> None:
         super().__init__(snapshot(), options, site)
-        self.pool = pool
+        self._target, self.pool = target, target.pool
         self.calls: dict[TaskState, Any] = {}  # those under way, each with the subclass's tag
         self.script_globals: dict[str, Any] | None = None
-        self.process_state = pool.backend.process_state()
+        self.process_state = self.pool.backend.process_state()
         self._updates = Serial()
         self._backing_off: set[TaskState] = set()
         self._due: deque[tuple[TaskState, Action]] = deque()  # their backoff is over
@@ -58,7 +58,21 @@ class Group(TaskState):
     def reaped(self, call: TaskState) -> None:
         """A call is done, whether or not the group still wants its outcome."""
 
+    def fit_to_pool(self) -> None:
+        """Before any call is under way, the pool has been replaced, perhaps by another kind."""
+
     # Starting.
+
+    def join_pool(self) -> None:
+        while True:
+            try:
+                return self.pool.add_group(self)
+            except ShutDown:
+                if not self._target.follow_name():
+                    raise
+                self.pool = self._target.pool
+                self.process_state = self.process_state or self.pool.backend.process_state()
+                self.fit_to_pool()
 
     def launch(self) -> Task[Any]:
         self.begin()
@@ -68,7 +82,7 @@ class Group(TaskState):
 
     def begin(self) -> None:
         try:
-            self.pool.add_group(self)
+            self.join_pool()
             self.claim()
             self.start_clock()
             self.update()

@@ -37,8 +37,8 @@ class LoopTask(Group):
         combine: Callable[[Any, Any], Any] | None = None,
         initial: Any = NOTHING,
     ) -> None:
-        super().__init__(plan.pool, plan.whole, plan.site)
-        self._plan, backend = plan, plan.pool.backend
+        super().__init__(plan.target, plan.whole, plan.site)
+        self._plan = plan
         timeout = plan.whole.timeout
         self._deadline = None if timeout is None else monotonic() + timeout
         self._grain = optional_count("grain", given.get("grain"))
@@ -48,21 +48,31 @@ class LoopTask(Group):
             self._grain = 1
         self._keep, self._combine = keep, combine
         self._result: Any = initial if combine else [] if keep else None
-        # Results that are reported one by one are also combined here, not in the worker.
-        report = plan.catch and not whole and self._grain != 1 and backend.takes_reports
         catch = plan.catch and not plan.retries_items  # else the call must fail, to be retried
-        self._runner = ChunkRunner(fn, combine, keep=keep, whole=whole, catch=catch, report=report)
-        is_local = backend.in_process and not backend.places_calls  # which looks at the items
-        self._shares_items = is_local and not (whole or plan.catch)
+        self._runner = ChunkRunner(fn, combine, keep=keep, whole=whole, catch=catch, report=False)
         self._fn: Callable[..., Any] | None = None
         self._early: dict[int, tuple[int, list[Any]]] = {}  # results that wait for earlier ones
         self._merged = 0
         self._crashed: set[int] = set()  # items that had their first attempt in a longer chunk
         self._last: tuple[int, float] | None = None  # the latest chunk's size and seconds
-        self._target = chunk_sizing.target_seconds(backend.in_process, backend.on_cluster)
-        self._watchdog = watchdog_of(backend)
-        if not backend.in_process:
+        if not self.pool.backend.in_process:
             self.freeze_globals()
+
+    def fit_to_pool(self) -> None:
+        plan, backend, runner = self._plan, self.pool.backend, self._runner
+        if not runner.whole and plan.part.device is None and backend.must_split(self._items):
+            self._grain = 1
+        # Results that are reported one by one are also combined here, not in the worker.
+        runner.report = (
+            plan.catch and not runner.whole and self._grain != 1 and backend.takes_reports
+        )
+        is_local = backend.in_process and not backend.places_calls  # which looks at the items
+        self._shares_items = is_local and not (runner.whole or plan.catch)
+        if self._keep and not self._combine:
+            runner.results = [None] * len(self._items) if self._shares_items else None
+            self._result = runner.results or []
+        self._seconds = chunk_sizing.target_seconds(backend.in_process, backend.on_cluster)
+        self._watchdog = watchdog_of(backend)
 
     def launch_over(self, items: Iterable[Any]) -> Task[Any]:
         sequence, rest = sources.as_sequence(items, self._runner.whole, self.site, self._deadline)
@@ -76,12 +86,8 @@ class LoopTask(Group):
         return cast(Task[Any], read_and_run())  # its caller does nothing but await it
 
     def _launch_over(self, items: Any) -> Task[Any]:
-        self._items, total, runner = items, len(items), self._runner
-        is_placed = self._plan.part.device is not None
-        if not (runner.whole or is_placed) and self.pool.backend.must_split(items):
-            self._grain, runner.report = 1, False
-        if self._shares_items and self._keep and not self._combine:
-            self._result = runner.results = [None] * total
+        self._items, total = items, len(items)
+        self.fit_to_pool()
         self._todo = [(0, total, False)] if total else []  # a heap of ranges
         self._left = total  # items in `_todo`
         self._progress = Progress(self._progress_option, total, self.name(), self.snapshot)
@@ -114,7 +120,7 @@ class LoopTask(Group):
                 options = options.replace(retries=options.retries - 1)
             chunk = self.spawn((start, end), self.pool, self._fn, args, NO_KEYWORDS, options)
             if end - start > 1 and not (self._grain or self._runner.whole):
-                self._watchdog.watch(chunk, self.pool.backend, self._target)
+                self._watchdog.watch(chunk, self.pool.backend, self._seconds)
         if not self.calls and self.phase == RUNNING:
             if self._result is NOTHING:
                 raise TypeError("parallel_reduce of no items needs `initial`")
@@ -130,7 +136,7 @@ class LoopTask(Group):
         if self._grain or self._last is None:
             return self._grain or 1
         workers, in_process = self._plan.concurrency, self.pool.backend.in_process
-        return chunk_sizing.chunk_size(*self._last, self._left, workers, self._target, in_process)
+        return chunk_sizing.chunk_size(*self._last, self._left, workers, self._seconds, in_process)
 
     def reaped(self, call: TaskState) -> None:
         self._watchdog.forget(call)

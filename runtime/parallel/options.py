@@ -43,7 +43,7 @@ class Plan:
                 "To give the function a keyword, use functools.partial"
             )
         self.site = site_of_caller(2)
-        self.pool = pools.pool_for(given.get("on", "thread"))
+        self.target = pools.Target(given.get("on", "thread"))
         self._concurrency = optional_count("concurrency", given.get("concurrency"))
         self.catch = bool(given.get("return_exceptions"))
         self.item_timeout = seconds("item_timeout", given.get("item_timeout"))
@@ -74,4 +74,4 @@ class Plan:
 
     @property
     def concurrency(self) -> int:
-        return self._concurrency or self.pool.parallelism()  # a cluster's size changes
+        return self._concurrency or self.target.pool.parallelism()  # a cluster's size changes

@@ -56,19 +56,12 @@ class Alone:
 
 class StreamTask(Group):
     def __init__(self, plan: Plan, fn: Callable[[Any], Any], ordered: bool, window: int) -> None:
-        super().__init__(plan.pool, plan.whole, plan.site)
-        self._plan, self._backend = plan, plan.pool.backend
-        self._fn: Any = self._backend.share(fn)
-        self._ordered = ordered
-        # When the pool is the tighter limit, it gets every item at once and can send them ahead.
-        self._limit = plan.concurrency if plan.concurrency < plan.pool.size else math.inf
-        is_per_item = plan.is_per_item or records.ceiling
-        self.batches = None if is_per_item else self._backend.batches()
+        super().__init__(plan.target, plan.whole, plan.site)
+        self._plan, self._ordered, self._window = plan, ordered, window
         self._in_batch = plan.part.replace(is_batch=True, retries=0)
-        self._largest = max(window // min(plan.concurrency, plan.pool.size), 1)
+        self._share(fn)
         self.batch_size = 1
         self.inbox: deque[Any] = deque()  # items that have no call yet
-        self.sent_as_is = self.batches.sent_as_is if self.batches else frozenset()
         self._is_watched = False
         self._expected_until = 0.0
         self.has_updates_left = False  # to the consumer
@@ -82,6 +75,19 @@ class StreamTask(Group):
         self.out: deque[Any] = deque()  # results, in the order they are due
         self.changed = Signal(self)
         self.subscribe(self.changed.notify)
+
+    def _share(self, fn: Callable[[Any], Any]) -> None:
+        plan, pool = self._plan, self.pool
+        self._fn: Any = pool.backend.share(fn)
+        self._is_shared = self._fn is not fn
+        # When the pool is the tighter limit, it gets every item at once and can send them ahead.
+        self._limit = plan.concurrency if plan.concurrency < pool.size else math.inf
+        self.batches = None if plan.is_per_item or records.ceiling else pool.backend.batches()
+        self.sent_as_is = self.batches.sent_as_is if self.batches else frozenset()
+        self._largest = max(self._window // min(plan.concurrency, pool.size), 1)
+
+    def fit_to_pool(self) -> None:
+        self._share(self._fn.func if self._is_shared else self._fn)
 
     # Taking items in.
 

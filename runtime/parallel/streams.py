@@ -4,21 +4,18 @@ from __future__ import annotations
 
 from collections.abc import AsyncIterable, Callable, Iterable, Iterator
 from contextvars import copy_context
-from functools import partial
 from time import monotonic
-from typing import Any, Generic, Self, TypeVar, Unpack
+from typing import Any, TypeVar, Unpack
 
 from towline.executors.core import waiting
 from towline.executors.core.current import current
-from towline.executors.core.finalizers import Finalized, do_nothing
 from towline.executors.core.invoke import name_of
 from towline.executors.core.options import check_callable, count
-from towline.executors.core.outcome import Failure
 from towline.executors.core.state import RUNNING
-from towline.executors.core.task import block_on, follow_parent
 from towline.executors.loops.interface import Action
 from towline.executors.loops.running import running_loop
 from towline.parallel.options import Plan, StreamOptions
+from towline.parallel.stream_handle import Reader, Stream
 from towline.parallel.stream_task import Alone, StreamTask
 
 T = TypeVar("T")
@@ -62,14 +59,14 @@ def stream(
             raise TypeError(f"source must be iterable, not {type(source).__name__}") from None
     plan = Plan(options, StreamOptions, name_of(fn))
     window = count("window", window)
-    return Stream(StreamTask(plan, fn, ordered, window), source, window)
+    return Stream(MapReader(StreamTask(plan, fn, ordered, window), source, window))
 
 
-class Stream(Finalized, Generic[T]):
+class MapReader(Reader[T]):
     """The consumer's half. A plain source is read on its thread, an async one by another task."""
 
     def __init__(self, task: StreamTask, source: Any, window: int) -> None:
-        self._task = task
+        self.task: StreamTask = task
         self._source = source
         self._reading: Iterator[Any] | None = None if hasattr(source, "__aiter__") else source
         self._window = window
@@ -77,23 +74,20 @@ class Stream(Finalized, Generic[T]):
         self._quiet_until = 0  # until this many are taken, taking one leads to nothing else
         self._yield_at = 0
         self._slow = False
-        self._entered = False
-        self._raised = False
         self._room = waiting.Signal()
-        self._unfollow: Action | None = None
         self._stop_reading: Action | None = None
         self._is_reading = self._reading is None  # of an async source
         self._stopped_reading = waiting.Signal()
 
-    def _open(self) -> None:
-        if self._entered:
-            raise RuntimeError("a stream can be entered only once; call towline.stream again")
-        self.on_drop = partial(_cancel_if_running, self._task)  # Ctrl-C can prevent `__exit__`
-        self._task.begin()
-        # The consumer waits for it from the start.
-        waiting.tell_observer(self._task)
-        self._unfollow = follow_parent(self._task)
-        self._entered = True
+    def start(self, is_async: bool) -> None:
+        if self._reading is None and not is_async:
+            raise TypeError("an async source needs `async with` and `async for`")
+        self.task.begin()
+        self.follow()
+        if self._reading is None:
+            # Not in a task group, which would wrap the consumer's errors in its own.
+            self._stop_reading = waiting.require_loop().spawn(self._read_async, copy_context())
+        self._read()
 
     def _has_room(self) -> bool:
         return self._fed - self._taken < self._window
@@ -101,12 +95,10 @@ class Stream(Finalized, Generic[T]):
     def _wants_items(self) -> bool:
         """While results are due, it waits until there is room for a whole batch."""
         room = self._window - self._fed + self._taken
-        return room >= self._task.batch_size or (room > 0 and not self._task.out)
+        return room >= self.task.batch_size or (room > 0 and not self.task.out)
 
     def _read(self) -> None:
-        if not self._entered:
-            raise RuntimeError("use `with stream(...) as results:`, so that its work is stopped")
-        task = self._task
+        task = self.task
         if task.has_updates_left:
             task.run_updates_left()
         while self._reading and self._wants_items() and task.phase == RUNNING:
@@ -123,7 +115,7 @@ class Stream(Finalized, Generic[T]):
 
     def _read_batch(self, source: Iterator[Any], wanted: int) -> bool:
         """True if it has stopped early, since the source is slow."""
-        task, deadline = self._task, monotonic() + _SLOW
+        task, deadline = self.task, monotonic() + _SLOW
         if wanted > 1:
             task.expect_items(deadline)
         add, as_is = task.inbox.append, task.sent_as_is
@@ -142,7 +134,7 @@ class Stream(Finalized, Generic[T]):
         return False
 
     async def _read_async(self) -> None:
-        task, loop = self._task, waiting.require_loop()
+        task, loop = self.task, waiting.require_loop()
         try:
             async for item in self._source:
                 self._fed += 1
@@ -164,54 +156,35 @@ class Stream(Finalized, Generic[T]):
 
     def _is_due(self) -> bool:
         """Or else it is the consumer's turn to take in a call."""
-        task = self._task
+        task = self.task
         return bool(task.out) or task.is_done() or task.has_updates_left
 
     def _take(self) -> T:
-        result: T = self._task.out.popleft()
+        result: T = self.task.out.popleft()
         self._taken += 1
         if self._room.watchers and self._wants_items():
             self._room.notify()
         return result
 
-    def _ending(self, end: type[Exception]) -> Failure:
-        """What to raise after the last result: the work's error once, or else `end`."""
-        outcome, raised, self._raised = self._task.outcome, self._raised, True
-        if raised or type(outcome) is not Failure:
-            raise end
-        if isinstance(outcome.error, StopAsyncIteration):  # it would pass for the end
-            raise RuntimeError("the task raised StopAsyncIteration") from outcome.take()
-        return outcome
+    def stop(self) -> None:
+        self._reading = None
+        super().stop()
+        self.task.out.clear()
 
-    def _close(self) -> None:
-        self._raised, self._reading = True, None
-        self._task.cancel()
-        self.on_drop = do_nothing
-        self._task.out.clear()
-        if self._unfollow:
-            self._unfollow()
-
-    def __enter__(self) -> Self:
-        if self._reading is None:
-            raise TypeError("an async source needs `async with` and `async for`")
-        self._open()
-        self._read()
-        return self
-
-    def __exit__(self, *exc_info: object) -> None:
-        self._close()
-        if not self._task.is_done():
-            block_on(self._task, None)
-
-    def __iter__(self) -> Self:
-        return self
+    async def wait_stopped(self, is_cancelled: bool) -> None:
+        try:
+            if self._stop_reading:
+                self._stop_reading()
+                await self._stopped_reading.until(lambda: not self._is_reading, defer_cancel=True)
+        finally:
+            await self.task.changed.until(self.task.is_done, defer_cancel=True)
 
     def __next__(self) -> T:
-        task = self._task
+        task = self.task
         self._read()
         while not task.out:
             if task.is_done() and not task.out:
-                with self._ending(StopIteration) as error:
+                with self.ending(StopIteration) as error:
                     raise error
             task.check_blocking()
             task.expect_waiter(None)
@@ -219,28 +192,8 @@ class Stream(Finalized, Generic[T]):
             task.run_updates_left()
         return self._take()
 
-    async def __aenter__(self) -> Self:
-        self._open()
-        if self._reading is None:
-            # Not in a task group, which would wrap the consumer's errors in its own.
-            self._stop_reading = waiting.require_loop().spawn(self._read_async, copy_context())
-        self._read()
-        return self
-
-    async def __aexit__(self, *exc_info: object) -> None:
-        self._close()
-        try:
-            if self._stop_reading:
-                self._stop_reading()
-                await self._stopped_reading.until(lambda: not self._is_reading, defer_cancel=True)
-        finally:
-            await self._task.changed.until(self._task.is_done, defer_cancel=True)
-
-    def __aiter__(self) -> Self:
-        return self
-
     async def __anext__(self) -> T:
-        task = self._task
+        task = self.task
         # Fast path, which saves three calls: the next result of a batch.
         if task.out and self._taken < self._quiet_until:
             self._taken += 1
@@ -251,7 +204,7 @@ class Stream(Finalized, Generic[T]):
             self._yield_at = self._taken + self._window
         while not task.out:
             if task.is_done() and not task.out:
-                with self._ending(StopAsyncIteration) as error:
+                with self.ending(StopAsyncIteration) as error:
                     raise error
             if self._room.watchers:
                 self._room.notify()
@@ -262,8 +215,3 @@ class Stream(Finalized, Generic[T]):
             task.run_updates_left()
         self._quiet_until = min(self._fed - self._window + task.batch_size - 1, self._yield_at)
         return self._take()
-
-
-def _cancel_if_running(task: StreamTask) -> None:
-    if task.phase == RUNNING:
-        task.cancel()

@@ -1,0 +1,1 @@
+"""Running a generator as a task: what all pools share."""

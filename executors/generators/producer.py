@@ -1,0 +1,81 @@
+"""The worker's half of `launch.iter`: it runs the generator, and puts its items in an `Outlet`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from types import CoroutineType
+from typing import Any, Protocol
+
+from towline.executors.core.current import STOP, current
+from towline.executors.core.invoke import name_of
+from towline.guards.context import back_channel
+
+
+class Outlet(Protocol):
+    """Where a running generator's items go. Only the generator's thread uses it."""
+
+    def put(self, item: Any) -> bool:
+        """Hand an item over. False if the generator must `wait` before it makes another."""
+
+    def wait(self) -> bool:
+        """Block until there is room in the window. False if the task has been stopped."""
+
+    async def wait_async(self) -> bool: ...
+
+
+class Producer:
+    """What is launched in place of a generator function."""
+
+    def __init__(self, func: Callable[..., Any], window: int) -> None:
+        self.func, self.window = func, window
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        outlet, made = self._outlet(), self.func(*args, **kwargs)
+        if hasattr(made, "__aiter__"):
+            return _feed_async(aiter(made), outlet)
+        if not hasattr(made, "__iter__"):
+            if type(made) is CoroutineType:
+                made.close()
+            raise TypeError(
+                f"launch.iter needs a generator, but {name_of(self.func)!r} returned "
+                f"{type(made).__name__}; have it `yield` its items, or use a plain `launch`"
+            )
+        items, put = iter(made), outlet.put
+        try:
+            for item in items:
+                if not (put(item) or outlet.wait()):
+                    break
+        finally:
+            if close := getattr(items, "close", None):
+                close()
+        return None
+
+    def _outlet(self) -> Outlet:
+        job: Any = current.job
+        if hasattr(job, "open_outlet"):  # it runs in the reader's process
+            return job.open_outlet()  # type: ignore[no-any-return]
+        channel = back_channel.current()
+        assert channel
+        return channel.storage[back_channel.OPEN_OUTLET](self.window)  # type: ignore[no-any-return]
+
+
+async def _feed_async(items: Any, outlet: Outlet) -> None:
+    import asyncio
+
+    job = current.job
+    assert job
+    try:
+        async for item in items:
+            if not (outlet.put(item) or await outlet.wait_async()):
+                # This coroutine is about to be cancelled, which must not cut `aclose` short.
+                if job.flag[0] == STOP and not _is_cancelling(asyncio.current_task()):
+                    await asyncio.Future()
+                break
+    finally:
+        if close := getattr(items, "aclose", None):
+            await close()
+
+
+def _is_cancelling(task: Any) -> bool:
+    """Whether the generator has already caught the cancellation."""
+    return bool(task.cancelling())

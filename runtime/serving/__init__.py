@@ -1,0 +1,1 @@
+"""For serving models: `launch.iter` and `batched`."""

@@ -1,0 +1,85 @@
+"""Which calls may share a batch, and the state that the batch runs under."""
+
+from __future__ import annotations
+
+import sys
+import warnings
+from collections.abc import Hashable, Sequence
+from contextvars import Context, ContextVar
+from typing import Any
+
+from towline import pools
+from towline.guards.context import back_channel, libraries
+from towline.guards.context.snapshot import Snapshot, detach
+from towline.guards.profiler import records
+from towline.guards.tasklocal import variables
+
+# Ours that decide what a task does, and from Python 3.14 the warning filters.
+_KEPT: set[Any] = {variables.device, variables.keys, pools.enclosing}
+_KEPT.add(getattr(warnings, "_warnings_context", None))
+_UNSET = object()
+
+
+class Key:
+    """All that calls must agree on. It is made in the caller's own context."""
+
+    def __init__(self, state: Snapshot, by: Sequence[ContextVar[Any]], more: object) -> None:
+        """`more` is anything else that must be equal."""
+        libraries.wake_for_export()  # which some integrations wait for
+        context, self._captured = state
+        self._variables = [var for var in by if var in context]
+        settings: dict[ContextVar[Any], object] = {}
+        for var, value in context.items():
+            if var in _KEPT or (value := libraries.setting_in(var, context)) is not None:
+                settings[var] = value
+        self._variables += settings
+        self._channel = back_channel.current() if back_channel.any_per_task else None
+        named = [_value_of(var) for var in by]
+        agreed = {var: value for var, value in settings.items() if value is not None}
+        self._values = named, agreed, self._captured, self._channel, more
+        self._hash = hash(tuple([_hash_of(value) for value in named]))
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    def __eq__(self, other: Any) -> bool:
+        try:
+            return type(other) is Key and self._values == other._values
+        except Exception:  # such as arrays, which have no single truth value
+            return False
+
+    def state_for(self, calls: Sequence[Any]) -> Snapshot:
+        """The state of a batch of these calls, the first of which this is the key of."""
+        context, first = Context(), calls[0].snapshot[0]
+        for var in self._variables:
+            context.run(var.set, first[var])
+        if self._channel:
+            back_channel.connect_task(context, self._channel)
+        if records.ceiling:
+            contexts = [call.snapshot[0] for call in calls]
+            records.join_callbacks(context, contexts)
+            if links := _span_links(contexts):
+                context.run(variables.span_links.set, links)
+        return detach(context), self._captured
+
+
+def _value_of(var: ContextVar[Any]) -> object:
+    try:
+        return var.get()
+    except LookupError:
+        return _UNSET
+
+
+def _hash_of(value: object) -> int:
+    try:
+        return hash(value) if isinstance(value, Hashable) else 0
+    except TypeError:  # a tuple around a list, say
+        return 0
+
+
+def _span_links(contexts: list[Context]) -> tuple[tuple[int, int, int], ...]:
+    if (trace := sys.modules.get("opentelemetry.trace")) is None:
+        return ()
+    spans = [context.copy().run(trace.get_current_span).get_span_context() for context in contexts]
+    ids = [(span.trace_id, span.span_id, int(span.trace_flags)) for span in spans if span.is_valid]
+    return tuple(dict.fromkeys(ids))

@@ -1,0 +1,137 @@
+"""The reader's half of `launch.iter`."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from towline.executors.core import waiting
+from towline.executors.core.admission import ShutDown
+from towline.executors.core.current import current
+from towline.executors.core.options import Options
+from towline.executors.core.outcome import Failure, Site
+from towline.executors.generators.buffer import Packed
+from towline.executors.generators.call import GeneratorCall
+from towline.executors.loops.running import running_loop
+from towline.guards.context.snapshot import snapshot
+from towline.parallel.stream_handle import Reader
+from towline.pools import Target
+
+T = TypeVar("T")
+
+
+class GeneratorReader(Reader[T]):
+    task: GeneratorCall
+
+    def __init__(
+        self,
+        target: Target,
+        fn: Callable[..., Any],
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        options: Options,
+        site: Site,
+    ) -> None:
+        self._target, self._waits = target, options.wait
+        self._parts: Any = fn, args, kwargs, snapshot(), options, site
+        self._out: deque[T] = deque()
+        self._is_stopped = False
+
+    def start(self, is_async: bool) -> None:
+        while True:
+            pool = self._target.pool
+            call = GeneratorCall(pool, *self._parts)
+            pool.backend.prepare_generator(call)
+            try:
+                self.task = call
+                pool.submit(call)
+                break
+            except ShutDown:
+                if not self._target.follow_name():
+                    raise
+        self._parts = None
+        self.follow()
+
+    def _is_due(self) -> bool:
+        return self.task.source.has_items() or self.task.is_done()
+
+    def _fetch(self, end: type[Exception]) -> Packed | None:
+        """Fill `_out`, or give an item that is still to be opened, or raise the stream's end."""
+        task = self.task
+        was_done = task.is_done()  # first, so that no last item is missed
+        found = [] if self._is_stopped else task.source.fetch()
+        if isinstance(found, Packed):
+            return found
+        self._out += found
+        if not found and (was_done or self._is_stopped):
+            self._is_stopped = True  # a generator that was abandoned may make one more
+            with self.ending(end) as error:
+                raise error
+        return None
+
+    def _opened(self, item: T, problem: BaseException | None) -> T:
+        if problem is None:
+            return item
+        failure: Failure = self.task.failure(problem)
+        self.stop()
+        with failure as error:
+            raise error
+
+    def __next__(self) -> T:
+        out, task = self._out, self.task
+        while not out:
+            if packed := self._fetch(StopIteration):
+                return self._opened(*packed.open())
+            if out:
+                break
+            if task.source.is_quick:
+                task.source.poll()
+            elif not self._is_due():
+                task.check_blocking()
+                task.expect_waiter(None)
+                task.changed.block_until(self._is_due)
+        return out.popleft()
+
+    async def __anext__(self) -> T:
+        if out := self._out:
+            return out.popleft()
+        task = self.task
+        if waiting.is_loop_held_up():  # items that are always ready must not starve other tasks
+            await waiting.yield_to_loop()
+        while not out:
+            if packed := self._fetch(StopAsyncIteration):
+                opened = await waiting.off_loop(packed.open) if packed.is_large else packed.open()
+                return self._opened(*opened)
+            if out:
+                break
+            if task.source.is_quick:
+                await waiting.yield_to_loop()  # the loop's other tasks go first
+                task.source.poll()
+            else:
+                task.expect_waiter(None if current.job or current.worker else running_loop())
+                await task.changed.until(self._is_due)
+        return out.popleft()
+
+    def stop(self) -> None:
+        self._is_stopped = True
+        super().stop()
+        self._out.clear()
+
+    def _let_go(self) -> None:
+        """Nobody will read the rest, nor an error that comes after it."""
+        self.task.source.drop_items()
+        if type(self.task.outcome) is Failure:
+            self.task.outcome.mark_seen()
+
+    def block_until_stopped(self, is_interrupted: bool) -> None:
+        if self._waits or not is_interrupted:
+            super().block_until_stopped(is_interrupted)
+        self._let_go()
+
+    async def wait_stopped(self, is_cancelled: bool) -> None:
+        try:
+            if self._waits or not is_cancelled:
+                await self.task.changed.until(self.task.is_done, defer_cancel=self._waits)
+        finally:
+            self._let_go()
