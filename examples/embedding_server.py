@@ -1,17 +1,23 @@
-"""A sentence-embedding server: FastAPI on uvicorn and uvloop, with the model in worker processes.
+"""A model server: FastAPI on uvicorn, with two models in forked worker processes.
 
 curl localhost:8000/embed -H 'content-type: application/json' -d '{"texts": ["Hello"]}'
+curl -N localhost:8000/generate -H 'content-type: application/json' -d '{"prompt": "Once"}'
 """
 
 import argparse
+import asyncio
+import json
 import logging
+from collections.abc import AsyncIterator, Callable
+from functools import partial
 from typing import Annotated
 
+import gpt2
 import minilm
 import prometheus_client
 import uvicorn
-from fastapi import FastAPI, Response
-from fastapi.responses import JSONResponse
+from fastapi import Depends, FastAPI, HTTPException, Response
+from fastapi.responses import JSONResponse, StreamingResponse
 from pydantic import BaseModel, Field
 
 import towline
@@ -20,15 +26,44 @@ from towline.metrics import PrometheusCollector
 
 # If its worker dies, a request runs again on another.
 launch = towline.launch.options(on="model", retries=1)
+embed_together = towline.batched(minilm.embed_each, on="model", retries=1)
+
+Text = Annotated[str, Field(max_length=10_000)]
+Seconds = Annotated[float, Field(gt=0, le=3600)]
 
 
 class Batch(BaseModel):
-    texts: Annotated[
-        list[Annotated[str, Field(max_length=10_000)]], Field(min_length=1, max_length=64)
-    ]
+    texts: Annotated[list[Text], Field(min_length=1, max_length=64)]
+    timeout: Seconds | None = None
 
 
-def make_app(runtime: towline.Runtime) -> FastAPI:
+class Prompt(BaseModel):
+    prompt: Annotated[Text, Field(min_length=1)]
+    max_tokens: Annotated[int, Field(ge=1, le=gpt2.MOST_TOKENS)] = 40
+    timeout: Seconds | None = None
+
+
+async def open_stream(asked: Prompt) -> AsyncIterator[AsyncIterator[str]]:
+    """A dependency, so that a full pool gives a 503, and the response's end closes the stream."""
+    on_model = towline.launch.options(on="model", retries=1, timeout=asked.timeout)
+    async with on_model.iter(gpt2.generate, asked.prompt, asked.max_tokens) as tokens:
+        yield tokens
+
+
+async def as_events(tokens: AsyncIterator[str]) -> AsyncIterator[str]:
+    """The text is sent as JSON, since a line break in it would end an event."""
+    try:
+        async for token in tokens:
+            yield f"data: {json.dumps(token)}\n\n"
+    except (TimeoutError, towline.TowlineError) as error:
+        yield f"event: error\ndata: {json.dumps(type(error).__name__)}\n\n"
+    else:
+        yield "event: done\ndata: null\n\n"
+
+
+def make_app(
+    runtime: towline.Runtime, make_pool: Callable[[], towline.ProcessPool] | None = None
+) -> FastAPI:
     app = FastAPI()
     app.add_middleware(TowlineMiddleware, runtime=runtime)
     registry = prometheus_client.CollectorRegistry()
@@ -36,9 +71,28 @@ def make_app(runtime: towline.Runtime) -> FastAPI:
 
     @app.post("/embed")
     async def embed(batch: Batch) -> Response:
-        with towline.inference_mode():
-            vectors = await launch(minilm.embed, batch.texts)
+        try:
+            async with asyncio.timeout(batch.timeout):
+                with towline.inference_mode():
+                    vectors = await embed_together(batch.texts)
+        except TimeoutError:
+            raise HTTPException(504) from None
         return JSONResponse({"vectors": vectors})
+
+    @app.post("/generate")
+    async def generate(tokens: Annotated[AsyncIterator[str], Depends(open_stream)]) -> Response:
+        return StreamingResponse(as_events(tokens), media_type="text/event-stream")
+
+    if make_pool:
+
+        @app.post("/reload")
+        async def reload() -> dict[str, bool]:
+            await runtime.replace("model", make_pool())
+            return {"ok": True}
+
+    @app.get("/dump")
+    def dump() -> Response:
+        return Response(runtime.dump(), media_type="text/plain")
 
     @app.get("/health")
     async def health() -> dict[str, bool]:
@@ -65,23 +119,26 @@ def log_with_request_ids() -> None:
     logging.basicConfig(level=logging.INFO, format=layout, handlers=[handler])
 
 
+def load(embedder: str, writer: str) -> None:
+    minilm.load(embedder)
+    gpt2.load(writer)
+
+
 def main() -> None:
-    parser = argparse.ArgumentParser(description="Serve sentence embeddings on the loopback.")
+    parser = argparse.ArgumentParser(
+        description="Serve embeddings and generated text on the loopback."
+    )
     parser.add_argument("--port", type=int, default=8000, help="0 takes any free port")
     parser.add_argument("--workers", type=int, help="default: one for each core")
     parser.add_argument("--max-queued", type=int, default=32, help="past it, requests get a 503")
     args = parser.parse_args()
 
-    folder = minilm.download()
+    preload = partial(load, minilm.download(), minilm.download(gpt2.NAME))
     log_with_request_ids()
-    pool = towline.ProcessPool(
-        args.workers,
-        max_queued=args.max_queued,
-        initializer=minilm.load,
-        initargs=(folder,),
-        kill_after=10,  # a new worker takes seconds to load, so let a cancelled one finish a layer
+    make_pool = partial(
+        towline.ProcessPool, args.workers, max_queued=args.max_queued, preload=preload
     )
-    app = make_app(towline.Runtime({"model": pool}))
+    app = make_app(towline.Runtime({"model": make_pool()}), make_pool)
     uvicorn.run(
         app, host="127.0.0.1", port=args.port, loop="uvloop", log_config=None, access_log=False
     )

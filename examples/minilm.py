@@ -1,11 +1,11 @@
-"""Sentence embeddings from all-MiniLM-L6-v2: a BERT encoder, then a mean over the tokens.
+"""Sentence embeddings from all-MiniLM-L6-v2, through the transformers library.
 
 torch is imported by `load`, so a process that only launches `embed` never pays for it.
 """
 
-import json
 import logging
 import os
+from itertools import islice
 from pathlib import Path
 
 import towline
@@ -13,23 +13,24 @@ import towline
 NAME = "sentence-transformers/all-MiniLM-L6-v2"
 FILES = ["config.json", "model.safetensors", "tokenizer.json"]
 MOST_TOKENS = 256  # what the model was trained for
+MOST_TEXTS = 64  # in one pass, which bounds its memory
 
 log = logging.getLogger("minilm")
 model = None
 
 
-def download() -> str:
-    """The folder of the model's files, which are fetched the first time."""
+def download(name: str = NAME) -> str:
+    """The folder of a model's files, which are fetched the first time."""
     from huggingface_hub import hf_hub_download, try_to_load_from_cache
 
-    paths = [try_to_load_from_cache(NAME, name) for name in FILES]
+    paths = [try_to_load_from_cache(name, file) for file in FILES]
     if not all(isinstance(path, str) for path in paths):
-        paths = [hf_hub_download(NAME, name) for name in FILES]
+        paths = [hf_hub_download(name, file) for file in FILES]
     return str(Path(paths[0]).parent)
 
 
 def load(folder: str) -> None:
-    """Load the model into this process. It is a pool's initializer."""
+    """Load the model into this process. It is for a pool's `preload` or `initializer`."""
     global model
     model = Encoder(Path(folder))
 
@@ -46,53 +47,30 @@ def embed(texts: list[str]) -> list[list[float]]:
     return vectors.tolist()
 
 
+def embed_each(requests: list[list[str]]) -> list[list[list[float]]]:
+    """`embed` for several requests at once."""
+    vectors = iter(embed([text for texts in requests for text in texts]))
+    return [list(islice(vectors, len(texts))) for texts in requests]
+
+
 class Encoder:
     def __init__(self, folder: Path) -> None:
-        from safetensors.torch import load_file
-        from tokenizers import Tokenizer
+        from transformers import AutoModel, AutoTokenizer
 
-        self.config = json.loads((folder / "config.json").read_text())
-        self.weights = load_file(folder / "model.safetensors")
-        self.tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
-        self.tokenizer.enable_truncation(MOST_TOKENS)
-        self.tokenizer.enable_padding()
+        self.tokenizer = AutoTokenizer.from_pretrained(folder)
+        self.bert = AutoModel.from_pretrained(folder).requires_grad_(False)
+        for layer in self.bert.encoder.layer:  # if all its clients have left, a batch stops here
+            layer.register_forward_pre_hook(lambda *_: towline.checkpoint())
 
     def __call__(self, texts):
         import torch
 
-        encodings = self.tokenizer.encode_batch(texts)
-        ids = torch.tensor([encoding.ids for encoding in encodings])
-        real = torch.tensor([encoding.attention_mask for encoding in encodings], dtype=torch.bool)
-        x = self.weights["embeddings.word_embeddings.weight"][ids]
-        x = x + self.weights["embeddings.position_embeddings.weight"][: ids.shape[1]]
-        x = x + self.weights["embeddings.token_type_embeddings.weight"][0]
-        x = self.norm("embeddings", x)
-        for index in range(self.config["num_hidden_layers"]):
-            towline.checkpoint()  # if the client has left, stop here
-            x = self.layer(f"encoder.layer.{index}", x, real)
-        return torch.nn.functional.normalize((x * real[..., None]).sum(1))
+        starts = range(0, len(texts), MOST_TEXTS)
+        sums = [self.sum_tokens(texts[start : start + MOST_TEXTS]) for start in starts]
+        return torch.nn.functional.normalize(torch.cat(sums))
 
-    def layer(self, name, x, real):
-        from torch.nn.functional import gelu, scaled_dot_product_attention
-
-        heads = self.config["num_attention_heads"], -1
-        query, key, value = (
-            self.linear(f"{name}.attention.self.{part}", x).unflatten(-1, heads).transpose(1, 2)
-            for part in ("query", "key", "value")
+    def sum_tokens(self, texts):
+        tokens = self.tokenizer(
+            texts, padding=True, truncation=True, max_length=MOST_TOKENS, return_tensors="pt"
         )
-        mixed = scaled_dot_product_attention(query, key, value, real[:, None, None])
-        mixed = self.linear(f"{name}.attention.output.dense", mixed.transpose(1, 2).flatten(2))
-        x = self.norm(f"{name}.attention.output", x + mixed)
-        wide = gelu(self.linear(f"{name}.intermediate.dense", x))
-        return self.norm(f"{name}.output", x + self.linear(f"{name}.output.dense", wide))
-
-    def linear(self, name, x):
-        from torch.nn.functional import linear
-
-        return linear(x, self.weights[f"{name}.weight"], self.weights[f"{name}.bias"])
-
-    def norm(self, name, x):
-        from torch.nn.functional import layer_norm
-
-        scale, shift = (self.weights[f"{name}.LayerNorm.{part}"] for part in ("weight", "bias"))
-        return layer_norm(x, x.shape[-1:], scale, shift, self.config["layer_norm_eps"])
+        return (self.bert(**tokens).last_hidden_state * tokens.attention_mask[..., None]).sum(1)

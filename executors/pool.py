@@ -36,11 +36,15 @@ class WorkerSettings:
         max_tasks_per_worker: int | None = None,
         initializer: Callable[..., object] | None = None,
         initargs: Iterable[Any] = (),
+        preload: Callable[[], object] | None = None,
     ) -> None:
+        if preload is not None:
+            check_callable(preload, "preload")
         if initializer is not None:
             check_callable(initializer, "initializer")
         self.idle_timeout = seconds("idle_timeout", idle_timeout)
         self.max_tasks = optional_count("max_tasks_per_worker", max_tasks_per_worker)
+        self.preload = preload
         self.initializer = initializer
         self.initargs = tuple(initargs)
 

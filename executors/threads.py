@@ -21,10 +21,10 @@ from contextvars import Context
 from functools import partial
 from queue import Empty, SimpleQueue
 from time import monotonic
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from towline.executors.core.admission import CLOSED, PoolState
-from towline.executors.core.backend import Backend
+from towline.executors.core.backend import Activity, Backend
 from towline.executors.core.background import start_thread
 from towline.executors.core.call import Call
 from towline.executors.core.cpus import usable_cpus
@@ -39,6 +39,9 @@ from towline.executors.pool import Pool, WorkerSettings
 from towline.guards.context.snapshot import keep_initial
 from towline.guards.errors import WorkerCrashed, describe, log
 from towline.guards.locks import new_lock
+
+if TYPE_CHECKING:
+    from towline.executors.core.stacks import Stack
 
 try:
     from concurrent.futures import ThreadPoolExecutor
@@ -203,6 +206,23 @@ class ThreadBackend(Backend):
 
     def running(self) -> list[Call]:
         return [call for worker in self._workers.copy() for call in worker.calls.copy()]
+
+    def activities(self) -> dict[Call, Activity]:
+        return {
+            call: Activity(f"thread {worker.thread.native_id}", call.started)
+            for worker in self._workers.copy()
+            for call in worker.calls.copy()
+        }
+
+    def stacks(self, deadline: float) -> dict[Call, tuple[str | None, Stack]]:
+        from towline.executors.core.stacks import stack_at
+
+        frames = sys._current_frames()
+        return {
+            call: (None, stack_at(frames.get(worker.thread.ident or 0)))
+            for worker in self._workers.copy()
+            for call in worker.calls.copy()
+        }
 
     def worker_count(self) -> int:
         return len(self._workers)

@@ -8,17 +8,16 @@ from types import MappingProxyType
 from typing import Any, NamedTuple
 
 from towline.executors.core.admission import PoolState
+from towline.executors.core.backend import Activity
 from towline.executors.core.call import Call, Part
 from towline.executors.core.outcome import describe_site
-from towline.executors.core.state import DONE, RUNNING
+from towline.executors.core.state import DONE, RUNNING, TaskState
 from towline.guards.tasklocal import debug
 
 _MOST_NAMED = 20
 
 
-class TaskInfo(NamedTuple):
-    """An unfinished task, at one moment."""
-
+class _Fields(NamedTuple):
     name: str
     pool: str
     state: str  # "queued", "running", or "stopping": cancelled, but still at work
@@ -27,23 +26,52 @@ class TaskInfo(NamedTuple):
     debug_info: Mapping[str, Any]
 
 
+class TaskInfo(_Fields):
+    """An unfinished task, at one moment. As a tuple it has only the fields of its base."""
+
+    worker: str | None = None  # such as "process 1234"; for a loop, all that are at work on it
+    time_queued = 0.0  # seconds
+    time_running = 0.0
+
+    def __repr__(self) -> str:
+        more = "".join(f", {name}={value!r}" for name, value in vars(self).items())
+        return f"{super().__repr__()[:-1]}{more})"
+
+
+Work = tuple[TaskInfo, dict[Call, str | None]]  # with the running calls that do it, and where
+
+
 def unfinished_tasks(pools: Iterable[PoolState]) -> list[TaskInfo]:
+    return [info for info, _ in unfinished_work(pools)]
+
+
+def unfinished_work(pools: Iterable[PoolState]) -> list[Work]:
     """Oldest first. A loop or a stream is one task."""
     found = {pool: pool.unfinished() for pool in pools}
     # The parts of a group have the very object that is its site.
-    groups = {id(task.site) for pool in found for task in pool.groups.copy()}
-    now, infos = monotonic(), []
+    groups = {id(task.site): task for pool in found for task in pool.groups.copy()}
+    running: dict[TaskState, dict[Call, Activity]] = {}
+    for pool in found:
+        for call, activity in pool.backend.activities().items():
+            for each in call.tasks():
+                whole = groups.get(id(each.site), each) if isinstance(each, Part) else each
+                running.setdefault(whole, {})[call] = activity
+    now, work = monotonic(), []
     for pool, tasks in found.items():
-        running = set(pool.backend.running())
         for task in tasks:
-            context, phase = task.snapshot[0], task.phase
+            context, phase, calls = task.snapshot[0], task.phase, running.get(task, {})
             if phase == DONE or (isinstance(task, Part) and id(task.site) in groups):
                 continue
-            queued = isinstance(task, Call) and task not in running
+            queued = isinstance(task, Call) and not calls
             state = "stopping" if phase > RUNNING else "queued" if queued else "running"
-            site, info = describe_site(task.site), MappingProxyType(debug.info_in(context))
-            infos.append(TaskInfo(task.name(), pool.name, state, now - task.created, site, info))
-    return sorted(infos, key=lambda info: -info.age)
+            site, facts = describe_site(task.site), MappingProxyType(debug.info_in(context))
+            info = TaskInfo(task.name(), pool.name, state, now - task.created, site, facts)
+            began = min((each.began or now for each in calls.values()), default=now)
+            began = min(max(began, task.created), now) if isinstance(task, Call) else task.created
+            info.worker = ", ".join(each.worker for each in calls.values() if each.worker) or None
+            info.time_queued, info.time_running = began - task.created, now - began
+            work.append((info, {call: each.worker for call, each in calls.items()}))
+    return sorted(work, key=lambda each: -each[0].age)
 
 
 def describe_tasks(infos: list[TaskInfo]) -> str:

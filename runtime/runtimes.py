@@ -60,8 +60,27 @@ class Runtime:
         return self._table.stats()
 
     def tasks(self) -> list[TaskInfo]:
-        """The unfinished tasks, oldest first: name, pool, state, age, site and debug info."""
+        """The unfinished tasks, oldest first.
+
+        Each has `name`, `pool`, `state`, `age`, `site`, `debug_info`, `worker`, `time_queued` and
+        `time_running`.
+        """
         return unfinished_tasks(self._table.all())
+
+    def dump(self) -> str:
+        """What is stuck, and where: all that `tasks` gives, with each running task's Python stack.
+
+        It works from any thread or a signal handler, and also for a worker process that hangs in C
+        code. It blocks for about two seconds at most, if workers do not answer.
+
+        Example:
+            >>> with towline.Runtime() as runtime:
+            ...     print(runtime.dump())
+            No unfinished tasks.
+        """
+        from towline.dumping import dump
+
+        return dump(self._table.all())
 
     def replace(self, name: str, pool: Pool) -> Task[None]:
         """Put `pool` in the place of the one with this name, with no task lost or refused.

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import atexit
 import sys
 from collections.abc import Callable
 from time import monotonic
 
 from towline import pools
-from towline.executors.core import background
+from towline.executors.core import background, finalizers
 from towline.executors.core.admission import PoolState, all_pools
 from towline.executors.core.current import current
 from towline.executors.core.outcome import log_unseen
@@ -88,7 +87,7 @@ def finish_late(task: TaskState) -> None:
             task.cancel()
 
 
-@atexit.register
+@finalizers.at_exit
 def _at_exit() -> None:
     interrupted = isinstance(getattr(sys, "last_value", None), KeyboardInterrupt)
     timeout = 0 if interrupted else pools.newest.drain_timeout

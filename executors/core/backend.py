@@ -3,11 +3,21 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 from towline.executors.core.call import Call
 from towline.executors.loops.interface import EventLoop
 from towline.guards.context.snapshot import Snapshot
+
+if TYPE_CHECKING:
+    from towline.executors.core.stacks import Stack
+
+
+class Activity(NamedTuple):
+    """Where a call is running, if that is known, and since when."""
+
+    worker: str | None
+    began: float
 
 
 class Batches(Protocol):
@@ -152,6 +162,14 @@ class Backend(Protocol):
     def process_state(self) -> Any:
         """For `Call.process_state`, in calls that are launched now but packed later."""
         return None
+
+    def activities(self) -> dict[Call, Activity]:
+        """For each of the calls in `running`."""
+        return {call: Activity(None, call.started) for call in self.running()}
+
+    def stacks(self, deadline: float) -> dict[Call, tuple[str | None, Stack]]:
+        """Their stacks, each with its worker if only this can find that. It may block."""
+        return {}
 
     def stats(self) -> dict[str, int]:
         """Further counts for `Runtime.stats`."""

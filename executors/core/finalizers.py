@@ -18,7 +18,15 @@ do_nothing: Callable[[], Any] = object  # a call into C
 
 _keys = itertools.count()
 _watched: dict[int, weakref.ref[Any]] = {}
-atexit.register(_watched.clear)  # other finalizers may still need what an action would release
+exit_handlers: list[Callable[[], object]] = []  # ours, which a template's forks keep
+
+
+def at_exit(handler: Callable[[], object]) -> Callable[[], object]:
+    exit_handlers.append(handler)
+    return atexit.register(handler)
+
+
+at_exit(_watched.clear)  # other finalizers may still need what an action would release
 
 
 class Finalized:

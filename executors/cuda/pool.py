@@ -7,17 +7,19 @@ alive, and the slot taken, for as long as the GPU uses them.
 
 from __future__ import annotations
 
+from collections import ChainMap
 from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any, cast
 
 from towline.executors.core.admission import PoolState
-from towline.executors.core.backend import Backend
+from towline.executors.core.backend import Activity, Backend
 from towline.executors.core.call import Call, Part
 from towline.executors.core.current import current
 from towline.executors.core.options import count
 from towline.executors.core.outcome import Failure
 from towline.executors.core.queue import CallQueue
+from towline.executors.core.stacks import Stack
 from towline.executors.cuda import placement
 from towline.executors.cuda.results import arrays_in
 from towline.executors.pool import Pool, WorkerSettings
@@ -160,6 +162,16 @@ class DeviceBackend(Backend):
 
     def running(self) -> list[Call]:
         return [call for threads in self._threads.values() for call in threads.running()]
+
+    def activities(self) -> dict[Call, Activity]:
+        return {
+            call: activity._replace(worker=f"{activity.worker} for cuda:{index}")
+            for index, threads in self._threads.items()
+            for call, activity in threads.activities().items()
+        }
+
+    def stacks(self, deadline: float) -> dict[Call, tuple[str | None, Stack]]:
+        return dict(ChainMap(*(threads.stacks(deadline) for threads in self._threads.values())))
 
     def worker_count(self) -> int:
         return sum(threads.worker_count() for threads in self._threads.values())

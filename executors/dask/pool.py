@@ -28,6 +28,7 @@ from towline.executors.core.backend import Backend
 from towline.executors.core.call import Call
 from towline.executors.core.current import STOP
 from towline.executors.core.outcome import deliverable
+from towline.executors.core.stacks import Stack
 from towline.executors.core.state import DONE
 from towline.executors.core.timers import Timer
 from towline.executors.dask import worker
@@ -168,6 +169,23 @@ class DaskBackend(Backend):
 
     def running(self) -> dict[Call, DaskRequest]:
         return self._submitted.copy()
+
+    def stacks(self, deadline: float) -> dict[Call, tuple[str | None, Stack]]:
+        calls = {request.key: call for call, request in self._submitted.copy().items()}
+        if not (calls and self.is_connected()):
+            return {}
+        asking = self._on_every_worker(worker.stacks, [*calls])
+        future = asyncio.run_coroutine_threadsafe(asking, self._loop)
+        try:
+            answers = future.result(max(deadline - monotonic(), 0))
+        except TimeoutError:
+            future.cancel()
+            return {}
+        return dict.fromkeys(calls.values(), (None, "Dask has not started it")) | {
+            calls[key]: (f"Dask worker {address}", stack)
+            for address, found in answers.items()
+            for key, stack in found.items()
+        }
 
     def exported(self, snapshot: Snapshot) -> Snapshot:
         if self._carry is None:

@@ -11,12 +11,15 @@ import functools
 import mmap
 import os
 import pickle
+import sys
+import threading
 from contextvars import Context, ContextVar, copy_context
 from time import monotonic
 from typing import Any, NamedTuple
 
 from towline.executors.core.current import STOP, current
 from towline.executors.core.outcome import deliverable
+from towline.executors.core.stacks import Stack, stack_at
 from towline.executors.dask import generators
 from towline.executors.remote import forwarding, pickling, reply, runner, shared_values
 from towline.executors.remote.main_module import Script, Table
@@ -52,6 +55,7 @@ class Report(NamedTuple):
 
 _lock = new_lock()
 _flags: dict[str, bytearray] = {}  # of the running tasks
+_threads: dict[str, int] = {}  # the same
 _started: dict[str, bool] = {}  # lately: true if it began, false if it must not
 _shared: dict[str, runner.Function] = {}
 _scripts: dict[str, dict[Script, list[Table]]] = {}  # by client, with what running tasks rely on
@@ -79,6 +83,12 @@ def signal(flags: dict[str, int]) -> list[str]:
             _flags[key][0] = max(_flags[key][0], flags[key])
         stopped = [key for key, flag in flags.items() if flag == STOP]
         return [k for k in stopped if k in _flags or _latest(_started, k, False, _REMEMBERED)]
+
+
+def stacks(keys: list[str]) -> dict[str, Stack]:
+    """Those of the tasks that run here."""
+    frames, threads = sys._current_frames(), _threads.copy()
+    return {key: stack_at(frames.get(threads[key])) for key in keys if key in threads}
 
 
 def share(name: str, wire: bytes) -> None:
@@ -161,6 +171,7 @@ def perform(wire: bytes, *kept: tuple[Any, Any]) -> tuple[tuple[Any, ...], Any]:
         _install(message.process != PROCESS)
         wanted = _latest(_started, message.key, True, _REMEMBERED)
         _flags[message.key], current.job = flag, runner.Job(flag)
+        _threads[message.key] = threading.get_ident()
         channel.storage[Script], in_use = _script_for(message.client, table)
     try:
         if not wanted:
@@ -183,7 +194,7 @@ def perform(wire: bytes, *kept: tuple[Any, Any]) -> tuple[tuple[Any, ...], Any]:
         with _lock:
             in_use.remove(table)
             if _flags.get(message.key) is flag:
-                del _flags[message.key]
+                del _flags[message.key], _threads[message.key]
     context.run(channel.collect, True)
     stays = message.keep and kind in (reply.PICKLED, reply.DATA)
     report = kind, None if stays else result, channel.take(), address, monotonic() - began

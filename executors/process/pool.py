@@ -4,36 +4,37 @@ from __future__ import annotations
 
 import itertools
 import os
-import sys
 import weakref
 from collections.abc import Callable, Iterable, Mapping
-from contextvars import copy_context
+from contextlib import ExitStack
 from functools import partial
 from time import monotonic
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from towline.executors import inline_switch
 from towline.executors.core.admission import CLOSED, PoolState
-from towline.executors.core.backend import Backend, Batches
+from towline.executors.core.backend import Activity, Backend, Batches
 from towline.executors.core.call import Call
 from towline.executors.core.cpus import usable_cpus
-from towline.executors.core.finalizers import do_nothing
 from towline.executors.core.options import optional_count, seconds
 from towline.executors.core.outcome import deliverable
-from towline.executors.loops.interface import Action, EventLoop
+from towline.executors.loops.interface import EventLoop
 from towline.executors.pool import Pool, WorkerSettings, pool_state
-from towline.executors.process import batches, policy, protocol, system
+from towline.executors.process import batches, policy, system
 from towline.executors.process.commands import Phase, ProcessRequest, WorkerState
-from towline.executors.process.supervisor import StartPlan, Supervisor, error_for
-from towline.executors.remote import main_module, process_state
-from towline.executors.remote.forwarding import capture, output
+from towline.executors.process.starting import Starter
+from towline.executors.process.supervisor import Supervisor, error_for
+from towline.executors.remote import process_state
 from towline.executors.remote.payload import Payload
-from towline.executors.remote.request import SharedFunction, finish_soon, pack_initializer
+from towline.executors.remote.request import SharedFunction, finish_soon
 from towline.executors.remote.small_values import SCALARS
 from towline.guards.context import back_channel
 from towline.guards.errors import WorkerCrashed, describe
 from towline.guards.locks import is_held_here, new_lock
 from towline.guards.settings import reloads
+
+if TYPE_CHECKING:
+    from towline.executors.core.stacks import Stack
 
 Environment = Mapping[str, str]
 
@@ -51,6 +52,9 @@ class ProcessPool(Pool):
         kill_after: Seconds that a cancelled task gets before its worker is killed, or `None`.
         max_memory: Bytes in use at which a worker is replaced, after its current task.
         env: Further environment variables, or a function that gives them for a worker's index.
+        preload: Called once, with no arguments, in a fresh *template* process. Workers are forked
+            from that, so they start at once and share what it has loaded. An `env` function
+            applies only after the fork.
 
     Raises:
         TypeError, ValueError: If an argument is of the wrong type or out of range.
@@ -74,14 +78,18 @@ class ProcessPool(Pool):
         kill_after: float | None = 0.5,
         max_memory: int | None = None,
         env: Environment | Callable[[int], Environment] | None = None,
+        preload: Callable[[], object] | None = None,
     ) -> None:
         size = optional_count("max_workers", max_workers) or usable_cpus()
         backend = partial(
             ProcessBackend,
-            settings=WorkerSettings(idle_timeout, max_tasks_per_worker, initializer, initargs),
+            settings=WorkerSettings(
+                idle_timeout, max_tasks_per_worker, initializer, initargs, preload
+            ),
             kill_after=seconds("kill_after", kill_after),
             max_memory=optional_count("max_memory", max_memory),
             envs=[_checked(env(index) if callable(env) else env) for index in range(size)],
+            shared_env={} if callable(env) else _checked(env),
         )
         name, sized = type(self).__name__, max_workers is not None
         super().__init__(PoolState(name, backend, size, sized_by_user=sized, max_queued=max_queued))
@@ -102,45 +110,30 @@ class ProcessBackend(Backend):
         kill_after: float | None,
         max_memory: int | None,
         envs: list[dict[str, str]],
+        shared_env: dict[str, str],
     ) -> None:
-        self._pool, self.settings, self._envs = pool, settings, envs
+        self._pool, self.settings, self._envs = pool, settings, (envs, shared_env)
         self._kill_after, self._max_memory = kill_after, max_memory
-        self._starting = new_lock()
+        self._starting, self._dumping = new_lock(), new_lock()
         self.supervisor: Supervisor | None = None
-
-    def _plan(self, setup: dict[str, Any], wire: bytes | None, fds: Any, index: int) -> StartPlan:
-        """On a background thread, for each worker that starts."""
-        given = {**os.environ, **self._envs[index]}
-        env = given | policy.thread_limits(given, usable_cpus(), self._pool.size)
-        setup = {**setup, "fixed": [*self._envs[index]]}
-        return StartPlan(env, fds, (protocol.SETUP, setup, wire))
 
     def _supervise(self) -> Supervisor:
         """Start the supervisor, on first use."""
         pool, settings = self._pool, self.settings
         reloads.watch()
-        wire, fds, close = _initializer_with_fds(settings)
-        setup = {
-            "argv": sys.argv,
-            "package": main_module.namespace().get("__package__"),
-            "max_tasks": settings.max_tasks,
-            "max_memory": self._max_memory,
-            "polls": (polls := usable_cpus() > 1),
-            "config": capture.pack(copy_context(), output.replaced_streams()),
-        }
-        limits = policy.Limits(pool.name, pool.size, settings.idle_timeout, self._kill_after, polls)
+        starter = Starter(pool.name, settings, self._max_memory, *self._envs)
+        limits = pool.name, pool.size, settings.idle_timeout, self._kill_after, starter.polls
         with self._starting:
             if self.supervisor:  # another thread was first
-                close()
+                starter.close()
                 return self.supervisor
             try:
                 system.check_interpreter()
-                plan = partial(self._plan, setup, wire, fds)
-                self.supervisor = Supervisor(pool, limits, plan, close)
+                self.supervisor = Supervisor(pool, policy.Limits(*limits), starter)
                 self.supervisor.start()
             except (OSError, RuntimeError) as error:
                 self.supervisor = None
-                close()
+                starter.close()
                 raise WorkerCrashed(
                     f"pool {pool.name!r} cannot start: {describe(error)}"
                 ) from error
@@ -241,8 +234,31 @@ class ProcessBackend(Backend):
         return self.supervisor.scheduler.workers.copy() if self.supervisor else []
 
     def running(self) -> list[Call]:
-        firsts = (next(iter(w.sent.copy().values()), w.loading) for w in self._workers())
-        return [call for call in firsts if call]
+        return [*self._at_work()]
+
+    def _at_work(self) -> dict[Call, WorkerState]:
+        firsts = ((next(iter(w.sent.copy().values()), w.loading), w) for w in self._workers())
+        return {call: worker for call, worker in firsts if call}
+
+    def activities(self) -> dict[Call, Activity]:
+        return {
+            call: Activity(f"process {w.handle.process.pid}", w.progress if w.sent else 0.0)
+            for call, w in self._at_work().items()
+        }
+
+    def stacks(self, deadline: float) -> dict[Call, tuple[str | None, Stack]]:
+        from towline.executors.process import stack_requests
+
+        if not (supervisor := self.supervisor):
+            return {}
+        with self._dumping, ExitStack() as copies:
+            with supervisor.lock:  # so that no descriptor is closed meanwhile
+                handles = {call: worker.handle for call, worker in self._at_work().items()}
+                files = {each.process.pid: os.dup(each.stack_file) for each in handles.values()}
+            for fd in files.values():
+                copies.callback(os.close, fd)
+            found = stack_requests.request(files, deadline)
+        return {call: (None, found[handle.process.pid]) for call, handle in handles.items()}
 
     def worker_count(self) -> int:
         return sum(worker.phase is not Phase.LEAVING for worker in self._workers())
@@ -295,18 +311,6 @@ class _Batches(Batches):
         call.split()
         if supervisor := self._backend.supervisor:
             supervisor.run_event(partial(supervisor.receiver.split, call, then))
-
-
-def _initializer_with_fds(settings: WorkerSettings) -> tuple[bytes | None, list[int], Action]:
-    """Its pickle, the descriptors that workers are to inherit, and what closes those."""
-    if not settings.initializer:
-        return None, [], do_nothing
-    if "multiprocessing" not in sys.modules:
-        return pack_initializer(settings), [], do_nothing
-    from towline.executors.process.inheritance import Inheritance
-
-    inheritance = Inheritance()
-    return pack_initializer(settings, inheritance.dumps), inheritance.fds, inheritance.close
 
 
 def _load_getcwd() -> bytes | None:

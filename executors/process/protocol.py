@@ -26,6 +26,8 @@ EXIT: Final = 6
 RELEASED: Final = 7  # in both directions
 SETTINGS: Final = 15
 TAKEN: Final = 18
+FORK: Final = 22  # this and the next are for a template
+REAP: Final = 23
 
 # How a call is run, if it is not 0. The first is `True`.
 TIMED: Final = 1  # the worker sends START_CLOCK
@@ -35,7 +37,9 @@ ToWorker = (
     # ticket, function (or the key that it is kept under), the caller's state (unless it is that of
     # the last call), the changes to it, arguments, a mode, and the `Recording`
     tuple[Literal[0], int, bytes | int | None, bytes | None, list[Any], list[Any] | Wire, int, Any]
-    | tuple[Literal[1], dict[str, Any], bytes | None]  # settings, initializer
+    | tuple[
+        Literal[1], dict[str, Any], bytes | None, bytes | None
+    ]  # settings, preload, initializer
     | tuple[Literal[2], int, Wire]  # key, a function that many calls will use
     | tuple[Literal[3], int]  # key
     | tuple[Literal[4]]  # give back the segments of shared memory
@@ -44,6 +48,8 @@ ToWorker = (
     | tuple[Literal[7], list[int]]  # segments that may be used again
     | tuple[Literal[15], dict[str, Any]]  # how the process-wide settings differ for later calls
     | tuple[Literal[18], int, int]  # a generator's ticket, and the items that its reader has taken
+    | tuple[Literal[22], int]  # how many descriptors have been passed for the new worker
+    | tuple[Literal[23], int]  # the id of a worker that has exited
 )
 
 # From the worker. A kind and a wire are an outcome, as `remote/reply.py` packs it.
@@ -60,6 +66,7 @@ EARLIER: Final = 17
 ITEM: Final = 19
 RING: Final = 20
 WAKE_READER: Final = 21
+ANSWER: Final = 24
 
 FromWorker = (
     tuple[Literal[8], int, int, Any, float, float]  # ticket, kind, wire, start and end times
@@ -67,13 +74,14 @@ FromWorker = (
     | tuple[Literal[10], int, int, Any]  # ticket, and the kind and wire of one item of a loop
     | tuple[Literal[11], int, list[bytes]]  # the latest ticket, and the back channel's events
     | tuple[Literal[12]]
-    | tuple[Literal[13], Any]  # the initializer's error, packed
+    | tuple[Literal[13], Any, str]  # the error that it cannot start for, packed and in words
     | tuple[Literal[14]]  # it has reached a limit, and takes no more calls
     | tuple[Literal[16], int]  # the ticket of a call that needs newer code than it has imported
     | tuple[Literal[17], int, bytes, float]  # before a batch's reply: ticket, journal, seconds
     | tuple[Literal[19], int, int, Any]  # ticket, and the kind and wire of a generator's item
     | tuple[Literal[20], int]  # ticket: its later items are in the ring whose descriptor was passed
     | tuple[Literal[21], int]  # ticket: its ring has items
+    | tuple[Literal[24], int | str | None]  # a new worker's id or why not, or a worker's status
     | tuple[Literal[7], list[int]]
 )
 

@@ -181,7 +181,7 @@ class Receiver:
             scheduler.ready(worker)
             self._owner.notify()
         elif message[0] == protocol.INIT_FAILED:
-            scheduler.init_failed(worker, message[1])
+            scheduler.init_failed(worker, *message[1:])
             self._owner.notify()
 
     def _take_item(self, worker: WorkerState, message: Any) -> None:
@@ -193,7 +193,7 @@ class Receiver:
         if message[0] == protocol.ITEM:
             call.source.messages.append((message[2], self._mapped(worker, *message[2:])))
         elif message[0] == protocol.RING:
-            call.source.add_ring(worker.handle.channel.segments().receive_descriptor())
+            call.source.add_ring(worker.handle.channel.segments().receive_descriptors(1)[0])
         self._owner.effects.append((call.changed.notify,))
 
     def split(self, call: Call, then: Callable[[list[Any]], object]) -> None:

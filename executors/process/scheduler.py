@@ -345,7 +345,12 @@ class Scheduler:
 
     def spawn_failed(self, worker: WorkerState, error: Exception) -> None:
         self.workers.remove(worker)
-        self._cannot_start(describe(error), error)
+        if self.closed:
+            self.review_at(0)
+        if type(error) is WorkerCrashed:  # its template could not start
+            self._cannot_start(str(error), error.__cause__)
+        else:
+            self._cannot_start(describe(error), error)
 
     def ready(self, worker: WorkerState) -> None:
         worker.start_seconds = self._clock() - worker.progress
@@ -355,9 +360,9 @@ class Scheduler:
             worker.phase = SERVING
             self._mark_idle(worker)
 
-    def init_failed(self, worker: WorkerState, error: Any) -> None:
+    def init_failed(self, worker: WorkerState, error: Any, reason: str) -> None:
         self.leaving(worker)
-        self._cannot_start(f"its initializer raised {error[0]}", error)
+        self._cannot_start(reason, error)
         worker.was_ready = True  # so that its death is not taken for a second failure
 
     def _cannot_start(self, reason: str, cause: object) -> None:

@@ -12,6 +12,7 @@ import itertools
 import os
 import socket
 from collections import deque
+from collections.abc import Sequence
 from contextlib import suppress
 from functools import partial
 from typing import Any
@@ -154,14 +155,17 @@ class Segments:
         self._theirs = {k: mapping for k, mapping in self._theirs.items() if k in remembered}
         return mapped
 
-    def send_descriptor(self, fd: int) -> None:
-        """A message must follow, on which the other end calls `receive_descriptor`."""
-        system.send_fds(self._socket, b".", [fd])
+    def send_descriptors(self, fds: Sequence[int]) -> None:
+        """A message must follow, on which the other end calls `receive_descriptors`."""
+        system.send_fds(self._socket, b".", [*fds])
 
-    def receive_descriptor(self) -> int:
-        if not (fds := socket.recv_fds(self._socket, 1, 1)[1]):
+    def receive_descriptors(self, count: int) -> list[int]:
+        fds = socket.recv_fds(self._socket, 1, count)[1]
+        if len(fds) < count:
+            for fd in fds:
+                os.close(fd)
             raise OSError("too many open files; raise the limit with `ulimit -n`")
-        return fds[0]
+        return fds
 
     def take_released(self) -> list[int]:
         dropped = [self.to_release.popleft() for _ in range(len(self.to_release))]

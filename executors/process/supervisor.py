@@ -16,13 +16,13 @@ import os
 import threading
 from array import array
 from collections import deque
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from itertools import starmap
 from queue import Empty, SimpleQueue
 from time import monotonic
-from typing import Any, NamedTuple
+from typing import Any
 
 from towline.executors.core import background, interrupts
 from towline.executors.core.admission import CLOSED, PoolState
@@ -37,14 +37,14 @@ from towline.executors.process.poller import LEASE, PATIENCE, LoopReader, Poller
 from towline.executors.process.protocol import ToWorker
 from towline.executors.process.receiver import Effect, Receiver, in_background
 from towline.executors.process.scheduler import Scheduler
+from towline.executors.process.starting import Starter
 from towline.executors.process.worker_handle import WorkerHandle, no_fork
 from towline.executors.remote import reply
 from towline.executors.remote.payload import Payload
-from towline.executors.remote.process_state import settings_packer
 from towline.executors.remote.request import SharedFunction
 from towline.guards.errors import log
 from towline.guards.locks import is_held_here, new_event, new_lock
-from towline.guards.settings.sending import Version, difference, for_new_worker
+from towline.guards.settings.sending import Version
 
 _HALF_PATIENCE = PATIENCE / 2
 # From an event whose effects only end calls with no finalizers. Those are dropped on the spot.
@@ -53,24 +53,9 @@ _FIRST_SPAWN = 0.005  # seconds
 _POLL = 0.05  # seconds between looks at a process, where its exit cannot be waited for
 
 
-class StartPlan(NamedTuple):
-    """How to start one worker."""
-
-    env: Mapping[str, str]
-    fds: Sequence[int]  # further descriptors that it inherits
-    setup: ToWorker
-
-
 class Supervisor:
-    def __init__(
-        self,
-        pool: PoolState,
-        limits: policy.Limits,
-        plan: Callable[[int], StartPlan],
-        on_exit: Action,
-    ) -> None:
-        """`plan` is given a worker's index. `on_exit` is called once the last worker has gone."""
-        self._pool, self._queue, self._plan, self._on_exit = pool, pool.queue, plan, on_exit
+    def __init__(self, pool: PoolState, limits: policy.Limits, starter: Starter) -> None:
+        self._pool, self._queue, self._starter = pool, pool.queue, starter
         self.scheduler = Scheduler(pool.queue, limits, monotonic)
         self.scheduler.warm_up(1)  # it boots while the first call is being packed
         self._polled_cost = policy.POLLED_COST if limits.polls else 0.0
@@ -79,7 +64,6 @@ class Supervisor:
         self.lock = new_lock()
         self.handles: set[WorkerHandle] = set()  # from before their descriptors could be inherited
         self.dead_with_events: set[WorkerHandle] = set()  # that are still to run
-        self._first_settings: Version = {}
         self._thread: threading.Thread | None = None
         self._permit = [None]  # taken for good by the first thread that starts
         self._begun = new_event()
@@ -112,7 +96,7 @@ class Supervisor:
             # Else packing the first call would keep the GIL from the thread that spawns.
             with suppress(Empty):
                 self._has_spawned.get(timeout=_FIRST_SPAWN)
-            self._initial_settings()  # now, before the caller can change them
+            self._starter.initial_settings()  # now, before the caller can change them
 
     def join(self) -> None:
         """Until the workers of a closed pool have gone. Those that are slow to exit are killed."""
@@ -257,7 +241,7 @@ class Supervisor:
         with self.lock:
             self.poller.take_back()
             self.poller.close()
-        self._on_exit()
+        self._starter.close()
         if scheduler.garbage:
             background.submit(scheduler.garbage.clear)
 
@@ -265,6 +249,7 @@ class Supervisor:
         scheduler, poller = self.scheduler, self.poller
         if self._pool.phase == CLOSED and not scheduler.closed:
             scheduler.close()
+            self._off_thread(self._starter.cancel_start)
         had_news = self.receiver.read_all()
         for worker in exited:
             self._died(worker)
@@ -378,28 +363,28 @@ class Supervisor:
     def _spawn(self, worker: WorkerState) -> None:
         """On a background thread."""
         try:
-            plan = self._plan(worker.index)
-            with no_fork:
-                handle = WorkerHandle(plan.env, plan.fds, partial(self._tell, worker))
-                self.handles.add(handle)
+            handle, setup = self._start_process(worker)
         except Exception as error:
             self.run_event(partial(self._not_spawned, worker, error))
             self._note_spawn()
         else:
             self._note_spawn()
-            self.run_event(
-                partial(self._spawned, worker, handle, self._initial_settings(), plan.setup)
-            )
+            settings = self._starter.initial_settings()
+            self.run_event(partial(self._spawned, worker, handle, settings, setup(settings)))
         system.prepare_descendants()
         self._add_alarm()
 
-    def _initial_settings(self) -> Version:
-        try:
-            now = settings_packer.version()
-        except Exception:  # each launch fails with the reason
-            return {}
-        self._first_settings = self._first_settings or now
-        return for_new_worker(self._first_settings, now)
+    def _start_process(self, worker: WorkerState) -> tuple[WorkerHandle, Any]:
+        for tries_left in reversed(range(policy.TRIES)):
+            start, setup = self._starter.plan(worker.index)
+            try:
+                with no_fork:
+                    self.handles.add(handle := WorkerHandle(start, partial(self._tell, worker)))
+                break
+            except ConnectionError:  # its template has just died
+                if not tries_left:
+                    raise
+        return handle, setup
 
     def _note_spawn(self) -> None:
         if self._has_spawned.empty():
@@ -410,12 +395,12 @@ class Supervisor:
         self.notify()
 
     def _spawned(
-        self, worker: WorkerState, handle: WorkerHandle, settings: Version, setup: ToWorker
+        self, worker: WorkerState, handle: WorkerHandle, settings: Version, setup: list[ToWorker]
     ) -> None:
         worker.handle, worker.settings = handle, settings
         self.poller.watch_exit(worker, True)
         self.poller.watch_channel(worker)
-        self._send(worker, [], [(protocol.SETTINGS, difference({}, settings)), setup])
+        self._send(worker, [], setup)
         self.scheduler.spawned(worker)
 
     def _tell(self, worker: WorkerState, wire: bytes) -> None:
@@ -488,7 +473,11 @@ class Supervisor:
 
     def _died(self, worker: WorkerState) -> None:
         handle = worker.handle
-        handle.reap()
+        if not handle.is_forked:
+            handle.reap()
+        elif not handle.is_reaped():
+            self._reap_forked(worker)
+            return
         while not handle.fault and self.receiver.read(worker):
             pass  # what it wrote before it died
         self.receiver.disconnect(worker)
@@ -507,6 +496,24 @@ class Supervisor:
             self.receiver.queue_event(handle, handle.events.exited)
         self.receiver.after_events(handle, (self._events_have_run, handle))
 
+    def _reap_forked(self, worker: WorkerState) -> None:
+        """That takes a request to its template. The worker is found dead again afterwards."""
+
+        def watch_again() -> None:
+            self.poller.watch_exit(worker, True)
+            self.scheduler.review_at(0)
+
+        def reap() -> None:
+            try:
+                worker.handle.reap()
+            finally:
+                self.run_event(watch_again)
+
+        worker.handle.process.is_reaping = True
+        self.poller.watch_exit(worker, False)
+        self.scheduler.leaving(worker)
+        self._off_thread(reap)
+
     def _events_have_run(self, handle: WorkerHandle) -> None:
         self.dead_with_events.discard(handle)
         self._pool.changed.notify()
@@ -514,10 +521,9 @@ class Supervisor:
     def after_fork(self) -> None:
         """In a forked child, whose copies of the descriptors would keep the workers alive."""
         for handle in self.handles:
-            handle.close()
-            handle.process.returncode = 0  # not this process's child to wait for
+            handle.disown()
         self.poller.close()
-        self._on_exit()
+        self._starter.after_fork()
 
 
 def _run_apart(effects: list[Effect]) -> None:

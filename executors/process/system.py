@@ -68,6 +68,20 @@ def exit_notifier(pid: int) -> int | None:
         return None
 
 
+def can_fork() -> bool:
+    """Whether a process can go on after a fork with libraries loaded. On macOS some crash."""
+    return sys.platform == "linux" and os.path.exists("/proc/self/task")
+
+
+def has_exited(pid: int) -> bool:
+    """For a process that must not be reaped yet, or is not a child. It needs `can_fork`."""
+    try:
+        with open(f"/proc/{pid}/stat", "rb") as file:
+            return file.read().rpartition(b") ")[2][:1] in b"ZX"
+    except (FileNotFoundError, ProcessLookupError):
+        return True
+
+
 def _lists_children(pid: int) -> bool:
     return os.path.exists(f"/proc/{pid}/task/{pid}/children")
 

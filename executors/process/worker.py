@@ -22,9 +22,10 @@ from time import monotonic
 from typing import Any
 
 from towline.executors.core.current import current
+from towline.executors.core.finalizers import do_nothing
 from towline.executors.core.invoke import NO_KEYWORDS, invoke
 from towline.executors.core.outcome import deliverable
-from towline.executors.process import protocol, system
+from towline.executors.process import protocol, stack_requests, system
 from towline.executors.process.batches import Batch
 from towline.executors.process.channel import Channel
 from towline.executors.process.policy import POLL_AFTER_REPLY, POLL_FOR_LAUNCH
@@ -41,7 +42,7 @@ from towline.executors.remote.payload import Payload
 from towline.guards.context import back_channel
 from towline.guards.context.import_hooks import ImportWatcher
 from towline.guards.context.snapshot import keep_initial
-from towline.guards.errors import TowlineError, note
+from towline.guards.errors import TowlineError, describe, note
 from towline.guards.locks import new_lock
 from towline.guards.settings import receiving
 from towline.guards.settings.reloads import reloads
@@ -54,9 +55,9 @@ _NO_DEBUGGER = (
 
 
 class ProcessWorker:
-    def __init__(
-        self, socket: int, passing: int, answers: int, tickets: int, page: int, journal: int
-    ) -> None:
+    def __init__(self, fds: list[int]) -> None:
+        self._fds = fds
+        _, socket, passing, answers, tickets, page, journal, _ = fds
         self.back_channel = back_channel.BackChannel(pickling.dumps, self._flush)
         self.back_channel.storage[shared_values.Fetch] = self._fetch
         self.back_channel.storage[back_channel.OPEN_OUTLET] = self._open_outlet
@@ -97,9 +98,6 @@ class ProcessWorker:
 
     def serve(self) -> None:
         """Until `EOFError`."""
-        runner.restorer.install()
-        forwarding.install()
-        ImportWatcher("multiprocessing.shared_memory".__eq__, _share_resource_tracker).install()
         inbox, poll_for = self._inbox, 0.0
         while True:
             if not inbox:
@@ -174,7 +172,11 @@ class ProcessWorker:
                 fn, args = pickle.loads(message[1])
                 fn(*args)
             elif message[0] == protocol.SETUP:
-                self._set_up(message[1], message[2])
+                self._set_up(*message[1:])
+            elif message[0] == protocol.FORK:
+                self.send((protocol.ANSWER, self._fork(message[1])))
+            elif message[0] == protocol.REAP:
+                self.send((protocol.ANSWER, _forking().exit_status(message[1])))
             else:
                 raise EOFError
 
@@ -206,26 +208,70 @@ class ProcessWorker:
 
         return ProcessOutlet(self, self._ticket, self._flags[self._ticket % FLAG_PAGE :], window)
 
-    def _set_up(self, settings: dict[str, Any], initializer: bytes | None) -> None:
-        sys.argv[:] = settings["argv"]
-        main_module.namespace()["__package__"] = settings["package"]
-        self._calls_left = settings["max_tasks"] or sys.maxsize
-        self._max_memory, self.polls = settings["max_memory"], settings["polls"]
-        caller = forwarding.put_in_force(self.back_channel, settings["config"])
+    # Starting.
+
+    def _set_up(
+        self, setup: dict[str, Any], preload: bytes | None, initializer: bytes | None
+    ) -> None:
+        self._calls_left = setup["max_tasks"] or sys.maxsize
+        self._max_memory, self.polls = setup["max_memory"], setup["polls"]
+        caller = forwarding.put_in_force(self.back_channel, setup["config"])
         # A copy, so that the first task's are followed even if they are the same.
-        runner.follower.start(self._settings.copy(), settings["fixed"])
+        settings = self._settings.copy(), setup["fixed"]
+        if "env" in setup:  # it has been forked
+            os.environ.update(setup["env"])
+            runner.follower.resume(*settings)
+            _forking().after_connecting()
+            if self._max_memory:  # what it shares with the template is not its own
+                self._max_memory += _memory_used()
+        else:
+            sys.argv[:] = setup["argv"]
+            main_module.namespace()["__package__"] = setup["package"]
+            runner.follower.start(*settings)
         reloads.is_outdated = False  # what it has imported so far is new
-        try:
-            if initializer:
+        if is_template := "is_template" in setup:
+            _forking().before_preload()
+        for role, wire in ("preload", preload), ("initializer", initializer):
+            if wire:
                 warning_filters.apply(caller)
-                fn, args = runner.unpack_quietly(initializer)[0]
-                invoke(Context(), (), fn, args, NO_KEYWORDS)
-                keep_initial()
-        except BaseException as error:
-            self.send((protocol.INIT_FAILED, reply.pack_error(error)))
-            raise EOFError from None
-        self.back_channel.collect()
+                self._start_with(partial(_call_packed, wire), f"its {role} raised {{}}")
+        if is_template:
+            self._start_with(_forking().after_preload, "")
+        self.back_channel.collect(last=is_template)
         self.send((protocol.READY,))
+
+    def _start_with(self, step: Callable[[], object], reason: str) -> None:
+        try:
+            step()
+        except BaseException as error:
+            reason = reason.format(describe(error)) or str(error)
+            self.send((protocol.INIT_FAILED, reply.pack_error(error), reason))
+            raise EOFError from None
+
+    def _fork(self, count: int) -> int | str:
+        """In a template: the new worker's id, or why there is none."""
+        fds: list[int] = []
+
+        def run_worker() -> None:
+            self._close()
+            _serve(fds)
+
+        try:
+            fds += self.channel.segments().receive_descriptors(count)
+            return int(_forking().fork(run_worker))
+        except OSError as error:
+            return describe(error)
+        finally:
+            for fd in fds:
+                os.close(fd)
+
+    def _close(self) -> None:
+        """In a forked worker, whose copies would hide the template's death."""
+        lifeline, _, _, _, *files = self._fds
+        self.channel.close()
+        self._answers.close()
+        for fd in lifeline, *files, *self._spare:
+            os.close(fd)
 
     # Running.
 
@@ -361,6 +407,19 @@ class ProcessWorker:
         self._flush()
 
 
+def _call_packed(wire: bytes) -> None:
+    fn, args = runner.unpack_quietly(wire)[0]
+    invoke(Context(), (), fn, args, NO_KEYWORDS)
+    keep_initial()
+
+
+def _forking() -> Any:
+    """Only a template and its workers need that code."""
+    from towline.executors.process.template import forking
+
+    return forking
+
+
 def _memory_used() -> int:
     import psutil
 
@@ -385,18 +444,29 @@ def main() -> None:
     # Once glibc has freed a block, it keeps twice as much free memory, and not 128 KiB. That spares
     # tasks the page faults of taking the same memory from the system again and again.
     bytes(4 * 2**20)
-    fds = [int(fd) for fd in sys.argv[1].split(",")]
-    lifeline, *_, page, _ = fds
+    if sys.breakpointhook is sys.__breakpointhook__:  # an IDE's debugger may have attached
+        sys.breakpointhook = _breakpoint
+    _serve([int(fd) for fd in sys.argv[1].split(",")], _install_hooks)
+
+
+def _install_hooks() -> None:
+    runner.restorer.install()
+    forwarding.install()
+    ImportWatcher("multiprocessing.shared_memory".__eq__, _share_resource_tracker).install()
+
+
+def _serve(fds: list[int], install_hooks: Callable[[], object] = do_nothing) -> None:
+    lifeline, *_, page, _, stack_file = fds
     for fd in fds:
         os.set_inheritable(fd, False)
     system.die_with_parent(lifeline)
     os.lseek(page, FLAG_PAGE, os.SEEK_SET)
     faulthandler.enable(page)
-    if sys.breakpointhook is sys.__breakpointhook__:  # an IDE's debugger may have attached
-        sys.breakpointhook = _breakpoint
-    worker = current.worker = ProcessWorker(*fds[1:])
+    stack_requests.answer_on(stack_file)
+    worker = current.worker = ProcessWorker(fds)
     back_channel.connect(worker.back_channel)
     atexit.register(worker.retire)  # the first, so it runs last: after the subtasks have drained
+    install_hooks()
     try:
         worker.serve()
     except (EOFError, ConnectionError):

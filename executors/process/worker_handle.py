@@ -15,6 +15,7 @@ import subprocess
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, suppress
+from typing import Any
 
 from towline.executors.core.finalizers import do_nothing
 from towline.executors.process import journal, system
@@ -44,10 +45,23 @@ class _Reaped(subprocess.Popen[bytes]):
     __del__ = do_nothing
 
 
+Start = Callable[[Sequence[int]], Any]  # given a worker's descriptors: a `Popen`, or a `Forked`
+
+
+def start_interpreter(env: Mapping[str, str], inherited: Sequence[int], fds: Sequence[int]) -> Any:
+    flags = subprocess._args_from_interpreter_flags()  # type: ignore[attr-defined]
+    path = [entry or os.curdir for entry in sys.path if isinstance(entry, str)]
+    return subprocess.Popen(
+        [sys.executable, *flags, "-c", _BOOT, ",".join(map(str, fds)), *path],
+        stdin=subprocess.DEVNULL,
+        pass_fds=(*fds, *inherited),
+        env=env,
+        start_new_session=True,  # out of Ctrl-C's reach, and killable with its children
+    )
+
+
 class WorkerHandle:
-    def __init__(
-        self, env: Mapping[str, str], inherited: Sequence[int], tell: Callable[[bytes], object]
-    ) -> None:
+    def __init__(self, start: Start, tell: Callable[[bytes], object]) -> None:
         self.connected = True  # its channel is still to be read
         self.on_hold = False
         self.fault: BaseException | None = None  # why the application could not follow it
@@ -70,17 +84,12 @@ class WorkerHandle:
             # The flags, followed by whatever `faulthandler` writes.
             self._page = own(ours, memory_file(FLAG_PAGE))
             self.journal = own(ours, journal.create())
-            fds = lifeline, socket, passing, answers, self._ticket_reader, self._page, self.journal
-            flags = subprocess._args_from_interpreter_flags()  # type: ignore[attr-defined]
-            path = [entry or os.curdir for entry in sys.path if isinstance(entry, str)]
-            self.process = subprocess.Popen(
-                [sys.executable, *flags, "-c", _BOOT, ",".join(map(str, fds)), *path],
-                stdin=subprocess.DEVNULL,
-                pass_fds=(*fds, *inherited),
-                env=env,
-                start_new_session=True,  # out of Ctrl-C's reach, and killable with its children
-            )
+            self.stack_file = own(ours, journal.create())  # see `stack_requests`
+            files = self._ticket_reader, self._page, self.journal, self.stack_file
+            self.process = start((lifeline, socket, passing, answers, *files))
             ours.pop_all()
+        self.is_forked = not isinstance(self.process, subprocess.Popen)
+        self._is_closed = False
         self.channel = Channel(our_socket, our_passing, blocking=False)
         self.exit_fd = system.exit_notifier(self.process.pid)
         self.events = EventQueue(self.process.pid, tell, our_answers)
@@ -108,36 +117,50 @@ class WorkerHandle:
             os.pwrite(self._page, b"\0", ticket % FLAG_PAGE)
             self.flagged.remove(ticket)
 
+    def is_reaped(self) -> bool:
+        process = self.process
+        return bool(process.is_reaped if self.is_forked else process.returncode is not None)
+
     def kill(self) -> None:
         """End the worker and all that it started."""
-        if self.process.returncode is not None:
+        if self.is_reaped():
             return
         strays: list[int] = []
         with suppress(Exception):  # with no descriptor to spare, they cannot be listed
             strays = system.descendants(self.process.pid)  # some may have left its process group
-        self._kill_group()
+        self.kill_group()
         for stray in strays:
             with suppress(OSError):
                 os.kill(stray, signal.SIGKILL)
 
     def reap(self) -> None:
-        """It has exited. Its children go first, while it still holds the group's number."""
-        self._kill_group()
-        self.process.wait()
-        self.process.__class__ = _Reaped
+        """It has exited. Its children go first, while it still holds the group's number.
 
-    def _kill_group(self) -> None:
-        try:
-            os.killpg(self.process.pid, signal.SIGKILL)
-        except (ProcessLookupError, PermissionError):
-            pass
+        For a forked worker this blocks, since its template has to be asked.
+        """
+        self.kill_group()
+        if self.is_forked:
+            self.process.fetch_status()
+        else:
+            self.process.wait()
+            self.process.__class__ = _Reaped
+
+    def kill_group(self) -> None:
+        if self.is_forked and not self.is_reaped():  # a new one may have no group yet
+            with suppress(ProcessLookupError, PermissionError):
+                os.kill(self.process.pid, signal.SIGKILL)
+        if not self._is_closed:
+            with suppress(ProcessLookupError, PermissionError):
+                os.killpg(self.process.pid, signal.SIGKILL)
 
     def cause_of_death(self) -> str:
         if self.fault:
             reason = f"a message to or from it was lost ({describe(self.fault)})"
             return f"worker process {self.process.pid} was ended, since {reason}"
         code = self.process.returncode
-        if code >= 0:
+        if code is None:
+            text = "ended, and its status was lost with the template that it was forked from"
+        elif code >= 0:
             text = f"exited with status {code}"
         elif -code in signal.valid_signals() and -code < signal.SIGRTMIN:
             text = f"was killed by {signal.Signals(-code).name}"
@@ -148,7 +171,15 @@ class WorkerHandle:
         stack = os.pread(self._page, 16384, FLAG_PAGE).decode(errors="replace").strip()
         return f"worker process {self.process.pid} {text}" + (f"\n{stack}" if stack else "")
 
+    def disown(self) -> None:
+        """In a forked child of the application, whose copies would keep the worker alive."""
+        self.close()
+        self.process.returncode = 0  # not this process's child to wait for
+
     def close(self) -> None:
+        if self._is_closed:
+            return
+        self._is_closed = True
         self.events.close()
         self.channel.close()
         for fd in (
@@ -157,6 +188,7 @@ class WorkerHandle:
             self.ticket_writer,
             self._page,
             self.journal,
+            self.stack_file,
             self.exit_fd,
         ):
             if fd is not None:

@@ -19,18 +19,19 @@ from typing import Any
 
 from towline.executors import inline_switch
 from towline.executors.core.admission import PoolState
-from towline.executors.core.backend import Backend, Batches
+from towline.executors.core.backend import Activity, Backend, Batches
 from towline.executors.core.call import Call
 from towline.executors.core.current import current
 from towline.executors.core.invoke import NO_KEYWORDS, invoke
 from towline.executors.core.outcome import deliverable
 from towline.executors.core.queue import CallQueue
+from towline.executors.core.stacks import Stack
 from towline.executors.loops.interface import EventLoop
 from towline.executors.pool import WorkerSettings
 from towline.executors.remote import pickler, pickling, reply, runner
 from towline.executors.remote.main_module import Script
 from towline.executors.remote.payload import Payload
-from towline.executors.remote.request import Request, SharedFunction, pack_initializer
+from towline.executors.remote.request import Request, SharedFunction, pack_initializer, pack_preload
 from towline.executors.threads import ThreadBackend, ThreadWorker
 from towline.guards.context import back_channel, tokens
 from towline.guards.context.back_channel import BackChannel, Sender
@@ -112,6 +113,12 @@ class InlineBackend(Backend):
 
     def running(self) -> Collection[Call]:
         return [*self._threads.running(), *self.real.running()]
+
+    def activities(self) -> dict[Call, Activity]:
+        return self._threads.activities() | self.real.activities()
+
+    def stacks(self, deadline: float) -> dict[Call, tuple[str | None, Stack]]:
+        return self._threads.stacks(deadline) | self.real.stacks(deadline)
 
     def worker_count(self) -> int:
         return self._threads.worker_count() + self.real.worker_count()
@@ -207,10 +214,14 @@ class _InlineWorker(ThreadWorker):
 
     def prepare(self) -> None:
         settings = self.backend.settings
-        if not settings.initializer:
-            return
+        if settings.preload:  # in each, since each has a `__main__` of its own
+            self._call_packed(partial(pack_preload, settings))
+        if settings.initializer:
+            self._call_packed(partial(pack_initializer, settings))
+
+    def _call_packed(self, pack: Callable[[], bytes]) -> None:
         with pickler.reducing(_keep_inherited):
-            wire = pack_initializer(settings)
+            wire = pack()
         channel, context = self._as_worker()
         try:
             fn, args = context.run(pickling.unpack, wire)

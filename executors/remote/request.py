@@ -50,6 +50,15 @@ def pack_initializer(
         raise TowlineError(text) from error
 
 
+def pack_preload(settings: WorkerSettings) -> bytes:
+    """The same for its `preload`."""
+    libraries.wake_for_export()
+    try:
+        return pickling.dumps((settings.preload, ()))
+    except Exception as error:
+        raise TowlineError(f"the preload function cannot be pickled ({describe(error)})") from error
+
+
 class SharedFunction:
     """A loop's function, packed once and sent to each worker once."""
 

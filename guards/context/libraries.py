@@ -64,7 +64,7 @@ memory_reducers: dict[type, type[MemoryReducer]] = {}
 # it. The integration must give each task a copy, with `carriers.rewrite`.
 equality_tests: dict[object, Callable[[Any], Callable[[Any], bool]]] = {}
 # For a variable that changes results, or the name of several: its value in a form that can be
-# compared, or `None` for one that does not change them after all. Calls in a batch agree on these.
+# compared, or `None` if it is as good as unset. Calls in a batch agree on these.
 comparable: dict[object, Callable[[ContextVar[Any], Context], object]] = {}
 _by_variable: dict[ContextVar[Any], Callable[[Context], Export]] = {}
 _exporters: tuple[VariableExporter, ...] = ()

@@ -14,13 +14,14 @@ from towline.guards.settings import of_process
 _variable = libraries.variable_set_by(decimal.getcontext)
 _KEYS = "prec", "rounding", "Emin", "Emax", "capitals", "clamp"
 _fields = attrgetter(*_KEYS, "flags", "traps")
+_settings = attrgetter(*_KEYS, "traps")
 
 
 def activate() -> None:
     carriers.rewrite(_variable, decimal.Context.copy)
     libraries.export_with(_variable, _export)
     libraries.equality_tests[_variable] = _equal_to
-    libraries.comparable[_variable] = _settings
+    libraries.comparable[_variable] = _changed_settings
     # What a thread starts with, if it has not used `decimal` yet.
     accessors = {key: of_process.attribute(decimal.DefaultContext, key) for key in _KEYS}
     probes = [of_process.reader(decimal.DefaultContext, *_KEYS)]
@@ -33,9 +34,9 @@ def _equal_to(value: decimal.Context) -> Callable[[decimal.Context], bool]:
     return lambda other: _fields(other) == fields and own is not None  # its flags point into it
 
 
-def _settings(var: object, context: Context) -> object:
-    own = context[_variable]
-    return attrgetter(*_KEYS)(own), dict(own.traps)
+def _changed_settings(var: object, context: Context) -> object:
+    own, default = (_settings(each) for each in (context[_variable], decimal.DefaultContext))
+    return None if own == default else (own[:-1], dict(own[-1]))
 
 
 def _export(context: Context) -> Export:

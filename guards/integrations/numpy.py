@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from contextvars import Context
+from contextvars import Context, ContextVar
 from functools import partial
 from typing import Any
 
@@ -21,12 +21,20 @@ def activate() -> None:
     else:
         variable = libraries.variable_set_by(partial(np.seterr, all="ignore"))
         libraries.export_with(variable, _export)
-        libraries.comparable[variable] = lambda _, context: _export(context)
+        libraries.comparable[variable] = _changed_error_state
     if printing := getattr(sys.modules.get("numpy._core.printoptions"), "format_options", None):
         libraries.export_as_is(printing, "numpy.printoptions", "numpy")
-        libraries.comparable[printing] = lambda var, context: context[var]
+        libraries.comparable[printing] = _changed_options
     else:
         of_process.activate(_PrintOptions())
+
+
+def _changed_error_state(var: object, context: Context) -> object:
+    return None if (state := _export(context)) == _export(Context()) else state
+
+
+def _changed_options(var: ContextVar[Any], context: Context) -> object:
+    return None if (options := context[var]) == Context().run(var.get) else options
 
 
 def _export(context: Context) -> Export:

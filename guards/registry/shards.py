@@ -174,6 +174,16 @@ class Shards:
         workers = (shard for shards in self.workers.values() for shard in shards.values())
         return [*self.threads, *filter(None, [self._retired]), *workers, *self._unfolded]
 
+    def reset(self, shard: Shard) -> None:
+        """Empty it: in place if it is a collection, which users' code may still have."""
+        blank = self.factory()
+        if isinstance(blank, list | dict | set) and not blank and type(shard.value) is type(blank):
+            shard.value.clear()
+        else:
+            shard.value = blank
+        shard.added, shard.can_add, shard.is_lock_free = None, False, False
+        self._mark(shard)
+
     def retire(self, shard: Shard) -> None:
         """The owner of `shard` is gone."""
         if shard.value is DROPPED or not self.keeps(shard.value):

@@ -22,7 +22,7 @@ from towline.guards.context.back_channel import BackChannel, Sender
 from towline.guards.errors import TowlineError, describe, log
 from towline.guards.registry import locations, updates
 from towline.guards.registry.locations import Location, Origin
-from towline.guards.registry.shards import Shards
+from towline.guards.registry.shards import DROPPED, Shards
 
 _by_registry: weakref.WeakValueDictionary[int, SyncedShards] = weakref.WeakValueDictionary()
 _changed: dict[SyncedShards, None] = {}  # in a worker process: those with something to send
@@ -162,6 +162,15 @@ def _collect(is_last: bool) -> None:
         for shards in {*_changed.copy(), *_all_shards()} if is_last else _changed.copy():
             _changed.pop(shards, None)
             shards.send(channel, is_last)
+
+
+def start_from_nothing() -> None:
+    """In a worker that has just been forked from a template, which has sent its own totals."""
+    for shards in _all_shards():
+        with shards.locked():
+            for shard in shards.every_shard():
+                if shard.value is not DROPPED and shards.keeps(shard.value):
+                    shards.reset(shard)
 
 
 def _start_again(location: Location, source: str) -> None:

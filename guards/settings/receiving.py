@@ -59,6 +59,11 @@ class Follower:
             self._imported(module)
         self._apply_all(version.keys() - self._applied.keys())
 
+    def resume(self, version: Version, fixed: Collection[str]) -> None:
+        """`start` for a worker that has been forked from a template."""
+        self._fixed, self.version = frozenset(fixed), version
+        self._apply_all(version)
+
     def follow(self, version: Version) -> None:
         """Before the first task, and before each that has another version."""
         self.version = version

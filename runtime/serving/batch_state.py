@@ -15,7 +15,7 @@ from towline.guards.profiler import records
 from towline.guards.tasklocal import variables
 
 # Ours that decide what a task does, and from Python 3.14 the warning filters.
-_KEPT: set[Any] = {variables.device, variables.keys, pools.enclosing}
+_KEPT: set[Any] = {variables.device, variables.keys}
 _KEPT.add(getattr(warnings, "_warnings_context", None))
 _UNSET = object()
 
@@ -36,7 +36,10 @@ class Key:
         self._channel = back_channel.current() if back_channel.any_per_task else None
         named = [_value_of(var) for var in by]
         agreed = {var: value for var, value in settings.items() if value is not None}
-        self._values = named, agreed, self._captured, self._channel, more
+        self._table = pools.table_here()
+        # A carrier may become active between two calls, with the value that it had all along.
+        carried = [pair for pair in self._captured if not _is_blank(*pair)]
+        self._values = named, agreed, carried, self._channel, self._table, more
         self._hash = hash(tuple([_hash_of(value) for value in named]))
 
     def __hash__(self) -> int:
@@ -53,6 +56,7 @@ class Key:
         context, first = Context(), calls[0].snapshot[0]
         for var in self._variables:
             context.run(var.set, first[var])
+        context.run(pools.enclosing.set, (self._table,))
         if self._channel:
             back_channel.connect_task(context, self._channel)
         if records.ceiling:
@@ -61,6 +65,10 @@ class Key:
             if links := _span_links(contexts):
                 context.run(variables.span_links.set, links)
         return detach(context), self._captured
+
+
+def _is_blank(carrier: object, value: object) -> bool:
+    return hasattr(carrier, "blank") and value == carrier.blank
 
 
 def _value_of(var: ContextVar[Any]) -> object:

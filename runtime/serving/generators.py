@@ -4,21 +4,31 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Callable
+from functools import partial
 from typing import Any, TypeVar
 
 from towline.executors.core import waiting
 from towline.executors.core.admission import ShutDown
 from towline.executors.core.current import current
 from towline.executors.core.options import Options
-from towline.executors.core.outcome import Failure, Site
+from towline.executors.core.outcome import Failure, Site, describe_site
+from towline.executors.core.state import RUNNING
+from towline.executors.core.timers import Timer
 from towline.executors.generators.buffer import Packed
 from towline.executors.generators.call import GeneratorCall
 from towline.executors.loops.running import running_loop
 from towline.guards.context.snapshot import snapshot
+from towline.guards.errors import log
 from towline.parallel.stream_handle import Reader
 from towline.pools import Target
 
 T = TypeVar("T")
+_PATIENCE = 10.0  # seconds
+_NEGLECTED = (
+    "generator %r, launched at %s, is not being read, and holds a worker of pool %r while other "
+    "tasks are queued. If its reader is waiting for one of those, that is a deadlock: run them on "
+    "another pool"
+)
 
 
 class GeneratorReader(Reader[T]):
@@ -37,6 +47,8 @@ class GeneratorReader(Reader[T]):
         self._parts: Any = fn, args, kwargs, snapshot(), options, site
         self._out: deque[T] = deque()
         self._is_stopped = False
+        self._fetches = 0
+        self._watchdog: Timer | None = None
 
     def start(self, is_async: bool) -> None:
         while True:
@@ -52,6 +64,20 @@ class GeneratorReader(Reader[T]):
                     raise
         self._parts = None
         self.follow()
+        if not pool.backend.in_process:
+            self._watch(None)
+
+    def _watch(self, before: object) -> None:
+        """On any thread. A generator keeps its process, so its reader can deadlock the pool."""
+        task, pool = self.task, self._target.pool
+        if task.phase > RUNNING:
+            return
+        progress = self._fetches, sum(pool.counts.ended.values())
+        is_neglected = progress == before and task.reports and not task.changed.watchers
+        if is_neglected and pool.stats()["queued"]:
+            log().warning(_NEGLECTED, task.name(), describe_site(task.site), pool.name)
+        else:
+            self._watchdog = Timer(_PATIENCE, partial(self._watch, progress))
 
     def _is_due(self) -> bool:
         return self.task.source.has_items() or self.task.is_done()
@@ -59,6 +85,7 @@ class GeneratorReader(Reader[T]):
     def _fetch(self, end: type[Exception]) -> Packed | None:
         """Fill `_out`, or give an item that is still to be opened, or raise the stream's end."""
         task = self.task
+        self._fetches += 1
         was_done = task.is_done()  # first, so that no last item is missed
         found = [] if self._is_stopped else task.source.fetch()
         if isinstance(found, Packed):
@@ -116,6 +143,8 @@ class GeneratorReader(Reader[T]):
     def stop(self) -> None:
         self._is_stopped = True
         super().stop()
+        if self._watchdog:
+            self._watchdog.cancel()
         self._out.clear()
 
     def _let_go(self) -> None:

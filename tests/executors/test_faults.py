@@ -31,14 +31,15 @@ pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 LARGE = 1 << 20
 
 
-@pytest.fixture
-def sturdy(gates):
+@pytest.fixture(params=[None, int], ids=["fresh", "forked"])
+def sturdy(gates, request):
     """`sturdy(size, **options)` makes a process pool, and checks it when the test is over."""
     gc.collect()
     before, made = holdings(), []
 
     def make(size=1, **options):
-        made.append(towline.ProcessPool(size, **{"kill_after": 0.05, **options}))
+        options = {"kill_after": 0.05, "preload": request.param, **options}
+        made.append(towline.ProcessPool(size, **options))
         return made[-1]
 
     yield make
@@ -109,7 +110,7 @@ def test_a_large_task_whose_worker_goes_while_it_is_copied_runs_elsewhere(sturdy
     def hang_up():  # what the copier sees of a death that the supervisor has yet to notice
         from towline.executors.core.current import current
 
-        current.worker._channel._passing.close()
+        current.worker.channel._passing.close()
 
     pool = sturdy()
     work.call(pool, hang_up)
@@ -139,7 +140,7 @@ def test_a_death_halfway_through_writing_a_result_fails_that_task_alone(sturdy, 
 
         from towline.executors.core.current import current
 
-        line = current.worker._channel
+        line = current.worker.channel
         real, line._send = line._send, torn
         return bytes(size)
 

@@ -128,7 +128,7 @@ class World:
                 self.run_commands()
                 self.scheduler.outdated(worker, ticket)
             elif kind == "init_failed":
-                self.scheduler.init_failed(worker, ("Error",))
+                self.scheduler.init_failed(worker, ("Error",), "it raised")
             else:
                 getattr(self.scheduler, kind)(worker)
         self.scheduler.check_sent_ahead(worker)
@@ -272,7 +272,7 @@ class World:
 
 @pytest.mark.timeout(0 if "TOWLINE_SEEDS" in os.environ else 300)
 def test_no_order_of_events_loses_or_doubles_a_task_or_a_slot(monkeypatch):
-    monkeypatch.setattr(policy, "SLOW_START", 0.001)
+    monkeypatch.setattr(policy, "SLOW_START", -1)
     seen, ended = Counter(), Counter()
     for seed in range(SEEDS):
         try:

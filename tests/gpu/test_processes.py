@@ -88,3 +88,25 @@ def test_cupys_error_state_travels_and_its_allocator_reaches_threads(real_gpu, p
         assert launch.options(on=processes)(job).result() == ("raise", False)
         assert "cupy.settings: its allocator" in towline.explain(processes)
     assert launch(job).result() == launch.options(on=processes)(job).result() == ("ignore", False)
+
+
+def test_a_preload_that_starts_cuda_is_refused(real_gpu, make_processes):
+    with pytest.raises(towline.WorkerCrashed, match=r"started CUDA.*`initializer`"):
+        launch.options(on=make_processes(preload=real_gpu.cell))(int).result()
+
+
+def test_a_worker_can_start_cuda_if_its_preload_has_only_imported_the_library(
+    real_gpu, make_processes
+):
+    there = launch.options(on=make_processes(preload=lambda: repr(real_gpu)))
+    assert there(lambda: real_gpu.peek(real_gpu.cell(7))).result() == 7
+
+
+def test_a_generators_item_is_finished_before_it_is_read(gpu):
+    def cells():
+        for number in range(1, 4):
+            gpu.slowly_add(cell := gpu.cell(), number)
+            yield cell
+
+    with launch.options(on="cuda").iter(cells) as items:
+        assert [gpu.peek(cell) for cell in items] == [1, 2, 3]

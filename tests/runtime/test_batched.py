@@ -32,7 +32,7 @@ def whole_batch(items):
 
 def together(fn, pool, size, **options):
     """Its batches go when they have `size` calls, and no sooner."""
-    return batched(fn, on=pool, max_size=size, max_wait=1000, **options)
+    return batched(fn, on=pool, max_size=size, max_wait=PATIENCE, **options)
 
 
 @pytest.fixture
@@ -98,9 +98,9 @@ def test_loops_and_threads_share_a_batch(pool):
     call = together(whole_batch, pool, 3)
 
     async def awaiting(item):
-        return await call(item)
+        return await asyncio.wait_for(call(item), PATIENCE)
 
-    with ThreadPoolExecutor(3) as threads:
+    with ThreadPoolExecutor(3) as threads, np.errstate(), decimal.localcontext():
         futures = [threads.submit(asyncio.run, awaiting(n)) for n in range(2)]
         assert sorted(call(2).result(PATIENCE)) == sorted(futures[0].result()) == [0, 1, 2]
 
@@ -163,7 +163,6 @@ def test_calls_share_a_batch_only_if_their_state_agrees(local_pool):
         lambda: decimal.localcontext(prec=5),
         lambda: work.bound(work.anything, ["unhashable"]),
     ]
-    decimal.getcontext()
     for block in blocks * 2:
         with block():
             tasks.append(call(len(tasks)))

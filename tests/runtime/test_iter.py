@@ -19,6 +19,7 @@ import towline
 from towline import TowlineError, WorkerCrashed, launch
 from towline.executors.generators import call as generator_call
 from towline.executors.pool import pool_state
+from towline.serving import generators
 from towline.testing import inline
 
 
@@ -333,6 +334,15 @@ def test_a_task_can_read_a_generator_on_its_own_pool(make_pool):
 def test_a_thread_that_waits_for_its_reader_holds_no_slot():
     with towline.ThreadPool(1) as pool, launch.options(on=pool).iter(count_up) as items:
         assert work.call(pool, abs, -next(items)) == 0
+
+
+def test_a_reader_that_deadlocks_a_process_pool_is_warned(make_processes, monkeypatch, caplog):
+    monkeypatch.setattr(generators, "_PATIENCE", 0.01)
+    go = launch.options(on=make_processes(1))
+    with go.iter(count_up) as items:
+        task = go(abs, next(items))
+        until(lambda: "that is a deadlock" in caplog.text)
+    assert task.result(PATIENCE) == 0
 
 
 def test_it_is_counted_and_profiled_as_one_task(make_pool):

@@ -3,6 +3,7 @@
 import towline
 
 model = None
+counts = towline.ThreadDataRegistry(int)
 
 
 def load():

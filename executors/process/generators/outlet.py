@@ -7,6 +7,7 @@ a `Ring`, and any other is then a message with a mark in the ring, which keeps t
 from __future__ import annotations
 
 import os
+import select
 from collections import deque
 from collections.abc import Callable
 from pickle import dumps
@@ -98,7 +99,7 @@ class ProcessOutlet(Outlet):
             except OSError:  # the messages are only slower
                 return
             try:
-                self._link.channel.segments().send_descriptor(fd)
+                self._link.channel.segments().send_descriptors([fd])
             finally:
                 os.close(fd)
             self._link.send((protocol.RING, self._ticket))
@@ -142,6 +143,9 @@ class ProcessOutlet(Outlet):
 
     def wait(self) -> bool:
         while self._must_sleep():
+            readable = select.poll()  # unlike a read, it lets the handler for a dump run
+            readable.register(self._link.channel.socket, select.POLLIN)
+            readable.poll()
             self._link.read(0)
         return self._stop_flag[0] != STOP
 

@@ -1,0 +1,1 @@
+"""`preload`: a template process runs it once, and the workers are forked from that."""
