@@ -6,7 +6,7 @@ import statistics
 import time
 from functools import partial
 
-import kernels
+import formulas
 import numpy as np
 from rows import OURS, Bench, Contenders, Row, Sample, faster, within
 from trials import MS, US
@@ -35,9 +35,9 @@ def repeated(call, expected, count: int, scale: float):
 
 
 async def steady(name: str, shape: tuple[int, int], bench: Bench) -> Contenders:
-    args = kernels.arguments(name, (bench.size(shape[0]), shape[1]))
-    plain = kernels.written_for(np)[name]
-    calls = {OURS: partial(towline.fuse(plain), *args), **kernels.peers(name, args)}
+    args = formulas.arguments(name, (bench.size(shape[0]), shape[1]))
+    plain = formulas.written_for(np)[name]
+    calls = {OURS: partial(towline.fuse(plain), *args), **formulas.peers(name, args)}
     expected, count = plain(*args), 3 if shape == LARGE else 100
     trials = {peer: repeated(call, expected, count, MS) for peer, call in calls.items()}
     if shape == LARGE:
@@ -46,7 +46,7 @@ async def steady(name: str, shape: tuple[int, int], bench: Bench) -> Contenders:
 
 
 async def small_mean(bench: Bench) -> Contenders:
-    each = [await steady(name, SMALL, bench) for name in kernels.NAMES]
+    each = [await steady(name, SMALL, bench) for name in formulas.NAMES]
 
     async def trial(peer: str) -> Sample:
         return Sample(statistics.geometric_mean([(await one[peer]()).value for one in each]))
@@ -57,19 +57,19 @@ async def small_mean(bench: Bench) -> Contenders:
 async def first_call(name: str, bench: Bench) -> Contenders:
     import jax
 
-    args = kernels.arguments(name, SMALL)
+    args = formulas.arguments(name, SMALL)
 
     async def trial(compile, library) -> Sample:
         jax.clear_caches()
         start = time.perf_counter()
-        np.asarray(compile(kernels.written_for(library)[name])(*args))
+        np.asarray(compile(formulas.written_for(library)[name])(*args))
         return Sample((time.perf_counter() - start) * MS)
 
     return {OURS: partial(trial, towline.fuse, np), JAX: partial(trial, jax.jit, jax.numpy)}
 
 
 async def tiny(bench: Bench) -> Contenders:
-    x, gelu = np.linspace(-2, 2, 16, dtype="f4"), kernels.written_for(np)["gelu"]
+    x, gelu = np.linspace(-2, 2, 16, dtype="f4"), formulas.written_for(np)["gelu"]
     calls = {OURS: towline.fuse(gelu), "NumPy": gelu}
     return {name: repeated(partial(fn, x), gelu(x), 2000, US) for name, fn in calls.items()}
 
@@ -79,7 +79,7 @@ async def new_size(bench: Bench) -> Contenders:
     inputs = [np.ones((2, 8 + extra), "f4") for extra in range(count)]
 
     def trial_of(forget: bool):
-        fused = towline.fuse(kernels.written_for(np)["softmax"])
+        fused = towline.fuse(formulas.written_for(np)["softmax"])
         fused(inputs[0])
         (((program,),),) = [fused._engines[0]._by_pattern.values()]
         for stage, _ in program._stages if forget else ():
@@ -103,10 +103,10 @@ async def new_size(bench: Bench) -> Contenders:
 async def on_gpu(name: str, bench: Bench) -> Contenders:
     import cupy
 
-    host = kernels.arguments(name, LARGE)
-    args, expected = list(map(cupy.asarray, host)), kernels.written_for(np)[name](*host)
-    plain = kernels.written_for(cupy)[name]
-    calls = {OURS: towline.fuse(kernels.written_for(np)[name]), "CuPy": plain}
+    host = formulas.arguments(name, LARGE)
+    args, expected = list(map(cupy.asarray, host)), formulas.written_for(np)[name](*host)
+    plain = formulas.written_for(cupy)[name]
+    calls = {OURS: towline.fuse(formulas.written_for(np)[name]), "CuPy": plain}
     try:
         (theirs := cupy.fuse(plain))(*args)
         calls["cupy.fuse"] = theirs
@@ -136,7 +136,7 @@ def rows_of(prefix, text, unit, contenders, targets, yardsticks=()):
             targets,
             yardsticks,
         )
-        for name in kernels.NAMES
+        for name in formulas.NAMES
     ]
 
 

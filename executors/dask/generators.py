@@ -14,6 +14,7 @@ from towline.executors.core.current import STOP, checkpoint, current
 from towline.executors.core.timers import Timer
 from towline.executors.core.waiting import Signal
 from towline.executors.generators.buffer import Buffer
+from towline.executors.generators.producer import Outlet
 from towline.executors.remote import reply
 from towline.guards.errors import TowlineError
 
@@ -21,10 +22,10 @@ LONGEST_POLL = 1.0  # seconds between two of the client's requests
 _LEASE = 60.0  # seconds without one, after which the client is taken to have gone
 _TICK = 0.05  # seconds between looks at that, and at the task's flag
 
-_outlets: dict[str, Outlet] = {}
+_outlets: dict[str, DaskOutlet] = {}
 
 
-class Outlet:
+class DaskOutlet(Outlet):
     def __init__(self, key: str, window: int) -> None:
         assert current.job
         self._key, self._flag = key, current.job.flag

@@ -150,7 +150,9 @@ def perform(wire: bytes, *kept: tuple[Any, Any]) -> tuple[tuple[Any, ...], Any]:
     channel = back_channel.BackChannel(pickling.dumps)
     has_started: list[bool] = []
     channel.storage[shared_values.Fetch] = functools.partial(_fetch, message.client, has_started)
-    channel.storage[back_channel.OPEN_OUTLET] = functools.partial(generators.Outlet, message.key)
+    channel.storage[back_channel.OPEN_OUTLET] = functools.partial(
+        generators.DaskOutlet, message.key
+    )
     ambient = copy_context()  # Dask's own, which `get_worker` reads
 
     def furnish(context: Context) -> Context:

@@ -35,7 +35,7 @@ class Source(Protocol):
         """The reader has left."""
 
     def poll(self) -> None:
-        """Wait for items without sleeping, for a fraction of a millisecond at most."""
+        """Before `fetch`: let items gather for some microseconds, without sleeping."""
         return None
 
 

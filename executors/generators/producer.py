@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from types import CoroutineType
 from typing import Any, Protocol
 
@@ -16,6 +16,12 @@ class Outlet(Protocol):
 
     def put(self, item: Any) -> bool:
         """Hand an item over. False if the generator must `wait` before it makes another."""
+
+    def put_all(self, items: Iterator[Any]) -> None:
+        """Until there are no more, or the task has been stopped."""
+        for item in items:
+            if not (self.put(item) or self.wait()):
+                return
 
     def wait(self) -> bool:
         """Block until there is room in the window. False if the task has been stopped."""
@@ -40,11 +46,9 @@ class Producer:
                 f"launch.iter needs a generator, but {name_of(self.func)!r} returned "
                 f"{type(made).__name__}; have it `yield` its items, or use a plain `launch`"
             )
-        items, put = iter(made), outlet.put
+        items = iter(made)
         try:
-            for item in items:
-                if not (put(item) or outlet.wait()):
-                    break
+            outlet.put_all(items)
         finally:
             if close := getattr(items, "close", None):
                 close()

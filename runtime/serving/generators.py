@@ -86,6 +86,8 @@ class GeneratorReader(Reader[T]):
         """Fill `_out`, or give an item that is still to be opened, or raise the stream's end."""
         task = self.task
         self._fetches += 1
+        if task.source.is_quick:
+            task.source.poll()
         was_done = task.is_done()  # first, so that no last item is missed
         found = [] if self._is_stopped else task.source.fetch()
         if isinstance(found, Packed):
@@ -110,11 +112,7 @@ class GeneratorReader(Reader[T]):
         while not out:
             if packed := self._fetch(StopIteration):
                 return self._opened(*packed.open())
-            if out:
-                break
-            if task.source.is_quick:
-                task.source.poll()
-            elif not self._is_due():
+            if not (out or task.source.is_quick or self._is_due()):
                 task.check_blocking()
                 task.expect_waiter(None)
                 task.changed.block_until(self._is_due)
@@ -134,7 +132,6 @@ class GeneratorReader(Reader[T]):
                 break
             if task.source.is_quick:
                 await waiting.yield_to_loop()  # the loop's other tasks go first
-                task.source.poll()
             else:
                 task.expect_waiter(None if current.job or current.worker else running_loop())
                 await task.changed.until(self._is_due)

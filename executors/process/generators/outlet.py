@@ -9,30 +9,33 @@ from __future__ import annotations
 import os
 import select
 from collections import deque
-from collections.abc import Callable
-from pickle import dumps
+from collections.abc import Callable, Iterable, Iterator
+from marshal import dumps
 from selectors import EVENT_READ, DefaultSelector
 from time import monotonic
 from typing import Any, Protocol
 
 from towline.executors.core.current import STOP, Flag
 from towline.executors.generators.producer import Outlet
-from towline.executors.process import journal, policy, protocol
+from towline.executors.process import policy, protocol
 from towline.executors.process.channel import Channel
 from towline.executors.process.generators import ring
 from towline.executors.process.generators.ring import (
+    COUNT_BITS,
     HEAD,
+    KEEPS_ORDER,
     LONGEST_ENTRY,
+    ONE_ENTRY,
     READER_SLEEPS,
     TAKEN,
+    VERSION,
     WRITER_SLEEPS,
     Ring,
 )
 from towline.executors.remote import reply
 from towline.executors.remote.small_values import SCALARS
 
-_MARK = journal.entry(())
-_PLAIN = SCALARS | {str}
+_MARK = dumps((), VERSION)
 _QUICK, _QUICK_ITEMS = 0.0001, 4  # after that many items, each within those seconds, use a ring
 
 
@@ -51,7 +54,7 @@ class ProcessOutlet(Outlet):
     def __init__(self, link: Link, ticket: int, flag: Flag, window: int) -> None:
         self._link, self._ticket, self._stop_flag = link, ticket, flag
         self._window = min(window, policy.LARGEST_WINDOW)
-        self._made = self._head = self._quick = 0
+        self._made = self._count = self._offset = self._quick = 0
         self._limit = self._window  # the count of items at which it must look for room
         self._last = 0.0
         self._large: deque[int] = deque()  # the numbers of the items that are in shared memory
@@ -59,34 +62,56 @@ class ProcessOutlet(Outlet):
         self._share: Callable[..., object] = lambda payload: link.channel.segments().write(payload)
 
     def put(self, item: Any) -> bool:
+        if self._ring:
+            return self._fill(self._ring, (item,))
         self._made += 1
-        if (memory := self._ring) is None:
-            self._put_without_ring(item)
-            return self._made < self._limit and not self._stop_flag[0]
-        # `journal.entry` and `Ring.fence` in line, which saves a third.
-        kind = type(item)
-        if (
-            kind not in _PLAIN
-            or (kind is str and len(item) > LONGEST_ENTRY)
-            or len(entry := dumps(item, 3)[2:-1]) > LONGEST_ENTRY
-        ):
-            entry = self._entry_for(item)
-        start = self._head % memory.size
-        if (end := start + len(entry)) <= memory.size:
-            memory.data[start:end] = entry
-        else:
-            memory.data[start:] = entry[: memory.size - start]
-            memory.data[: end - memory.size] = entry[memory.size - start :]
-        fields = memory.fields
-        memory.release()
-        memory.acquire()
-        fields[HEAD] = self._head = self._head + len(entry)
-        memory.release()
-        memory.acquire()
-        if fields[READER_SLEEPS]:
-            fields[READER_SLEEPS] = 0
-            self._link.send((protocol.WAKE_READER, self._ticket))
+        self._put_without_ring(item)
         return self._made < self._limit and not self._stop_flag[0]
+
+    def put_all(self, items: Iterator[Any]) -> None:
+        for item in items:
+            has_room = self.put(item)
+            while self._ring and (has_room or self.wait()):
+                if has_room := self._fill(self._ring, items):
+                    return
+            if not (has_room or self.wait()):
+                return
+
+    def _fill(self, shared: Ring, items: Iterable[Any]) -> bool:
+        """Put items in the ring. False if it has stopped early, for `wait`.
+
+        One loop with all in local variables takes half the time of a call for each item.
+        """
+        memory, size, fields, stop_flag = shared.memory, shared.size, shared.fields, self._stop_flag
+        release, acquire = shared.release, shared.acquire
+        end, made, limit, count = self._offset, self._made, self._limit, self._count
+        try:
+            for item in items:
+                made += 1
+                kind, start = type(item), end
+                is_short = len(item) < LONGEST_ENTRY if kind is str else kind in SCALARS
+                if not is_short or len(entry := dumps(item, VERSION)) > LONGEST_ENTRY:
+                    self._made = made
+                    entry, limit = self._entry_for(item), self._limit
+                if (end := start + len(entry)) < size:
+                    memory[start:end] = entry
+                else:
+                    end -= size
+                    memory[start:size], memory[:end] = entry[: size - start], entry[size - start :]
+                if not KEEPS_ORDER:
+                    shared.fence()
+                count = (count + ONE_ENTRY) & COUNT_BITS
+                fields[HEAD] = count + end
+                release()  # `fence` in line
+                acquire()
+                if fields[READER_SLEEPS]:
+                    fields[READER_SLEEPS] = 0
+                    self._link.send((protocol.WAKE_READER, self._ticket))
+                if made >= limit or stop_flag[0]:
+                    return False
+            return True
+        finally:
+            self._offset, self._made, self._count = end, made, count
 
     def _put_without_ring(self, item: object) -> None:
         packed = reply.pack(item, self._share)
@@ -107,7 +132,7 @@ class ProcessOutlet(Outlet):
     def _entry_for(self, item: object) -> bytes:
         kind, wire = packed = reply.pack(item, self._share)
         if kind != reply.PICKLED and not (type(wire) in (str, bytes) and len(wire) > LONGEST_ENTRY):
-            entry = journal.entry(wire if kind == reply.PLAIN else (wire,))
+            entry = dumps(wire if kind == reply.PLAIN else (wire,), VERSION)
             if len(entry) <= LONGEST_ENTRY:
                 return entry
         self._send(packed)

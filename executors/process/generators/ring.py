@@ -1,6 +1,6 @@
 """`Ring`: shared memory for a generator's small items, which saves a system call for each.
 
-The worker appends entries and then moves HEAD. The reader reads up to HEAD, and says in TAKEN how
+The worker appends an entry and then moves HEAD. The reader reads up to HEAD, and says in TAKEN how
 many items it has taken. The window keeps the worker from overtaking it.
 
 A side that is about to sleep sets its flag and then looks again. The other side makes its change
@@ -9,19 +9,26 @@ and then looks at that flag. With a `fence` between each pair, one of them sees 
 
 from __future__ import annotations
 
+import marshal
 import mmap
 import os
 from _thread import allocate_lock
+from typing import Any
 
 from towline.executors.remote.memory_files import memory_file
 
 HEAD, WRITER_SLEEPS, TAKEN, READER_SLEEPS = 0, 8, 16, 24  # in `fields`, a cache line apart
-_HEADER = 256  # bytes
+_FIELDS = 256  # bytes, which follow the entries
 LONGEST_ENTRY = 256  # bytes
+VERSION = 2  # of `marshal`: the last whose entries can be joined, as none refers to another
+ONE_ENTRY = 2**21  # HEAD is a count of entries in these units, plus where the last one ends
+_COUNTS = 2**16  # after which that starts again
+COUNT_BITS = (_COUNTS - 1) * ONE_ENTRY
+KEEPS_ORDER = os.uname().machine == "x86_64"  # other cores see its stores in order, with no fence
 
 
 def create(window: int) -> int:
-    return memory_file(_HEADER + window * LONGEST_ENTRY)
+    return memory_file((window + 1) * LONGEST_ENTRY + _FIELDS)
 
 
 class Ring:
@@ -29,11 +36,11 @@ class Ring:
 
     def __init__(self, fd: int) -> None:
         try:
-            memory = memoryview(mmap.mmap(fd, 0))
+            self.memory = mmap.mmap(fd, 0)
         finally:
             os.close(fd)
-        self.fields, self.data = memory[:_HEADER].cast("Q"), memory[_HEADER:]
-        self.size = len(self.data)
+        self.size = len(self.memory) - _FIELDS
+        self.fields = memoryview(self.memory)[self.size :].cast("Q")
         self._tail = 0
         # Python has no memory barrier, but a release followed by an acquire is one.
         lock = allocate_lock()
@@ -50,10 +57,12 @@ class Ring:
     def has_entries(self) -> bool:
         return self.fields[HEAD] != self._tail
 
-    def read(self) -> bytes:
-        """The new entries."""
-        count, start = self.fields[HEAD] - self._tail, self._tail % self.size
+    def read(self) -> list[Any]:
+        """The values of the new entries."""
+        last, start = divmod(self._tail, ONE_ENTRY)
+        count, end = divmod(head := self.fields[HEAD], ONE_ENTRY)
         self.fence()
-        entries = bytes(self.data[start : start + count])
-        self._tail += count
-        return entries + self.data[: count - len(entries)]
+        memory = self.memory
+        data = memory[start:end] if start <= end else memory[start : self.size] + memory[:end]
+        self._tail, length = head, ((count - last) % _COUNTS).to_bytes(4, "little")
+        return marshal.loads(b"[" + length + data)  # type: ignore[no-any-return]

@@ -15,7 +15,7 @@ from time import monotonic
 from typing import Any
 
 from towline.executors.generators.buffer import Packed, Source
-from towline.executors.process import journal, policy
+from towline.executors.process import policy
 from towline.executors.process.generators.ring import (
     READER_SLEEPS,
     TAKEN,
@@ -36,6 +36,7 @@ class ProcessSource(Source):
         self._ring: Ring | None = None
         self._entries: list[Any] = []  # from the ring: a tuple is a pickle, or if empty a mark
         self._fetched = self._told = 0
+        self._looked = self._quick_until = 0.0
 
     # For the receiver.
 
@@ -60,11 +61,8 @@ class ProcessSource(Source):
         self._ring, self._entries = None, []
 
     def poll(self) -> None:
-        deadline, ring = monotonic() + policy.POLL_FOR_ITEMS, self._ring
-        while ring and not ring.has_entries():
-            if monotonic() > deadline:
-                self.is_quick = False
-                return
+        # Each look takes a cache line from the worker, and so slows it. Let some items gather.
+        while not self._entries and monotonic() < self._looked + policy.BETWEEN_LOOKS:
             os.sched_yield()
 
     def fetch(self) -> list[Any] | Packed:
@@ -76,7 +74,10 @@ class ProcessSource(Source):
         # A message also gives back the shared memory of the large items that have been dropped.
         must_tell = isinstance(found, Packed) and found.is_large
         if ring := self._ring:
-            self.is_quick = self._polls and (count > 1 or self.is_quick)
+            self._looked = monotonic()
+            if count > 1:
+                self._quick_until = self._looked + policy.POLL_FOR_REPLY
+            self.is_quick = self._polls and self._looked < self._quick_until
             ring.fields[TAKEN] = taken
             ring.fence()
             if ring.fields[WRITER_SLEEPS] and taken > self._told:
@@ -97,8 +98,8 @@ class ProcessSource(Source):
         return Packed(partial(reply.unpack, kind, wire), type(wire) is Mapped)
 
     def _from_ring(self, ring: Ring) -> list[Any] | Packed:
-        if ring.has_entries():
-            self._entries += journal.values(ring.read())
+        if len(self._entries) < self._half and ring.has_entries():
+            self._entries += ring.read()
         items = self._entries[: self._half]
         if tuple in map(type, items):
             if _is_mark(items[0]):
