@@ -21,7 +21,7 @@ from trials import MS, US, check, timed
 import towline
 from suites.serving import batchers
 
-CLIENTS, REQUESTS = 32, 8  # Each client's, in a turn.
+CLIENTS, REQUESTS = 32, 24  # Each client's, in a turn.
 PAUSE = 0.002  # Seconds before a lone item, and before a lone call.
 UNBATCHED, PLAIN, ROUND_TRIP = "no batching", "a plain launch", "a round trip"
 INITIALIZER, ONE_WORKER, QUEUE = (
@@ -55,9 +55,11 @@ def clients(batcher: Any, count: int, requests: int) -> Trial:
     return trial
 
 
-async def best_of(trials: list[Trial]) -> Trial:
-    values = [min([(await trial()).value for _ in range(2)]) for trial in trials]
-    return trials[values.index(min(values))]
+async def best_of(candidates: list[Any]) -> Any:
+    """Sweep a peer's settings on a short load."""
+    trials = [clients(batcher, CLIENTS, 4) for batcher in candidates]
+    values = [min([(await trial()).value for _ in range(3)]) for trial in trials]
+    return candidates[values.index(min(values))]
 
 
 async def many_clients(bench: Bench) -> Contenders:
@@ -70,15 +72,15 @@ async def many_clients(bench: Bench) -> Contenders:
     load = partial(clients, count=CLIENTS, requests=2 if bench.quick else REQUESTS)
     settings = list(product([16, 32], [0, 0.001, 0.005]))
 
-    def by_hand(executor: Any, workers: int) -> list[Trial]:
-        return [load(nullcontext(batchers.by_hand(bench, executor, workers, *s))) for s in settings]
+    def by_hand(executor: Any, workers: int) -> list[Any]:
+        return [nullcontext(batchers.by_hand(bench, executor, workers, *s)) for s in settings]
 
     return {
         OURS: load(nullcontext(towline.batched(model.embed, on=pool))),
         UNBATCHED: load(nullcontext(partial(towline.launch.options(on=pool), model.embed_one))),
-        "batched": await best_of([load(batchers.Package(*s)) for s in settings]),
-        "by hand, on a thread": await best_of(by_hand(thread, 1)),
-        "by hand, on processes": await best_of(by_hand(processes, peers.CORES)),
+        "batched": load(await best_of([batchers.Package(*s) for s in settings])),
+        "by hand, on a thread": load(await best_of(by_hand(thread, 1))),
+        "by hand, on processes": load(await best_of(by_hand(processes, peers.CORES))),
     }
 
 
@@ -180,7 +182,7 @@ ROWS = [
         (faster(3, UNBATCHED), faster(1)),
         yardsticks=(UNBATCHED,),
         loop="uvloop",
-        seconds=30,
+        seconds=90,
     ),
     Row(
         "batched-alone",
