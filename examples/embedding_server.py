@@ -25,7 +25,6 @@ from towline.asgi import TowlineMiddleware
 from towline.metrics import PrometheusCollector
 
 # If its worker dies, a request runs again on another.
-launch = towline.launch.options(on="model", retries=1)
 embed_together = towline.batched(minilm.embed_each, on="model", retries=1)
 
 Text = Annotated[str, Field(max_length=10_000)]

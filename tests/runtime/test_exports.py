@@ -30,6 +30,7 @@ PUBLIC = [
     *["dask_get"],
     *["fuse"],
     *["DaskPool"],
+    *["batched"],
     *["TowlineError", *ERRORS],
 ]
 HEAVY = {"numpy", "torch", "cupy", "llvmlite", "dask", "distributed"}
