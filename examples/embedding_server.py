@@ -73,10 +73,10 @@ def make_app(
         try:
             async with asyncio.timeout(batch.timeout):
                 with towline.inference_mode():
-                    vectors = await embed_together(batch.texts)
+                    embedded = await embed_together(batch.texts)
         except TimeoutError:
             raise HTTPException(504) from None
-        return JSONResponse({"vectors": vectors})
+        return JSONResponse({"vectors": embedded.logged()})
 
     @app.post("/generate")
     async def generate(tokens: Annotated[AsyncIterator[str], Depends(open_stream)]) -> Response:

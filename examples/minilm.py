@@ -5,8 +5,8 @@ torch is imported by `load`, so a process that only launches `embed` never pays 
 
 import logging
 import os
-from itertools import islice
 from pathlib import Path
+from typing import NamedTuple
 
 import towline
 
@@ -35,22 +35,29 @@ def load(folder: str) -> None:
     model = Encoder(Path(folder))
 
 
+class Embedded(NamedTuple):
+    vectors: list[list[float]]
+    worker: int
+    is_inference: bool
+
+    def logged(self) -> list[list[float]]:
+        text = "worker %d embedded %d texts, inference mode %s"
+        log.info(text, self.worker, len(self.vectors), self.is_inference)
+        return self.vectors
+
+
 def embed(texts: list[str]) -> list[list[float]]:
     """A unit vector for each text. The grad mode is the caller's."""
-    vectors = model(texts)
-    log.info(
-        "worker %d embedded %d texts, inference mode %s",
-        os.getpid(),
-        len(texts),
-        vectors.is_inference(),
-    )
-    return vectors.tolist()
+    return embed_each([texts])[0].logged()
 
 
-def embed_each(requests: list[list[str]]) -> list[list[list[float]]]:
-    """`embed` for several requests at once."""
-    vectors = iter(embed([text for texts in requests for text in texts]))
-    return [list(islice(vectors, len(texts))) for texts in requests]
+def embed_each(requests: list[list[str]]) -> list[Embedded]:
+    """The same for a batch of requests. It has no request's id, so each logs its own line."""
+    vectors = model([text for texts in requests for text in texts])
+    if len(requests) > 1:
+        log.info("worker %d ran %d requests together", os.getpid(), len(requests))
+    parts = vectors.split([len(texts) for texts in requests])
+    return [Embedded(part.tolist(), os.getpid(), vectors.is_inference()) for part in parts]
 
 
 class Encoder:

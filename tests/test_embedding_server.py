@@ -98,12 +98,62 @@ def server(tmp_path):
         print(log.read_text()[-3000:])
 
 
-@pytest.mark.timeout(400)
+@pytest.mark.timeout(240)
 def test_every_accepted_request_is_answered(server):
     # The numbers are those of the transformers library's BertModel for the same sentence.
     cat, _ = server.embed(["A cat sat on the mat.", LONG[0]], "first")
     assert cat[:4] == pytest.approx([0.120813, -0.023536, -0.036690, 0.056463], abs=1e-4)
 
+    # Load.
+    with ThreadPoolExecutor(4) as clients:
+        answers = list(clients.map(server.embed, [["A cat sat on the mat."]] * 40))
+    assert all(vector == pytest.approx(cat, abs=1e-4) for (vector,) in answers)
+    assert server.metric("run_seconds_count") == server.ended("done") == 41
+
+    # Overload, held steady by stopping the worker.
+    (worker,) = server.workers()
+    worker.suspend()
+    accepted = [server.ask("/embed", ["waiting"]) for _ in range(4)]
+    until(lambda: server.metric("queued") + server.metric("running") == 4)
+    status, headers, _ = server.answer(server.ask("/embed", ["too many"]))
+    assert (status, headers["retry-after"]) == (503, "1")
+    assert server.answer(server.ask("/health"))[0] == 200
+    worker.resume()
+    assert [server.answer(each)[0] for each in accepted] == [200] * 4
+
+    # A client that hangs up.
+    leaving = server.ask("/embed", LONG * 4)
+    until(lambda: server.metric("running"))
+    leaving.close()
+    until(lambda: server.ended("cancelled") == 1)
+
+    # A worker that is killed at work.
+    accepted = [server.ask("/embed", LONG) for _ in range(3)]
+    until(lambda: server.metric("queued") == 2)
+    server.workers()[0].kill()
+    assert [server.answer(each)[0] for each in accepted] == [200] * 3
+
+    # SIGTERM, with requests under way.
+    (worker,) = server.workers()
+    worker.suspend()
+    accepted = [server.ask("/embed", ["last"], "last") for _ in range(3)]
+    until(lambda: server.metric("queued") + server.metric("running") == 3)
+    server.process.terminate()
+    until(lambda: "Shutting down" in server.log.read_text())
+    worker.resume()
+    assert [server.answer(each)[0] for each in accepted] == [200] * 3
+    assert server.process.wait(30) in (0, -signal.SIGTERM)  # uvicorn raises the signal again
+    assert not worker.is_running()
+
+    log = server.log.read_text()
+    assert "shutdown complete" in log and "Traceback" not in log
+    assert re.search(r"\[first\] minilm: worker \d+ embedded 2 texts, inference mode True", log)
+    assert log.count(f"[last] minilm: worker {worker.pid} ") == 3
+
+
+@pytest.mark.timeout(400)
+def test_streams_batches_timeouts_kills_and_a_replacement_lose_no_request(server):
+    (cat,) = server.embed(["A cat sat on the mat."])
     text = list(server.generate(max_tokens=8))
     assert text[-1] == ("done", None)
     assert (
@@ -132,7 +182,7 @@ def test_every_accepted_request_is_answered(server):
     assert "'embed_each' is queued" in server.answer(server.ask("/dump"))[2]
     worker.resume()
     assert [server.answer(each)[0] for each in accepted] == [200] * 4
-    assert "embedded 9 texts, inference mode True" in server.log.read_text()
+    assert "ran 3 requests together" in server.log.read_text()
 
     # Clients that hang up in mid-stream cost no worker.
     for count in 1, 2:
@@ -179,18 +229,4 @@ def test_every_accepted_request_is_answered(server):
     assert reloaded.result()[0] == 200 and is_gone(worker.pid)
     until(lambda: server.ended("done") == done + served)
 
-    # SIGTERM, with requests under way.
-    (worker,) = server.workers()
-    worker.suspend()
-    accepted = [server.ask("/embed", ["last"], "last") for _ in range(3)]
-    until(lambda: server.unfinished() == 3)
-    server.process.terminate()
-    until(lambda: "Shutting down" in server.log.read_text())
-    worker.resume()
-    assert [server.answer(each)[0] for each in accepted] == [200] * 3
-    assert server.process.wait(30) in (0, -signal.SIGTERM)  # uvicorn raises the signal again
-    assert not worker.is_running()
-
-    log = server.log.read_text()
-    assert "shutdown complete" in log and "Traceback" not in log
-    assert f"minilm: worker {worker.pid} embedded" in log.partition("Shutting down")[2]
+    assert "Traceback" not in server.log.read_text()

@@ -348,7 +348,8 @@ class Supervisor:
 
     def _add_alarm(self) -> None:
         """On a background thread, since the import would slow the first call."""
-        from towline.executors.process.libc import Alarm
+        with no_fork:  # a child would find the module half loaded
+            from towline.executors.process.libc import Alarm
 
         def add() -> None:
             if not (self.poller.alarm or self.scheduler.closed):

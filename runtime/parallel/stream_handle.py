@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import AsyncIterator, Iterator
 from functools import partial
-from typing import Any, Generic, Self, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar
 
 from towline.executors.core import waiting
 from towline.executors.core.finalizers import Finalized, do_nothing
@@ -98,11 +98,14 @@ class Stream(Finalized, Generic[T]):
 
     __aiter__ = __iter__
 
-    def __next__(self) -> T:
-        return next(iter(self))
+    if TYPE_CHECKING:
 
-    async def __anext__(self) -> T:
-        return await anext(aiter(self))
+        def __next__(self) -> T: ...
+        async def __anext__(self) -> T: ...
+
+    else:  # methods would show in the traceback of an item's error
+        __next__ = property(lambda self: iter(self).__next__)
+        __anext__ = property(lambda self: iter(self).__anext__)
 
 
 def _cancel_if_running(reader: Reader[Any]) -> None:

@@ -164,7 +164,8 @@ def batched(
         max_wait: Seconds for which a call may wait for others. With 0, batches form only while the
             workers are busy.
         by: Context variables that must be equal in a batch, and that the function can then read.
-        **options: As for `launch.options`. Timeouts and retries apply to each call.
+        **options: `on`, `device`, `priority`, `name`, `timeout`, `on_cancel`, `retries`, `retry_on`
+            and `backoff`, as for `launch.options`. Timeouts and retries apply to each call.
 
     Raises:
         TypeError, ValueError: If `fn` is a method, or an option is unknown or out of range.

@@ -47,6 +47,7 @@ class GeneratorReader(Reader[T]):
         self._parts: Any = fn, args, kwargs, snapshot(), options, site
         self._out: deque[T] = deque()
         self._is_stopped = False
+        self._opening: Packed | None = None
         self._fetches = 0
         self._watchdog: Timer | None = None
 
@@ -82,8 +83,8 @@ class GeneratorReader(Reader[T]):
     def _is_due(self) -> bool:
         return self.task.source.has_items() or self.task.is_done()
 
-    def _fetch(self, end: type[Exception]) -> Packed | None:
-        """Fill `_out`, or give an item that is still to be opened, or raise the stream's end."""
+    def _fetch(self, end: type[Exception]) -> Packed | Failure | None:
+        """Fill `_out`, or give an item that is still to be opened, or the stream's ending."""
         task = self.task
         self._fetches += 1
         if task.source.is_quick:
@@ -93,25 +94,27 @@ class GeneratorReader(Reader[T]):
         if isinstance(found, Packed):
             return found
         self._out += found
-        if not found and (was_done or self._is_stopped):
-            self._is_stopped = True  # a generator that was abandoned may make one more
-            with self.ending(end) as error:
-                raise error
-        return None
+        if found or not (was_done or self._is_stopped):
+            return None
+        self._is_stopped = True  # a generator that was abandoned may make one more
+        return self.ending(end)
 
-    def _opened(self, item: T, problem: BaseException | None) -> T:
+    def _add_opened(self, item: T, problem: BaseException | None) -> Failure | None:
         if problem is None:
-            return item
-        failure: Failure = self.task.failure(problem)
+            self._out.append(item)
+            return None
+        failure = self.task.failure(problem)
         self.stop()
-        with failure as error:
-            raise error
+        return failure
 
     def __next__(self) -> T:
         out, task = self._out, self.task
         while not out:
-            if packed := self._fetch(StopIteration):
-                return self._opened(*packed.open())
+            if isinstance(found := self._fetch(StopIteration), Packed):
+                found = self._add_opened(*found.open())
+            if found:
+                with found as error:
+                    raise error
             if not (out or task.source.is_quick or self._is_due()):
                 task.check_blocking()
                 task.expect_waiter(None)
@@ -125,9 +128,14 @@ class GeneratorReader(Reader[T]):
         if waiting.is_loop_held_up():  # items that are always ready must not starve other tasks
             await waiting.yield_to_loop()
         while not out:
-            if packed := self._fetch(StopAsyncIteration):
-                opened = await waiting.off_loop(packed.open) if packed.is_large else packed.open()
-                return self._opened(*opened)
+            found = self._opening or self._fetch(StopAsyncIteration)
+            if isinstance(found, Packed):
+                self._opening = found  # for the next call, if this one is cancelled
+                opened = await waiting.off_loop(found.open) if found.is_large else found.open()
+                self._opening, found = None, self._add_opened(*opened)
+            if found:
+                with found as error:
+                    raise error
             if out:
                 break
             if task.source.is_quick:
@@ -138,7 +146,7 @@ class GeneratorReader(Reader[T]):
         return out.popleft()
 
     def stop(self) -> None:
-        self._is_stopped = True
+        self._is_stopped, self._opening = True, None
         super().stop()
         if self._watchdog:
             self._watchdog.cancel()

@@ -100,9 +100,15 @@ def test_loops_and_threads_share_a_batch(pool):
     async def awaiting(item):
         return await asyncio.wait_for(call(item), PATIENCE)
 
-    with ThreadPoolExecutor(3) as threads, np.errstate(), decimal.localcontext():
+    def blocking(item):
+        with np.errstate(), decimal.localcontext():  # which change nothing
+            return call(item).result(PATIENCE)
+
+    with ThreadPoolExecutor(3) as threads:
         futures = [threads.submit(asyncio.run, awaiting(n)) for n in range(2)]
-        assert sorted(call(2).result(PATIENCE)) == sorted(futures[0].result()) == [0, 1, 2]
+        assert (
+            sorted(threads.submit(blocking, 2).result()) == sorted(futures[0].result()) == [0, 1, 2]
+        )
 
 
 def test_an_async_function_and_an_array_of_results_work(pool):

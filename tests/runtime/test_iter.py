@@ -7,6 +7,7 @@ import os
 import random
 import threading
 import time
+import traceback
 
 import anyio
 import numpy as np
@@ -180,6 +181,7 @@ def test_an_error_follows_the_items_so_far(pool):
     with launch.options(on=pool).iter(failing) as items, pytest.raises(KeyError) as caught:
         got.extend(items)
     assert got == [*range(100)] and "test_iter.py" in work.notes(caught.value)
+    assert {at.filename for at in traceback.extract_tb(caught.value.__traceback__)} == {__file__}
 
 
 def test_a_timeout_follows_the_items_so_far(local_pool, gate):
