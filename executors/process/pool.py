@@ -22,7 +22,7 @@ from towline.executors.loops.interface import EventLoop
 from towline.executors.pool import Pool, WorkerSettings, pool_state
 from towline.executors.process import batches, policy, system
 from towline.executors.process.commands import Phase, ProcessRequest, WorkerState
-from towline.executors.process.starting import Starter
+from towline.executors.process.starter import Starter
 from towline.executors.process.supervisor import Supervisor, error_for
 from towline.executors.remote import process_state
 from towline.executors.remote.payload import Payload

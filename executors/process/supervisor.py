@@ -37,7 +37,7 @@ from towline.executors.process.poller import LEASE, PATIENCE, LoopReader, Poller
 from towline.executors.process.protocol import ToWorker
 from towline.executors.process.receiver import Effect, Receiver, in_background
 from towline.executors.process.scheduler import Scheduler
-from towline.executors.process.starting import Starter
+from towline.executors.process.starter import Starter
 from towline.executors.process.worker_handle import WorkerHandle, no_fork
 from towline.executors.remote import reply
 from towline.executors.remote.payload import Payload

@@ -23,11 +23,11 @@ from typing import Any
 
 from towline.executors.core.current import current
 from towline.executors.core.finalizers import do_nothing
-from towline.executors.core.invoke import NO_KEYWORDS, invoke
 from towline.executors.core.outcome import deliverable
 from towline.executors.process import protocol, stack_requests, system
 from towline.executors.process.batches import Batch
 from towline.executors.process.channel import Channel
+from towline.executors.process.initializing import forking, initialize
 from towline.executors.process.policy import POLL_AFTER_REPLY, POLL_FOR_LAUNCH
 from towline.executors.process.protocol import (
     FLAG_PAGE,
@@ -36,12 +36,11 @@ from towline.executors.process.protocol import (
     Manifest,
     ToWorker,
 )
-from towline.executors.remote import forwarding, main_module, pickling, reply, runner, shared_values
+from towline.executors.remote import forwarding, pickling, reply, runner, shared_values
 from towline.executors.remote.forwarding import config, warning_filters
 from towline.executors.remote.payload import Payload
 from towline.guards.context import back_channel
 from towline.guards.context.import_hooks import ImportWatcher
-from towline.guards.context.snapshot import keep_initial
 from towline.guards.errors import TowlineError, describe, note
 from towline.guards.locks import new_lock
 from towline.guards.settings import receiving
@@ -176,7 +175,7 @@ class ProcessWorker:
             elif message[0] == protocol.FORK:
                 self.send((protocol.ANSWER, self._fork(message[1])))
             elif message[0] == protocol.REAP:
-                self.send((protocol.ANSWER, _forking().exit_status(message[1])))
+                self.send((protocol.ANSWER, forking().exit_status(message[1])))
             else:
                 raise EOFError
 
@@ -210,43 +209,15 @@ class ProcessWorker:
 
     # Starting.
 
-    def _set_up(
-        self, setup: dict[str, Any], preload: bytes | None, initializer: bytes | None
-    ) -> None:
+    def _set_up(self, setup: dict[str, Any], *functions: bytes | None) -> None:
         self._calls_left = setup["max_tasks"] or sys.maxsize
         self._max_memory, self.polls = setup["max_memory"], setup["polls"]
-        caller = forwarding.put_in_force(self.back_channel, setup["config"])
-        # A copy, so that the first task's are followed even if they are the same.
-        settings = self._settings.copy(), setup["fixed"]
-        if "env" in setup:  # it has been forked
-            os.environ.update(setup["env"])
-            runner.follower.resume(*settings)
-            _forking().after_connecting()
-            if self._max_memory:  # what it shares with the template is not its own
-                self._max_memory += _memory_used()
-        else:
-            sys.argv[:] = setup["argv"]
-            main_module.namespace()["__package__"] = setup["package"]
-            runner.follower.start(*settings)
-        reloads.is_outdated = False  # what it has imported so far is new
-        if is_template := "is_template" in setup:
-            _forking().before_preload()
-        for role, wire in ("preload", preload), ("initializer", initializer):
-            if wire:
-                warning_filters.apply(caller)
-                self._start_with(partial(_call_packed, wire), f"its {role} raised {{}}")
-        if is_template:
-            self._start_with(_forking().after_preload, "")
-        self.back_channel.collect(last=is_template)
+        if self._max_memory and setup["kind"] == "forked":  # the template's memory is not its own
+            self._max_memory += _memory_used()
+        if failed := initialize(self.back_channel, self._settings, setup, *functions):
+            self.send((protocol.INIT_FAILED, reply.pack_error(failed[0]), failed[1]))
+            raise EOFError
         self.send((protocol.READY,))
-
-    def _start_with(self, step: Callable[[], object], reason: str) -> None:
-        try:
-            step()
-        except BaseException as error:
-            reason = reason.format(describe(error)) or str(error)
-            self.send((protocol.INIT_FAILED, reply.pack_error(error), reason))
-            raise EOFError from None
 
     def _fork(self, count: int) -> int | str:
         """In a template: the new worker's id, or why there is none."""
@@ -258,7 +229,7 @@ class ProcessWorker:
 
         try:
             fds += self.channel.segments().receive_descriptors(count)
-            return int(_forking().fork(run_worker))
+            return int(forking().fork(run_worker))
         except OSError as error:
             return describe(error)
         finally:
@@ -405,19 +376,6 @@ class ProcessWorker:
     def retire(self) -> None:
         self.back_channel.collect(last=True)
         self._flush()
-
-
-def _call_packed(wire: bytes) -> None:
-    fn, args = runner.unpack_quietly(wire)[0]
-    invoke(Context(), (), fn, args, NO_KEYWORDS)
-    keep_initial()
-
-
-def _forking() -> Any:
-    """Only a template and its workers need that code."""
-    from towline.executors.process.template import forking
-
-    return forking
 
 
 def _memory_used() -> int:

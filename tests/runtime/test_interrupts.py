@@ -21,6 +21,14 @@ def read_stream():
     with towline.stream(abs, range(2), on=pool) as results:
         list(results)
 
+def read_generator():
+    with go.iter(range, 12) as items:
+        list(items)
+
+def call_batched(together=towline.batched(list, on=pool)):
+    for task in [together(number) for number in range(3)]:
+        task.exception(PATIENCE)
+
 def cancel():
     task = go(abs, 1)
     task.add_done_callback(id)
@@ -37,6 +45,8 @@ uses = {{
     "timeout": lambda: towline.launch.options(on=pool, timeout=60, priority=1)(int).exception(),
     "cancel": cancel,
     "stream": read_stream,
+    "iter": read_generator,
+    "batched": call_batched,
     "submit": lambda: pool.submit(abs, 1).cancel(),
     "future": read_future,
     "loop": lambda: towline.parallel_map(abs, range(4), on=pool).exception(),
@@ -53,6 +63,7 @@ for use in uses.values():
 """
 POOLS = ["ThreadPool", "ProcessPool"]
 USES = ["launch", "large", "timeout", "cancel", "submit", "future", "loop", "stream", "graph"]
+USES += "iter", "batched"
 
 
 @pytest.mark.parametrize("pool", POOLS)

@@ -12,7 +12,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
 from queue import Empty, SimpleQueue
-from time import monotonic
+from time import monotonic, sleep
 from typing import Any
 
 from towline.executors.core import background
@@ -34,7 +34,9 @@ Plan = Callable[[], tuple[Start, list[ToWorker]]]  # how to start a template, an
 class Template:
     """One template process."""
 
-    def __init__(self, plan: Plan, code: object, on_death: Callable[[Template], object]) -> None:
+    def __init__(
+        self, start: Start, messages: list[ToWorker], code: object, on_death: Callable[..., object]
+    ) -> None:
         self.code = code  # which reloads it has seen
         self.settled, self.gone = new_event(), new_event()  # it is ready, or never will be
         self.is_ready = self.is_dismissed = self.has_forked = False
@@ -43,9 +45,7 @@ class Template:
         self.workers: set[int] = set()
         self._asking, self._writing = new_lock(), new_lock()
         self._answers: SimpleQueue[Any] = SimpleQueue()
-        start, messages = plan()
-        with no_fork:
-            self.handle = WorkerHandle(start, lambda wire: self._send((protocol.TELL, wire)))
+        self.handle = WorkerHandle(start, lambda wire: self._send((protocol.TELL, wire)))
         self.handle.channel.socket.setblocking(True)
         background.start_thread("towline-template", partial(self._run, messages, on_death))
 
@@ -100,7 +100,11 @@ class Template:
             handle.fault = error
         was_ready, self.is_ready = self.is_ready, False
         self._answers.put(None)
-        handle.kill_group()
+        deadline = monotonic() + policy.EXIT_GRACE  # its channel closes before its files do
+        while (
+            not (handle.fault or system.has_exited(handle.process.pid)) and monotonic() < deadline
+        ):
+            sleep(0.005)
         handle.reap()
         self.death = handle.cause_of_death().replace("worker process", "template process", 1)
         with self._asking, self._writing:
@@ -206,8 +210,10 @@ class Templates:
                 return last
             if last:
                 last.dismiss()
-            self._current = Template(self._plan, code, self._died)
-            self._alive = [each for each in self._alive if not each.gone.is_set()] + [self._current]
+            plan, alive = self._plan(), [each for each in self._alive if not each.gone.is_set()]
+            with no_fork:
+                self._current = Template(*plan, code, self._died)
+                self._alive = [*alive, self._current]
             return self._current
 
     def _died(self, template: Template) -> None:

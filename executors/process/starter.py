@@ -7,7 +7,7 @@ import sys
 from collections.abc import Callable
 from contextvars import copy_context
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Literal
 
 from towline.executors.core.cpus import usable_cpus
 from towline.executors.core.finalizers import do_nothing
@@ -77,18 +77,15 @@ class Starter:
         own = self._envs[index]
         if self._templates:
             template = self._templates.ready(self.initial_settings().get(reloads.name))
-            return template.fork, partial(
-                self._messages, {"env": own}, own, None, self._initializer
-            )
+            return template.fork, partial(self._messages, "forked", own, None, self._initializer)
         start = partial(start_interpreter, self._environment(own), self._fds)
-        return start, partial(self._messages, {}, own, self._preload, self._initializer)
+        return start, partial(self._messages, "fresh", own, self._preload, self._initializer)
 
     def _plan_template(self) -> tuple[Start, list[ToWorker]]:
         env = _FOR_TEMPLATE | self._environment(self._shared_env)
-        parts = {"is_template": True}, self._shared_env, self._preload, None
-        return partial(start_interpreter, env, self._fds), self._messages(
-            *parts, self.initial_settings()
-        )
+        settings, own = self.initial_settings(), self._shared_env
+        messages = self._messages("template", own, self._preload, None, settings)
+        return partial(start_interpreter, env, self._fds), messages
 
     def _environment(self, own: dict[str, str]) -> dict[str, str]:
         given = {**os.environ, **own}
@@ -96,13 +93,13 @@ class Starter:
 
     def _messages(
         self,
-        more: dict[str, Any],
+        kind: Literal["fresh", "template", "forked"],
         env: dict[str, str],
         preload: bytes | None,
         initializer: bytes | None,
         settings: Version,
     ) -> list[ToWorker]:
-        setup = {**self._setup, **more, "fixed": [*env]}
+        setup = {**self._setup, "kind": kind, "env": env}
         first: ToWorker = protocol.SETTINGS, difference({}, settings)
         return [first, (protocol.SETUP, setup, preload, initializer)]
 
