@@ -1,5 +1,7 @@
 """CUDA arrays and tensors as the arguments and results of process tasks."""
 
+from functools import partial
+
 import pytest
 from support import libcuda
 from support.cuda import kit
@@ -98,7 +100,7 @@ def test_a_preload_that_starts_cuda_is_refused(real_gpu, make_processes):
 def test_a_worker_can_start_cuda_if_its_preload_has_only_imported_the_library(
     real_gpu, make_processes
 ):
-    there = launch.options(on=make_processes(preload=lambda: repr(real_gpu)))
+    there = launch.options(on=make_processes(preload=partial(__import__, real_gpu.name)))
     assert there(lambda: real_gpu.peek(real_gpu.cell(7))).result() == 7
 
 
