@@ -21,8 +21,8 @@ def generate(prompt: str, max_tokens: int) -> Iterator[str]:
     ids = tokenizer(prompt, return_tensors="pt").input_ids[:, -MOST_TOKENS:]
     cache, unsent = None, []
     for _ in range(max_tokens):
-        output = model(ids, past_key_values=cache, logits_to_keep=1)
-        ids, cache = output.logits.argmax(-1), output.past_key_values
+        output = model(ids, cache=cache, logits_to_keep=1)
+        ids, cache = output.logits.argmax(-1), output.cache
         if ids.item() == tokenizer.eos_token_id:
             return
         unsent.append(ids.item())

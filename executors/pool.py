@@ -15,6 +15,7 @@ from towline.executors.core.options import (
     DEFAULT,
     Options,
     check_callable,
+    check_no_generator,
     count,
     optional_count,
     seconds,
@@ -40,6 +41,7 @@ class WorkerSettings:
     ) -> None:
         if preload is not None:
             check_callable(preload, "preload")
+            check_no_generator(preload, "preload")
         if initializer is not None:
             check_callable(initializer, "initializer")
         self.idle_timeout = seconds("idle_timeout", idle_timeout)

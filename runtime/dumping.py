@@ -11,6 +11,7 @@ import os
 import reprlib
 from collections.abc import Callable
 from functools import partial
+from itertools import groupby
 from queue import Empty, SimpleQueue
 from time import monotonic
 from typing import Any, TypeVar
@@ -32,7 +33,11 @@ _OURS = tuple(
 _NO_ANSWER = "its worker has not answered"
 
 
-def dump(pools: list[PoolState]) -> str:
+def dump(pools: list[PoolState], remarks: list[str]) -> str:
+    return "\n".join([*remarks, _describe(pools)])
+
+
+def _describe(pools: list[PoolState]) -> str:
     work, deadline = unfinished_work(pools), monotonic() + _PATIENCE
     if not work:
         return "No unfinished tasks."
@@ -109,8 +114,10 @@ def _stack_lines(stack: list[tuple[str, int, str]], may_block: bool) -> list[str
     first = is_ours.index(True) if True in is_ours else 0
     first = is_ours.index(False, first) if False in is_ours[first:] else max(len(stack) - 3, 0)
     lines = []
-    for file, line, function in stack[first:]:
+    for (file, line, function), same in groupby(stack[first:]):
         lines.append(f'    File "{file}", line {line}, in {function}')
         if may_block and (source := linecache.getline(file, line).strip()):
             lines.append(f"      {source}")
+        if repeats := len([*same]) - 1:
+            lines.append(f"    [and {repeats} more of the same]")
     return lines

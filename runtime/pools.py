@@ -7,8 +7,10 @@ import threading
 from collections import Counter
 from collections.abc import Callable
 from contextvars import ContextVar
+from itertools import takewhile
 
 from towline.executors.core.admission import PoolState, ShutDown
+from towline.executors.loops.interface import Action
 from towline.executors.pool import Pool, pool_state
 from towline.executors.threads import ThreadPool
 from towline.guards.context import back_channel, carriers
@@ -26,9 +28,8 @@ class PoolTable:
         self.by_name: dict[str, PoolState] = {}
         self.drain_timeout = drain_timeout
         self.draining = False
-        self.last_replacement: dict[str, threading.Event] = {}  # set once it has switched or failed
         self._on_pool: dict[Callable[[str, PoolState], object], None] = {}
-        self._starting: set[PoolState] = set()  # each is to take a name
+        self._starting: dict[PoolState, Action] = {}  # each is to take its name, unless cancelled
         self._replaced: dict[PoolState, str] = {}  # each has lost this name, and is draining
         self._totals: dict[str, Counter[str]] = {}  # of the pools that a name has had before
 
@@ -59,10 +60,23 @@ class PoolTable:
 
     # Giving a name to another pool.
 
-    def add_starting(self, name: str, pool: PoolState) -> None:
+    def add_starting(self, name: str, pool: PoolState, cancel: Action) -> None:
         with _lock:
-            pool.name = name
-            self._starting.add(pool)
+            pool.name, self._starting[pool] = name, cancel
+
+    def started_before(self, new: PoolState) -> dict[PoolState, Action]:
+        """The pools that were to take the same name earlier, and how to cancel each."""
+        earlier = takewhile(lambda each: each[0] is not new, self._starting.copy().items())
+        return {pool: cancel for pool, cancel in earlier if pool.name == new.name}
+
+    def describe_replacements(self) -> list[str]:
+        return [
+            *(
+                f"A new pool {pool.name!r} is starting its workers."
+                for pool in self._starting.copy()
+            ),
+            *(f"An old pool {name!r} is draining." for name in self._replaced.copy().values()),
+        ]
 
     def switch(self, name: str, new: PoolState) -> PoolState | None:
         """Returns the pool that had the name."""
@@ -70,7 +84,7 @@ class PoolTable:
             action(name, new)
         with _lock:
             old, self.by_name[name] = self.by_name.get(name), new
-            self._starting.discard(new)
+            self._starting.pop(new, None)
             if old and old not in self.by_name.copy().values():
                 self._replaced[old] = name
         return old
@@ -79,7 +93,7 @@ class PoolTable:
         """A pool that was replaced, or could not start, has closed."""
         counts = pool.stats()
         with _lock:
-            self._starting.discard(pool)
+            self._starting.pop(pool, None)
             if (name := self._replaced.pop(pool, None)) is not None:
                 self._totals.setdefault(name, Counter()).update({k: counts[k] for k in OUTCOMES})
 

@@ -2,11 +2,8 @@
 
 from __future__ import annotations
 
-from functools import partial
-from threading import Event
-
 from towline.executors.core import background
-from towline.executors.core.admission import OPEN, PoolState, ShutDown
+from towline.executors.core.admission import DRAINING, OPEN, PoolState, ShutDown
 from towline.executors.core.call import Call
 from towline.executors.core.current import current
 from towline.executors.core.options import Options
@@ -14,8 +11,10 @@ from towline.executors.core.outcome import Site, deliverable
 from towline.executors.core.state import RUNNING, TaskState
 from towline.executors.loops.interface import EventLoop
 from towline.guards.context.snapshot import snapshot
-from towline.guards.locks import new_event, new_lock
+from towline.guards.locks import new_lock
 from towline.pools import PoolTable
+
+_lock = new_lock()  # orders switches, and the cancellations that race with them
 
 
 class Replacement(TaskState):
@@ -23,40 +22,42 @@ class Replacement(TaskState):
         super().__init__(snapshot(), Options(name=f"replace {name!r}"), site)
         self._table, self._name, self._new = table, name, new
         self._old = table.by_name.get(name)
-        self._lock, self._has_switched = new_lock(), False  # which a cancellation races with
-        self._decided = new_event()
+        self._has_switched = False
 
     def begin(self) -> None:
         self.claim()
-        self._table.add_starting(self._name, self._new)
-        # They switch in the order of their calls, whichever pool is the quicker to start.
-        earlier = self._table.last_replacement.get(self._name)
-        self._table.last_replacement[self._name] = self._decided
-        background.submit(partial(self._run, earlier))
+        self._table.add_starting(self._name, self._new, self.cancel)
+        background.submit(self._run)
 
-    def _run(self, earlier: Event | None) -> None:
+    def _run(self) -> None:
         try:
-            try:
-                self._new.backend.start()
-            finally:
-                if earlier:
-                    earlier.wait()
+            self._new.backend.start()
             self._switch()
         except BaseException as error:
-            self._decided.set()
+            if self._new.phase == DRAINING and not self._table.draining:  # it has been overtaken
+                self.cancel()
             self._shut_down(self._new)
-            self.fail(deliverable(error))
+            if self._table.draining:  # which is the real cause, and no news
+                text = f"pool {self._name!r} was not replaced, since its runtime was shut down"
+                (failure := self.failure(ShutDown(text))).mark_seen()
+                self.end(failure)
+            else:
+                self.fail(deliverable(error))
             return
-        self._decided.set()
         if self._old and self._old not in self._table.by_name.copy().values():
             self._shut_down(self._old)
         self.end(None)
 
     def _switch(self) -> None:
-        with self._lock:
+        with _lock:
             if self.phase != RUNNING or self._table.draining or self._new.phase != OPEN:
-                raise ShutDown(f"pool {self._name!r} was not replaced: its runtime is shut down")
+                raise self._new.closed_error()
+            overtaken = self._table.started_before(self._new)
+            for pool in overtaken:  # so that none can undo this switch later
+                pool.drain()
             self._old, self._has_switched = self._table.switch(self._name, self._new), True
+        for cancel in overtaken.values():
+            cancel()
 
     def _shut_down(self, pool: PoolState) -> None:
         """However long its tasks take, since none is to be lost."""
@@ -69,7 +70,7 @@ class Replacement(TaskState):
 
     def interrupt(self) -> None:
         """Before the switch, the old pool goes on serving. After it, the old pool still drains."""
-        with self._lock:
+        with _lock:
             if not self._has_switched:
                 self._new.drain()
                 self._new.close_when_empty()

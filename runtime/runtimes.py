@@ -80,7 +80,7 @@ class Runtime:
         """
         from towline.dumping import dump
 
-        return dump(self._table.all())
+        return dump(self._table.all(), self._table.describe_replacements())
 
     def replace(self, name: str, pool: Pool) -> Task[None]:
         """Put `pool` in the place of the one with this name, with no task lost or refused.
@@ -115,7 +115,7 @@ class Runtime:
         if self._table.draining:
             raise ShutDown("this Runtime has been shut down, so its pools cannot be replaced")
         if (new := pool_state(pool)).phase != OPEN:
-            raise new.closed_error()
+            raise ShutDown("that pool has been shut down, and cannot start again; make a new one")
         if new in self._table.all():
             raise ValueError(f"this runtime already has that pool, as {new.name!r}; make a new one")
         replacement = Replacement(self._table, name, new, site_of_caller())
@@ -171,7 +171,7 @@ class Runtime:
     async def __aenter__(self) -> Self:
         self._claim()
         try:
-            await off_loop(self._start)
+            await off_loop(self._start, defer_cancel=False)  # `_finish` ends the start too
         except BaseException:
             await off_loop(partial(self._finish, True))
             raise

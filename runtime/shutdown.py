@@ -93,6 +93,9 @@ def _at_exit() -> None:
     timeout = 0 if interrupted else pools.newest.drain_timeout
     pools.newest.draining = True
     try:
+        for task in [task for pool in list(all_pools) for task in pool.unfinished()]:
+            if task.needs_reader and task.parent is None:  # the program's own code has ended
+                task.cancel()
         if not interrupted and hasattr(sys, "last_value"):  # after a traceback, it looks hung
             left = sum(not task.is_done() for pool in all_pools for task in pool.unfinished())
             if left:

@@ -264,6 +264,9 @@ class PoolState:
         with self._lock:
             self.phase = max(self.phase, DRAINING)
         self.changed.notify()
+        for key in self.batchers.keyrefs():  # a copy, since another thread may add one
+            if batcher := self.batchers.get(key() or self):
+                batcher.stop_waiting()
 
     def close_when_empty(self) -> None:
         self._close_when_empty = True

@@ -121,6 +121,13 @@ def check_callable(fn: Any, role: str = "fn") -> None:
     raise TypeError(f"{role} must be callable, but it is of type {type(fn).__name__}")
 
 
+def check_no_generator(fn: Any, role: str) -> None:
+    import inspect
+
+    if inspect.isgeneratorfunction(fn) or inspect.isasyncgenfunction(fn):
+        raise TypeError(f"{role} must not `yield`, since nothing would run its body")
+
+
 def check_plain(fn: Any, role: str) -> None:
     """For a callback that nothing would await."""
     import inspect

@@ -76,6 +76,7 @@ class TaskState:
         "waiters",
     )
     late_failure: Failure | None = None  # kept by the parts of a group, which reports it
+    needs_reader = False  # it can end only if someone reads its items
 
     def __init__(self, snapshot: Snapshot, options: Options, site: Site) -> None:
         self.snapshot = snapshot

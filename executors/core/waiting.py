@@ -168,8 +168,8 @@ class Signal:
         return True
 
 
-async def off_loop(action: Callable[[], T]) -> T:
-    """Run a blocking action in the background. A cancellation waits until it has ended."""
+async def off_loop(action: Callable[[], T], defer_cancel: bool = True) -> T:
+    """Run a blocking action in the background. See `Signal.until` for `defer_cancel`."""
     ended = Signal()
     outcomes: list[tuple[Any, BaseException | None]] = []
 
@@ -181,7 +181,7 @@ async def off_loop(action: Callable[[], T]) -> T:
         ended.notify()
 
     background.submit(run_action)
-    await ended.until(lambda: bool(outcomes), defer_cancel=True)
+    await ended.until(lambda: bool(outcomes), defer_cancel)
     if outcomes[0][1] is not None:
         raise outcomes.pop()[1]  # type: ignore[misc]
     return outcomes[0][0]  # type: ignore[no-any-return]

@@ -346,6 +346,8 @@ class DaskBackend(Backend):
                 wanted = client.submit(operator.getitem, future, 0, **options)
             answer = await (relay.until(wanted) if relay else wanted)
             report = worker.Report(*(answer if request.keep else answer[0]))
+            if relay and report.items:
+                relay.deliver(report.items)
             if report.kind != worker.MISSING:
                 break
             if report.wire:

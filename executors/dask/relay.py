@@ -15,64 +15,71 @@ from towline.executors.remote import reply
 from towline.executors.remote.payload import LARGE
 
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.002, 0.25  # seconds between looks for a generator
+_PATIENCE = 3.0  # seconds for an answer: Dask would try to reach a dead worker for much longer
 
 
 class Relay:
     def __init__(self, client: Any, call: GeneratorCall, key: str) -> None:
         self._client, self._call, self._key = client, call, key
         self._count = 0
-        self._is_attached = False
+        self._patience = _PATIENCE
+        self._source: tuple[str, bytes] | None = None  # the worker and the run that it reads
 
     async def until(self, future: Any) -> Any:
-        """The result of the generator's task, once all its items are here."""
+        """The result of the generator's task. Its last items are in that, for `deliver`."""
         result, relay = asyncio.ensure_future(_awaited(future)), asyncio.create_task(self._run())
         try:
             await asyncio.wait([result, relay], return_when=asyncio.FIRST_COMPLETED)
-            if self._is_attached or relay.done():
-                await relay
-            return await result
+            return await (result if result.done() else relay)
         finally:
             result.cancel()
             relay.cancel()
 
-    async def _run(self) -> None:
-        while True:
-            address = await self._find()
-            self._is_attached = True
-            if await self._take_all(address) or self._call.flag[0] == STOP:
-                return
-            if self._count:  # Dask would run it again
-                await self._client.run(worker.signal, {self._key: STOP}, on_error="ignore")
-                raise ConnectionError(f"Dask worker {address} has gone in mid-stream")
-            self._is_attached = False
+    def deliver(self, items: generators.Items) -> None:
+        call = self._call
+        for kind, wire in items[1][self._count - items[0] :]:
+            self._count += 1
+            call.note_item()
+            is_large = kind == reply.PICKLED and len(wire) >= LARGE
+            call.buffer.put(Packed(partial(_unpack, kind, wire, call.request.kept), is_large))
 
-    async def _find(self) -> str:
+    async def _ask(self, *request: Any, **options: Any) -> dict[str, Any] | None:
+        try:
+            async with asyncio.timeout(self._patience):
+                return dict(await self._client.run(*request, on_error="ignore", **options))
+        except TimeoutError:
+            self._patience *= 1.5  # the items may be large, or the worker busy
+            return None
+
+    async def _run(self) -> None:
+        """It ends only by raising."""
         pause = _FIRST_PAUSE
         while True:
             await asyncio.sleep(pause)
-            answers = await self._client.run(generators.find, self._key, on_error="ignore")
-            if address := next((address for address, has in answers.items() if has), None):
-                return str(address)
             pause = min(1.5 * pause, _LONGEST_PAUSE)
+            if (answers := await self._ask(generators.find, self._key, not self._count)) is None:
+                continue
+            found = [(address, run) for address, run in answers.items() if run]
+            if not self._count:
+                self._source = found[0] if found else None
+            elif self._source and (self._source[0] not in answers or {*found} - {self._source}):
+                await self._ask(worker.signal, {self._key: STOP})  # Dask would run it again
+                raise ConnectionError(f"Dask worker {self._source[0]} has gone in mid-stream")
+            if self._source in found:
+                await self._take_all(*self._source)
 
-    async def _take_all(self, address: str) -> bool:
-        """False if the worker has gone."""
-        call, buffer = self._call, self._call.buffer
+    async def _take_all(self, address: str, run: bytes) -> None:
+        """Until that run has ended, or its worker does not answer."""
+        buffer = self._call.buffer
         while True:
             with suppress(TimeoutError):  # the worker must still hear from its client
                 async with asyncio.timeout(generators.LONGEST_POLL):
                     await buffer.room.until(buffer.may_go_on)
-            asked = generators.take, self._key, buffer.taken
-            answers = await self._client.run(*asked, workers=[address], on_error="ignore")
-            if (answer := answers.get(address)) is None:
-                return False
-            for kind, wire in answer[0]:
-                self._count += 1
-                call.note_item()
-                is_large = kind == reply.PICKLED and len(wire) >= LARGE
-                buffer.put(Packed(partial(_unpack, kind, wire, call.request.kept), is_large))
-            if answer[1]:
-                return True
+            request = generators.take, self._key, run, self._count, buffer.taken
+            answers = await self._ask(*request, workers=[address])
+            if not (answers and (items := answers.get(address))):
+                return
+            self.deliver(items)
 
 
 async def _awaited(future: Any) -> Any:
@@ -81,4 +88,4 @@ async def _awaited(future: Any) -> Any:
 
 def _unpack(kind: int, wire: Any, kept: object) -> tuple[Any, BaseException | None]:
     """`kept` is what the pickle may refer to."""
-    return reply.unpack(kind, wire)
+    return reply.unpack(kind, wire, "item")

@@ -51,6 +51,7 @@ class Report(NamedTuple):
     events: list[bytes]
     worker: str
     seconds: float
+    items: generators.Items | None = None  # a generator's last
 
 
 _lock = new_lock()
@@ -192,14 +193,14 @@ def perform(wire: bytes, *kept: tuple[Any, Any]) -> tuple[tuple[Any, ...], Any]:
         kind, result = reply.FAILED, context.run(reply.pack_error, deliverable(error))
     finally:
         current.job = None
-        generators.close(message.key)
+        items = generators.close(message.key)
         with _lock:
             in_use.remove(table)
             if _flags.get(message.key) is flag:
                 del _flags[message.key], _threads[message.key]
     context.run(channel.collect, True)
     stays = message.keep and kind in (reply.PICKLED, reply.DATA)
-    report = kind, None if stays else result, channel.take(), address, monotonic() - began
+    report = kind, None if stays else result, channel.take(), address, monotonic() - began, items
     return report, result if stays else None
 
 

@@ -21,6 +21,8 @@ GRACE = 5.0  # seconds in which a cancelled generator can reach its next `yield`
 
 
 class GeneratorCall(Call):
+    needs_reader = True
+
     def __init__(
         self,
         pool: CallPool,

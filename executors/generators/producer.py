@@ -39,7 +39,7 @@ class Producer:
         outlet, made = self._outlet(), self.func(*args, **kwargs)
         if hasattr(made, "__aiter__"):
             return _feed_async(aiter(made), outlet)
-        if not hasattr(made, "__iter__"):
+        if isinstance(made, str | bytes) or not hasattr(made, "__iter__"):
             if type(made) is CoroutineType:
                 made.close()
             raise TypeError(

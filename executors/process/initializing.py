@@ -28,11 +28,12 @@ def initialize(
     """If it cannot start: the error, and the reason in words."""
     caller = forwarding.put_in_force(channel, setup["config"])
     _follow(settings, setup)
-    steps: list[tuple[str, Callable[[], object]]] = [
-        (f"its {role} raised ", partial(_call, wire))
-        for role, wire in (("preload", preload), ("initializer", initializer))
-        if wire
-    ]
+    steps: list[tuple[str, Callable[[], object]]] = []
+    for role, wire in ("preload", preload), ("initializer", initializer):
+        if wire:
+            loaded: list[Any] = []
+            steps.append((f"its {role} cannot be unpickled: ", partial(_load, wire, loaded)))
+            steps.append((f"its {role} raised ", partial(_call, loaded)))
     if setup["kind"] == "template":
         forking().before_preload()
         steps.append(("", forking().after_preload))
@@ -60,8 +61,12 @@ def _follow(settings: Any, setup: dict[str, Any]) -> None:
     reloads.is_outdated = False  # what it has imported so far is new
 
 
-def _call(wire: bytes) -> None:
-    fn, args = runner.unpack_quietly(wire)[0]
+def _load(wire: bytes, loaded: list[Any]) -> None:
+    loaded += runner.unpack_quietly(wire)[0]
+
+
+def _call(loaded: list[Any]) -> None:
+    fn, args = loaded
     invoke(Context(), (), fn, args, NO_KEYWORDS)
     keep_initial()
 

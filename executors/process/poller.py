@@ -102,8 +102,9 @@ class Poller:
     def close(self) -> None:
         for each in self._all, self._channels, self._waker, self._wakes:  # no SIGPIPE
             each.close()
-        if self.alarm:
-            self.alarm.close()
+        alarm, self.alarm = self.alarm, None  # a forked child closes this again
+        if alarm:
+            alarm.close()
 
 
 class LoopReader:

@@ -27,7 +27,7 @@ from towline.guards.settings.sending import Version, difference, for_new_worker
 if TYPE_CHECKING:
     from towline.executors.process.template.handle import Templates
 
-# Only the template has these, unless the application sets them. With the first, asking whether
+# Only the template has these. With the first, asking whether
 # there is a GPU does not start CUDA. With the second, the workers' tokenizers can use threads.
 _FOR_TEMPLATE = {"PYTORCH_NVML_BASED_CUDA_CHECK": "1", "TOKENIZERS_PARALLELISM": "false"}
 
@@ -82,7 +82,7 @@ class Starter:
         return start, partial(self._messages, "fresh", own, self._preload, self._initializer)
 
     def _plan_template(self) -> tuple[Start, list[ToWorker]]:
-        env = _FOR_TEMPLATE | self._environment(self._shared_env)
+        env = self._environment(self._shared_env) | _FOR_TEMPLATE
         settings, own = self.initial_settings(), self._shared_env
         messages = self._messages("template", own, self._preload, None, settings)
         return partial(start_interpreter, env, self._fds), messages

@@ -187,8 +187,8 @@ def _pack_item(item: object) -> object:
     from towline.executors.generators.buffer import Packed
 
     with pickler.reducing(_keep_mock):
-        packed = reply.pack(item, _joined, in_band=True)
-    return Packed(lambda _kept=item: reply.unpack(*packed), False)  # type: ignore[misc]
+        packed = reply.pack(item, _joined, in_band=True, what="item")
+    return Packed(lambda _kept=item: reply.unpack(*packed, "item"), False)  # type: ignore[misc]
 
 
 def _joined(wire: Any) -> Any:

@@ -24,7 +24,10 @@ PackedError = tuple[str, str, bytes | str]  # a summary, the traceback, and the 
 
 
 def pack(
-    result: object, share: Callable[[Payload], object] | None = None, in_band: bool = False
+    result: object,
+    share: Callable[[Payload], object] | None = None,
+    in_band: bool = False,
+    what: str = "result",
 ) -> Packed:
     """`share` puts a large result in shared memory. Raises if the result cannot be sent."""
     if small_values.is_plain(result):
@@ -37,7 +40,7 @@ def pack(
         problem = "put in shared memory"
         return PICKLED, share(wire) if share and isinstance(wire, Payload) else wire
     except Exception as cause:
-        raise TowlineError(f"the task's result cannot be {problem} ({describe(cause)})") from None
+        raise TowlineError(f"the task's {what} cannot be {problem} ({describe(cause)})") from None
 
 
 def pack_error(error: BaseException) -> PackedError:
@@ -51,7 +54,7 @@ def pack_error(error: BaseException) -> PackedError:
     return describe(error), "".join(traceback.format_exception(error)), data
 
 
-def unpack(kind: int, wire: Any) -> tuple[Any, BaseException | None]:
+def unpack(kind: int, wire: Any, what: str = "result") -> tuple[Any, BaseException | None]:
     """(result, None) or (None, error)."""
     if kind == PLAIN:
         return wire, None
@@ -61,7 +64,7 @@ def unpack(kind: int, wire: Any) -> tuple[Any, BaseException | None]:
         return pickling.unpack(wire), None
     except Exception as cause:
         problem = "taken from shared memory" if getattr(wire, "error", None) else "unpickled"
-        error = TowlineError(f"the task's result cannot be {problem} ({describe(cause)})")
+        error = TowlineError(f"the task's {what} cannot be {problem} ({describe(cause)})")
         error.__cause__ = cause
         return None, error
 

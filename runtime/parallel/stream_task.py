@@ -55,6 +55,8 @@ class Alone:
 
 
 class StreamTask(Group):
+    needs_reader = True
+
     def __init__(self, plan: Plan, fn: Callable[[Any], Any], ordered: bool, window: int) -> None:
         super().__init__(plan.target, plan.whole, plan.site)
         self._plan, self._ordered, self._window = plan, ordered, window

@@ -48,8 +48,10 @@ class Member(Call):
         self.pool.members.discard(self)
         if self.batch is None:
             self.owner.stopped(self)
+        references: tuple[object, ...]
         references = super().retire(), self.batch, self.kept, vars(self).pop("key", None)
-        self.batch = self.kept = None
+        references += (self.script_globals,)
+        self.batch = self.kept = self.script_globals = None
         return references
 
     def resubmit(self) -> None:
@@ -83,6 +85,10 @@ class Batch(Part):
         first, items = members[0], [member.args[0] for member in members]
         super().__init__(first, first.pool, fn, (items,), NO_KEYWORDS, state, options)
         self.members, self.process_state = members, first.process_state
+        if first.script_globals:
+            from towline.executors.remote import main_module
+
+            self.script_globals = main_module.namespace() | first.script_globals
         self.parent = self.loop = None  # which calls it has must not matter
         self.depth = max(member.depth for member in members)
         self.needed = any(member.needed for member in members)
@@ -112,6 +118,9 @@ class Batch(Part):
             elif not self.started and type(error) is TowlineError and len(self.members) > 1:
                 member.wait_again(is_alone=True)  # one of the items cannot be sent
             else:
+                # Another call's item may be the cause, so its last attempt is its own.
+                failures = member.attempts.failures if hasattr(member, "attempts") else 0
+                member.is_alone |= self._was_lost or failures + 1 >= member.options.retries
                 self._fail(member, error)
 
     def _hand_out_results(self, pairs: list[tuple[Member, Any]]) -> None:
@@ -121,7 +130,8 @@ class Batch(Part):
             if type(result) is Pickled:
                 from towline.executors.remote import reply
 
-                result = reply.unpack_error(result.wire)
+                value, error = reply.unpack(*result.wire)
+                result = value if error is None else error
             if isinstance(result, BaseException):
                 self._fail(member, deliverable(result))
             else:
@@ -137,7 +147,6 @@ class Batch(Part):
         if notes := getattr(error, "__notes__", None):
             vars(error)["__notes__"] = [text for text in notes if not str(text).startswith(ours)]
         member.started, member.batch = self.started, None
-        member.is_alone |= self._was_lost
         if member.phase > RUNNING:
             member.end(None)
         elif not (self._was_lost and member.retry(error)):

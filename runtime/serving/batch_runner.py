@@ -7,7 +7,9 @@ import sys
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
+from towline.executors import inline_switch
 from towline.executors.core.invoke import name_of, resolved
+from towline.executors.remote.small_values import is_plain
 from towline.guards.errors import TowlineError, describe
 
 
@@ -16,7 +18,7 @@ class WrongResults(TowlineError, ValueError):
 
 
 class Pickled(NamedTuple):
-    """An item or an error that travels apart, so that it can fail only its own call."""
+    """An item or a result that travels apart, so that it can fail only its own call."""
 
     wire: Any
 
@@ -39,7 +41,7 @@ class BatchRunner:
             for index, error in unreadable.items():
                 results.insert(index, error)
         if self._is_remote and isinstance(results, list | tuple):
-            return [_packed(each) if isinstance(each, BaseException) else each for each in results]
+            return [*map(_packed, results)]
         return results
 
     def _checked(self, results: Any, count: int) -> Any:
@@ -47,6 +49,7 @@ class BatchRunner:
         what = f"the batched function {name_of(self.func)!r} returned"
         remedy = "it must return a list with one result for each item, in order"
         is_sequence = hasattr(results, "__len__") and hasattr(results, "__getitem__")
+        is_sequence = is_sequence and getattr(results, "ndim", 1) > 0
         is_table = hasattr(results, "columns")  # its iteration would not give its rows
         if not is_sequence or is_table or isinstance(results, str | bytes | Mapping):
             raise WrongResults(f"{what} {type(results).__name__}; {remedy}")
@@ -73,10 +76,18 @@ def _unpickle(items: list[Any]) -> dict[int, BaseException]:
     return errors
 
 
-def _packed(error: BaseException) -> Pickled:
+def _packed(result: object) -> object:
     from towline.executors.remote import reply
 
-    return Pickled(reply.pack_error(error))
+    if not isinstance(result, BaseException):
+        if is_plain(result) or inline_switch.is_on():  # whose own pickling keeps mocks
+            return result
+        try:
+            kind, wire = reply.pack(result, lambda payload: None)
+            return result if wire is None else Pickled((kind, wire))  # large, for shared memory
+        except TowlineError as error:
+            result = error
+    return Pickled((reply.FAILED, reply.pack_error(result)))
 
 
 def picklable(fn: Any) -> Any:

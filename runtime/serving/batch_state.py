@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import sys
 import warnings
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from contextvars import Context, ContextVar
 from typing import Any
 
@@ -13,6 +14,7 @@ from towline.guards.context import back_channel, libraries
 from towline.guards.context.snapshot import Snapshot, detach
 from towline.guards.profiler import records
 from towline.guards.tasklocal import variables
+from towline.serving.batch_runner import picklable
 
 # Ours that decide what a task does, and from Python 3.14 the warning filters.
 _KEPT: set[Any] = {variables.device, variables.keys}
@@ -34,13 +36,13 @@ class Key:
                 settings[var] = value
         self._variables += settings
         self._channel = back_channel.current() if back_channel.any_per_task else None
-        named = [_value_of(var) for var in by]
+        named = [(type(value), value) for value in map(_value_of, by)]  # 1 is not `True` here
         agreed = {var: value for var, value in settings.items() if value is not None}
         self._table = pools.table_here()
         # A carrier may become active between two calls, with the value that it had all along.
         carried = [pair for pair in self._captured if not _is_blank(*pair)]
         self._values = named, agreed, carried, self._channel, self._table, more
-        self._hash = hash(tuple([_hash_of(value) for value in named]))
+        self._hash = _hash_of([*named, *carried])
 
     def __hash__(self) -> int:
         return self._hash
@@ -78,11 +80,38 @@ def _value_of(var: ContextVar[Any]) -> object:
         return _UNSET
 
 
-def _hash_of(value: object) -> int:
+def _hash_of(value: Any, depth: int = 5) -> int:
+    """It looks inside unhashable values, or a call would be compared with all that wait."""
     try:
-        return hash(value) if isinstance(value, Hashable) else 0
-    except TypeError:  # a tuple around a list, say
-        return 0
+        return hash(value)
+    except TypeError:
+        if not depth:
+            return 0
+    if isinstance(value, dict):
+        return sum(_hash_of(pair, depth - 1) for pair in value.items())
+    if isinstance(value, list | tuple | set):
+        return sum(_hash_of(each, depth - 1) for each in value)
+    return _hash_of(getattr(value, "__dict__", None), depth - 1)
+
+
+class ScriptGlobals:
+    """The script's globals that a function uses, which a call is to see as of its own launch."""
+
+    def __init__(self, fn: Callable[..., Any]) -> None:
+        self._fn = fn
+        self._known: dict[str, int | None] | None = None  # their ids, when they were last found
+
+    def current(self) -> dict[str, Any]:
+        from towline.executors.remote import main_module, pickling
+
+        space, known = main_module.namespace(), self._known
+        if known is None or any(id(space.get(name)) != was for name, was in known.items()):
+            packer = pickling.Packer(defer=lambda rest: rest)
+            with suppress(Exception):  # its batch says why
+                packer.pack(picklable(self._fn))
+            packer.payload.discard()
+            known = self._known = {name: id(space.get(name)) for name in packer.needs.globals}
+        return {name: space[name] for name in known if name in space}
 
 
 def _span_links(contexts: list[Context]) -> tuple[tuple[int, int, int], ...]:

@@ -17,8 +17,8 @@ from towline.executors.core.options import (
     Options,
     RetryOn,
     check_callable,
+    check_no_generator,
     count,
-    seconds,
 )
 from towline.executors.core.outcome import Site, deliverable, site_of_caller
 from towline.executors.core.task import Task
@@ -26,14 +26,14 @@ from towline.executors.pool import Pool
 from towline.guards.context.snapshot import snapshot
 from towline.serving.batch_calls import Member
 from towline.serving.batch_runner import Pickled, picklable
-from towline.serving.batch_state import Key
+from towline.serving.batch_state import Key, ScriptGlobals
 from towline.serving.batcher import Batcher, Limits
 
 T = TypeVar("T")
 R = TypeVar("R")
 _METHOD = (
-    "batched cannot take the method {!r}, since calls for different objects would share a batch; "
-    "give it a function of the list, which gets the object from a global"
+    "batched cannot take the method {!r}; "
+    "give it a plain function of the list, which gets its model from a global"
 )
 
 
@@ -64,6 +64,7 @@ class Batched(Generic[T, R]):
     ) -> None:
         functools.update_wrapper(self, fn, updated=())
         self._limits, self._by, self._on = limits, by, on
+        self._globals = ScriptGlobals(fn)
         self._options = options.replace(name=options.name or name_of(fn))
 
     def __call__(self, item: T, /) -> Task[R]:
@@ -87,7 +88,9 @@ class Batched(Generic[T, R]):
             self, Batcher(pool, self.__wrapped__, self._limits, self._options)
         )
         member.process_state = backend.process_state()
-        member.key = Key(state, self._by, (member.process_state, backend.device_for(item)))
+        used = member.script_globals = {} if backend.in_process else self._globals.current()
+        more = member.process_state, [*map(id, used.values())], backend.device_for(item)
+        member.key = Key(state, self._by, more)
         problem = None
         if not (backend.in_process or inline_switch.is_on()):
             try:
@@ -182,9 +185,9 @@ def batched(
     for key in options.keys() - BatchOptions.__annotations__.keys():
         known = ", ".join(["max_size", "max_wait", "by", *BatchOptions.__annotations__])
         raise TypeError(f"unknown option {key!r}; the options are {known}")
-    if (wait := seconds("max_wait", max_wait)) is None:
-        raise ValueError(f"max_wait must be a finite number of seconds, not {max_wait!r}")
-    limits, on = Limits(count("max_size", max_size), wait), options.pop("on", "thread")
+    if not (isinstance(max_wait, int | float) and 0 <= max_wait < float("inf")):
+        raise ValueError(f"max_wait must be zero or more seconds, not {max_wait!r}")
+    limits, on = Limits(count("max_size", max_size), max_wait), options.pop("on", "thread")
     if not isinstance(on, str):
         pools.pool_for(on)
     listed = by if isinstance(by, Iterable) and not isinstance(by, str) else [by]
@@ -206,5 +209,4 @@ def _check_function(fn: Any) -> None:
     if is_in_class or inspect.ismethod(fn) or isinstance(fn, classmethod):
         raise TypeError(_METHOD.format(name_of(fn)))
     check_callable(fn)
-    if inspect.isgeneratorfunction(fn) or inspect.isasyncgenfunction(fn):
-        raise TypeError(f"a batched function must return a list, but {name_of(fn)!r} yields")
+    check_no_generator(fn, "a batched function")

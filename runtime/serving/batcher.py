@@ -27,6 +27,7 @@ from towline.serving.batch_calls import Batch, Member, Turn
 from towline.serving.batch_runner import BatchRunner
 
 _LONGEST_HOLD = 0.005  # seconds
+_NO_WAIT = 1e-9  # seconds; with 0, the waiting calls would be split among the workers
 _FRONT = 1e-9  # added to the priority of a batch that has waited for its turn
 
 
@@ -77,6 +78,10 @@ class Batcher:
     def promoted(self, member: Member) -> None:
         self._update_soon(partial(self._promoted, member))
 
+    def stop_waiting(self) -> None:
+        """The pool is draining, so no further calls are to be expected."""
+        self._update(self._stop_waiting)
+
     def _update(self, action: Action) -> None:
         self._updates.actions.append(partial(self._apply, action))
         self._updates.run()
@@ -124,6 +129,11 @@ class Batcher:
             if waiting.timer:
                 waiting.timer.cancel()
         self._ready.pop(waiting, None)
+
+    def _stop_waiting(self) -> None:
+        self._limits = self._limits._replace(max_wait=min(self._limits.max_wait, _NO_WAIT))
+        for waiting in list(self._by_key.values()):
+            self._review(waiting)
 
     def _time_up(self, waiting: _Waiting) -> None:
         waiting.timer = None

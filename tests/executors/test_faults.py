@@ -25,7 +25,7 @@ import towline
 from towline import TowlineError, WorkerCrashed, launch, parallel_map
 from towline.executors.core.task import state_of
 from towline.executors.pool import pool_state
-from towline.executors.process import channel, policy, receiver, scheduler, worker_handle
+from towline.executors.process import channel, policy, receiver, scheduler, system, worker_handle
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 LARGE = 1 << 20
@@ -34,6 +34,8 @@ LARGE = 1 << 20
 @pytest.fixture(params=[None, int], ids=["fresh", "forked"])
 def sturdy(gates, request):
     """`sturdy(size, **options)` makes a process pool, and checks it when the test is over."""
+    if request.param and not system.can_fork():
+        pytest.skip("only Linux forks its workers")
     gc.collect()
     before, made = holdings(), []
 

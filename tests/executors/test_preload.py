@@ -250,6 +250,13 @@ def use_polars():
     polars.DataFrame({"a": range(10**5)}).group_by("a").len()
 
 
+def use_jit():
+    import torch
+
+    forking = torch.jit.trace(lambda x: torch.jit.wait(torch.jit.fork(torch.neg, x)), torch.ones(2))
+    forking(torch.ones(2))
+
+
 def use_jax():
     import jax.numpy
 
@@ -259,7 +266,12 @@ def use_jax():
 @forks
 @pytest.mark.parametrize(
     ("load", "needs", "text"),
-    [(start_thread, "os", "'watcher'"), (use_polars, "polars", "Polars"), (use_jax, "jax", "JAX")],
+    [
+        (start_thread, "os", "'watcher'"),
+        (use_polars, "polars", "Polars"),
+        (use_jax, "jax", "JAX"),
+        (use_jit, "torch", "jit"),
+    ],
 )
 def test_threads_that_make_a_fork_unsafe_are_refused(load, needs, text):
     if not __import__("importlib.util").util.find_spec(needs):
@@ -267,6 +279,16 @@ def test_threads_that_make_a_fork_unsafe_are_refused(load, needs, text):
     runtime = Runtime({"model": ProcessPool(1, preload=load)})
     with pytest.raises(WorkerCrashed, match=f"{text}.*`initializer`"), runtime:
         pass
+
+
+@forks
+def test_tokenizers_use_threads_only_in_the_workers(make_processes):
+    def load():
+        serving.model = os.getenv(name)
+
+    name = "TOKENIZERS_PARALLELISM"
+    pool = make_processes(preload=load, env={name: "true"})
+    assert work.call(pool, lambda: (serving.model, os.getenv(name))) == ("false", "true")
 
 
 @forks
@@ -324,6 +346,8 @@ def test_after_a_reload_it_runs_again_with_the_new_code(script, tmp_path):
 def test_it_must_be_a_function_that_can_be_pickled():
     with pytest.raises(TypeError, match="preload must be callable"):
         ProcessPool(preload="model.bin")
+    with pytest.raises(TypeError, match="preload must not `yield`"):
+        ProcessPool(preload=lambda: (yield))
     lock = threading.Lock()
     with (
         ProcessPool(1, preload=lambda: lock) as pool,

@@ -187,6 +187,54 @@ def test_a_batch_of_one_sees_no_other_variable(pool):
         assert call(0).result(PATIENCE) == ("unset", {})
 
 
+def test_calls_with_unhashable_values_are_not_all_compared(busy, gate):
+    class Counted:
+        def __hash__(self):
+            return 0
+
+        def __eq__(self, other):
+            return bool(comparisons.append(None))
+
+    call, comparisons = batched(list, on=busy, by=[work.anything]), []
+    for number in range(300):
+        with work.bound(work.anything, {"first": Counted(), "tenant": [number]}):
+            call(number)
+    count = len(comparisons)
+    busy.shutdown(wait=False, cancel_futures=True)
+    assert count < 300
+
+
+def test_equal_values_of_different_types_share_no_batch():
+    call, tasks = (
+        together(lambda xs: [work.anything.get()] * len(xs), "thread", 2, by=[work.anything]),
+        [],
+    )
+    for value in [1, True] * 2:
+        with work.bound(work.anything, value):
+            tasks.append(call(0))
+    assert [type(value) for value in results(tasks)] == [int, bool] * 2
+
+
+def test_a_call_sees_the_scripts_globals_as_of_its_launch(script):
+    done = script("""
+        import towline
+
+        def scaled(number):
+            return number * SCALE
+
+        @towline.batched(on="process", max_size=2, max_wait=20)
+        def predict(numbers):
+            return [*map(scaled, numbers)]
+
+        tasks = []
+        for SCALE in 1, 2, 1, 2:
+            tasks.append(predict(10))
+        SCALE = 3
+        print([task.result() for task in tasks])
+    """)
+    assert done.stdout == "[10, 20, 10, 20]\n"
+
+
 def test_autocast_is_part_of_the_state():
     torch = pytest.importorskip("torch")
     call = together(lambda xs: [(len(xs), (x @ x).dtype) for x in xs], "thread", 2)
@@ -240,7 +288,13 @@ def test_a_raised_error_fails_every_call_with_notes_of_its_own(pool):
 
 @pytest.mark.parametrize(
     ("returned", "text"),
-    [([1], "1 results for 2 items"), (None, "NoneType"), ("ab", "str"), ({0: 0, 1: 1}, "dict")],
+    [
+        ([1], "1 results for 2 items"),
+        (None, "NoneType"),
+        (np.array(1), "ndarray"),
+        ("ab", "str"),
+        ({0: 0, 1: 1}, "dict"),
+    ],
 )
 def test_a_wrong_return_fails_each_call_and_says_so(local_pool, returned, text):
     call = together(lambda _: returned, local_pool, 2)
@@ -262,6 +316,24 @@ def test_an_item_that_cannot_travel_fails_alone(processes, bad, is_inline):
         assert results([first, last]) == [1, 3]
         with pytest.raises(TowlineError, match="refuses to travel"):
             spoilt.result(PATIENCE)
+
+
+@pytest.mark.parametrize("bad", [work.WontPickle, work.WontUnpickle])
+def test_a_result_that_cannot_travel_fails_alone(processes, bad):
+    call = together(lambda _: [np.ones(2**18), bad(), {"a": range(1)}], processes, 3)
+    first, spoilt, last = call(0), call(1), call(2)
+    assert first.result(PATIENCE).sum() == 2**18 and last.result(PATIENCE) == {"a": range(1)}
+    with pytest.raises(TowlineError, match="refuses to travel"):
+        spoilt.result(PATIENCE)
+
+
+def test_one_bad_item_does_not_use_up_the_others_retries(local_pool):
+    def fragile(items):
+        return work.fail(OSError) if "poison" in items else items
+
+    call = together(fragile, local_pool, 2, retries=2, retry_on=OSError)
+    good, poison = call(1), call("poison")
+    assert good.result(PATIENCE) == 1 and type(poison.exception(PATIENCE)) is OSError
 
 
 def test_a_crash_fails_every_call(make_processes):
@@ -346,6 +418,14 @@ def test_a_shutdown_waits_for_the_calls_and_refuses_later_ones(busy, gate):
         call(0)
     gate.open()
     assert results(tasks) == [*range(40)]
+
+
+def test_a_shutdown_ends_max_wait(make_pool):
+    pool = make_pool(2)
+    call = batched(whole_batch, on=pool, max_wait=1000)
+    tasks = [call(1), call(2)]
+    pool.shutdown(wait=False)
+    assert results(tasks) == [(1, 2)] * 2
 
 
 def test_tasks_of_its_own_pool_and_the_function_itself_can_call_it():

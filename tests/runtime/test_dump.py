@@ -47,6 +47,18 @@ def test_it_says_what_is_stuck_and_where(pool, gate):
     assert "invoke.py" not in text and "a worker" not in text
 
 
+def test_it_folds_a_recursion(gate):
+    def descend(depth):
+        return descend(depth - 1) if depth else gate.hold()
+
+    with Runtime() as runtime:
+        launch(descend, 100)
+        gate.reached()
+        text = runtime.dump()
+        gate.open()
+    assert text.count("in descend") == 1 and "[and 100 more of the same]" in text
+
+
 def test_it_shows_where_a_coroutine_waits(pool, gate):
     task = launch.options(on=pool)(stuck_awaiting, gate)
     gate.reached()

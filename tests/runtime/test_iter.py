@@ -18,6 +18,7 @@ from support.sync import PATIENCE, async_until, until
 
 import towline
 from towline import TowlineError, WorkerCrashed, launch
+from towline.executors.dask import relay
 from towline.executors.generators import call as generator_call
 from towline.executors.pool import pool_state
 from towline.serving import generators
@@ -231,6 +232,34 @@ def test_a_crash_on_dask_is_not_run_again(gate):
     assert gate.marks == ["started"]
 
 
+@pytest.mark.parametrize("pool", ["dask"], indirect=True)
+def test_a_dask_relay_that_misses_every_answer_loses_no_item(pool, monkeypatch):
+    async def unanswered(self, *request, **options):
+        await ask(self, *request, **options)
+
+    ask = relay.Relay._ask
+    monkeypatch.setattr(relay.Relay, "_ask", unanswered)
+    with launch.options(on=pool).iter(range, 5) as items:
+        assert list(items) == [*range(5)]
+
+
+@pytest.mark.parametrize("make", ["launch.iter(count)", "towline.stream(abs, count())"])
+def test_a_stream_that_is_still_open_does_not_hold_up_the_exit(script, make):
+    source = f"""
+        import towline
+        from itertools import count
+        from towline import launch
+
+        def numbers():
+            with {make} as items:
+                yield from items
+
+        print(next(held := numbers()))
+    """
+    done = script(source, timeout=PATIENCE)
+    assert (done.stdout, done.stderr) == ("0\n", "")
+
+
 def test_it_is_retried_only_before_its_first_item(pool, gate):
     def flaky():
         gate.mark()
@@ -366,7 +395,7 @@ async def not_a_generator():
     pass
 
 
-@pytest.mark.parametrize("fn", [int, not_a_generator])
+@pytest.mark.parametrize("fn", [int, str, not_a_generator])
 def test_a_function_that_gives_no_items_is_an_error(fn):
     with launch.iter(fn) as items, pytest.raises(TypeError, match="have it `yield`"):
         next(items)

@@ -4,6 +4,7 @@ import os
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
+import anyio
 import psutil
 import pytest
 from support import work
@@ -84,15 +85,53 @@ def test_leaving_the_runtime_stops_a_pool_that_is_starting(gate):
     assert not psutil.pid_exists(int(gate.marks[0]))
 
 
-def test_the_later_of_two_replacements_wins(make_gate):
-    slow, quick = make_gate(), make_gate()
+def test_a_replacement_that_hangs_is_shown_and_a_later_one_overtakes_it(gate):
     with Runtime() as runtime:
-        first = runtime.replace("model", processes("first", initializer=slow.hold))
-        second = runtime.replace("model", processes("second", initializer=quick.mark))
-        quick.reached()
-        slow.open()
-        first.result(PATIENCE), second.result(PATIENCE)
-        assert model(version).result(PATIENCE) == "second"
+        first = runtime.replace("model", processes("first", initializer=gate.hold))
+        gate.reached()
+        assert "A new pool 'model' is starting" in runtime.dump()
+        runtime.replace("model", processes("second")).result(PATIENCE)
+        gate.open()
+        assert first.cancelled() and model(version).result(PATIENCE) == "second"
+
+
+def test_a_child_that_is_forked_after_a_replacement_keeps_its_files_and_gets_workers(script):
+    done = script("""
+        import os, sys, warnings, towline
+        from support.sync import until
+
+        warnings.simplefilter("ignore", DeprecationWarning)
+        with towline.Runtime({"model": (old := towline.ProcessPool(1))}) as runtime:
+            poller = old._state.backend.supervisor.poller
+            until(lambda: poller.alarm or sys.platform != "linux")
+            runtime.replace("model", towline.ProcessPool(1)).result()
+            files = [os.open(".", os.O_RDONLY) for _ in range(40)]
+            if not os.fork():
+                print(all(map(os.fstat, files)), flush=True)
+                print(towline.launch.options(on="model")(abs, -1).result(20), flush=True)
+                os._exit(0)
+            os.wait()
+    """)
+    assert (done.stdout, done.stderr) == ("True\n1\n", "")
+
+
+def test_a_cancellation_ends_the_start_of_a_runtime(run, gate):
+    def hang():
+        gate.mark(os.getpid())
+        threading.Event().wait()
+
+    async def enter():
+        async with Runtime({"model": ProcessPool(1, initializer=hang)}):
+            pytest.fail("it has started")
+
+    async def main():
+        async with anyio.create_task_group() as group:
+            group.start_soon(enter)
+            await gate.async_reached()
+            group.cancel_scope.cancel()
+
+    run(main)
+    assert not psutil.pid_exists(int(gate.marks[0]))
 
 
 def read(stream):

@@ -114,7 +114,7 @@ class ProcessOutlet(Outlet):
             self._offset, self._made, self._count = end, made, count
 
     def _put_without_ring(self, item: object) -> None:
-        packed = reply.pack(item, self._share)
+        packed = reply.pack(item, self._share, what="item")
         is_quick = packed[0] != reply.PICKLED and monotonic() - self._last < _QUICK
         self._send(packed)
         self._quick, self._last = self._quick + 1 if is_quick else 0, monotonic()
@@ -130,7 +130,7 @@ class ProcessOutlet(Outlet):
             self._link.send((protocol.RING, self._ticket))
 
     def _entry_for(self, item: object) -> bytes:
-        kind, wire = packed = reply.pack(item, self._share)
+        kind, wire = packed = reply.pack(item, self._share, what="item")
         if kind != reply.PICKLED and not (type(wire) in (str, bytes) and len(wire) > LONGEST_ENTRY):
             entry = dumps(wire if kind == reply.PLAIN else (wire,), VERSION)
             if len(entry) <= LONGEST_ENTRY:

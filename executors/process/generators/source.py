@@ -95,7 +95,7 @@ class ProcessSource(Source):
         kind, wire = message
         if kind == reply.PLAIN:
             return [wire]
-        return Packed(partial(reply.unpack, kind, wire), type(wire) is Mapped)
+        return Packed(partial(reply.unpack, kind, wire, "item"), type(wire) is Mapped)
 
     def _from_ring(self, ring: Ring) -> list[Any] | Packed:
         if len(self._entries) < self._half and ring.has_entries():

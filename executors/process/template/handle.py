@@ -61,8 +61,10 @@ class Template:
                 if fds:
                     self.handle.channel.segments().send_descriptors(fds)
                 self._send(message)
-                with suppress(Empty):
+                try:
                     answer = self._answers.get(timeout=_PATIENCE)
+                except Empty:
+                    self.handle.fault = TimeoutError(f"it gave no answer in {_PATIENCE:.0f} s")
             if answer is None:
                 self.kill()
                 raise ConnectionError("the pool's template process has died")

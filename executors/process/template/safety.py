@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import os
+import sys
 import threading
 from contextlib import suppress
 from time import monotonic
@@ -12,7 +13,12 @@ from towline.guards.errors import TowlineError, log
 
 _PATIENCE = 1.0  # seconds for threads that are about to end
 # How the threads of native libraries are named that wait for them for ever after a fork.
-_UNSAFE = {"Polars": ("polars-",), "JAX": ("tf_", "xla", "pjrt"), "gRPC": ("grpc", "event_engine")}
+_UNSAFE = {
+    "Polars": ("polars-",),
+    "JAX": ("tf_", "xla", "pjrt"),
+    "gRPC": ("grpc", "event_engine"),
+    "torch.jit.fork": ("PTThreadPool",),
+}
 _PAUSE_HARD = 2  # OpenMP's `omp_pause_hard`
 
 _single_threaded: list[ctypes.CDLL] = []
@@ -36,6 +42,9 @@ def prepare() -> None:
     for library, prefixes in _UNSAFE.items():
         if any(name.startswith(prefixes) for name in native):
             raise UnsafeFork(f"the threads of {library}")
+    is_parallel = os.getenv("TOKENIZERS_PARALLELISM", "").lower() in ("true", "1", "on", "yes")
+    if is_parallel and "tokenizers" in sys.modules:
+        raise UnsafeFork("the threads of tokenizers, by setting TOKENIZERS_PARALLELISM")
     _stop_openmp()
 
 
