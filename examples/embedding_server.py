@@ -17,8 +17,9 @@ import minilm
 import prometheus_client
 import uvicorn
 from fastapi import Depends, FastAPI, HTTPException, Response
-from fastapi.responses import JSONResponse, StreamingResponse
+from fastapi.responses import StreamingResponse
 from pydantic import BaseModel, Field
+from pydantic_core import to_json
 
 import towline
 from towline.asgi import TowlineMiddleware
@@ -76,7 +77,8 @@ def make_app(
                     embedded = await embed_together(batch.texts)
         except TimeoutError:
             raise HTTPException(504) from None
-        return JSONResponse({"vectors": embedded.logged()})
+        # A batch's answers are all written at once, and `json` would hold the loop up for them.
+        return Response(to_json({"vectors": embedded.logged()}), media_type="application/json")
 
     @app.post("/generate")
     async def generate(tokens: Annotated[AsyncIterator[str], Depends(open_stream)]) -> Response:

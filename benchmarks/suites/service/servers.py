@@ -6,7 +6,7 @@ from pathlib import Path
 
 import uvicorn
 from fastapi import FastAPI, Response
-from fastapi.responses import JSONResponse
+from pydantic_core import to_json
 
 from towline.asgi import TowlineMiddleware
 
@@ -28,7 +28,8 @@ def on_to_thread() -> FastAPI:
 
     @app.post("/embed")
     async def embed(batch: embedding_server.Batch) -> Response:
-        return JSONResponse({"vectors": await asyncio.to_thread(work, batch.texts)})
+        vectors = await asyncio.to_thread(work, batch.texts)
+        return Response(to_json({"vectors": vectors}), media_type="application/json")
 
     return with_health(app)
 
