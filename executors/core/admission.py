@@ -180,6 +180,12 @@ class PoolState:
                 "try later, or `await pool.ready()` before launching"
             )
 
+    def refuse_if_full(self) -> None:
+        """Ahead of `admit`, so that a refusal is cheap."""
+        if not self._has_room():
+            with self._lock:
+                self._check_room()
+
     async def ready(self) -> None:
         if current.job is None and (self._ready_queues or not self._has_room()):
             await self._wait_for_room()

@@ -18,6 +18,8 @@ POLL_FOR_LAUNCH = 0.0005
 # So does an event loop with nothing else to do, for a lone call, if calls have cost less than this.
 POLLED_COST = 0.00015
 POLL_FOR_REPLY = 0.0003
+# After one end of a generator has woken the other. Else both might sleep once for each window.
+POLL_AFTER_WAKING = 0.002
 BETWEEN_LOOKS = 0.00002  # of a generator's reader, which polls as long while items come in bursts
 SLOW_START = 1.0  # from which the kill of a worker is worth a warning
 TRIM_AFTER = 20.0  # without a large value, before a worker's shared memory is given back

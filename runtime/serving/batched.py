@@ -82,6 +82,7 @@ class Batched(Generic[T, R]):
         return Task(member)
 
     def _launch(self, pool: PoolState, item: T, site: Site) -> Member:
+        pool.refuse_if_full()
         backend, state = pool.backend, snapshot()
         member = Member(pool, self.__wrapped__, (item,), NO_KEYWORDS, state, self._options, site)
         member.owner = pool.batchers.get(self) or pool.batchers.setdefault(

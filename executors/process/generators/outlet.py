@@ -56,7 +56,7 @@ class ProcessOutlet(Outlet):
         self._window = min(window, policy.LARGEST_WINDOW)
         self._made = self._count = self._offset = self._quick = 0
         self._limit = self._window  # the count of items at which it must look for room
-        self._last = 0.0
+        self._last = self._woke_reader = 0.0
         self._large: deque[int] = deque()  # the numbers of the items that are in shared memory
         self._ring: Ring | None = None
         self._share: Callable[..., object] = lambda payload: link.channel.segments().write(payload)
@@ -107,6 +107,7 @@ class ProcessOutlet(Outlet):
                 if fields[READER_SLEEPS]:
                     fields[READER_SLEEPS] = 0
                     self._link.send((protocol.WAKE_READER, self._ticket))
+                    self._woke_reader = monotonic()
                 if made >= limit or stop_flag[0]:
                     return False
             return True
@@ -157,8 +158,9 @@ class ProcessOutlet(Outlet):
     def _must_sleep(self) -> bool:
         """If so, the application will send a message when there is room."""
         if self._ring:
-            deadline = monotonic() + (self._link.polls and policy.POLL_AFTER_REPLY)
-            while not self._large and monotonic() < deadline:
+            deadline = monotonic() + policy.POLL_AFTER_REPLY
+            deadline = max(deadline, self._woke_reader + policy.POLL_AFTER_WAKING)
+            while self._link.polls and not self._large and monotonic() < deadline:
                 if self._may_go_on():
                     return False
                 os.sched_yield()

@@ -76,12 +76,13 @@ class ProcessSource(Source):
         if ring := self._ring:
             self._looked = monotonic()
             if count > 1:
-                self._quick_until = self._looked + policy.POLL_FOR_REPLY
-            self.is_quick = self._polls and self._looked < self._quick_until
+                self._quick_until = max(self._quick_until, self._looked + policy.POLL_FOR_REPLY)
             ring.fields[TAKEN] = taken
             ring.fence()
             if ring.fields[WRITER_SLEEPS] and taken > self._told:
                 ring.fields[WRITER_SLEEPS], must_tell = 0, True
+                self._quick_until = self._looked + policy.POLL_AFTER_WAKING
+            self.is_quick = self._polls and self._looked < self._quick_until
         if must_tell or (not ring and taken - self._told >= self._half):
             self._told = taken
             self._tell_taken(taken)
