@@ -50,7 +50,7 @@ def current() -> ProcessState:
         expected = None
     streams, path = output.replaced_streams(), [p for p in sys.path if isinstance(p, str)]
     state = ProcessState(settings_packer.version(), streams, path, capture.pack(Context(), streams))
-    is_importing = not libraries.dormant_until_export.keys().isdisjoint(_modules.keys())
+    is_importing = libraries.has_imported(libraries.dormant_until_export)
     _memo = _NO_MEMO if is_importing else (probes, expected, state)
     return state
 

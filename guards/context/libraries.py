@@ -77,6 +77,14 @@ def is_imported(name: str) -> bool:
     return module is not None and not getattr(spec, "_initializing", False)
 
 
+def has_imported(table: dict[str, Callable[[], None]]) -> bool:
+    """Whether a library in `table` may have been imported."""
+    try:
+        return not table.keys().isdisjoint(sys.modules.keys())
+    except RuntimeError:  # without a GIL, another thread has just changed the table
+        return True
+
+
 def wake(
     just_imported: str = "", table: dict[str, Callable[[], None]] = dormant, launching: bool = False
 ) -> None:
@@ -84,7 +92,7 @@ def wake(
     # Until none is due, since the entry points are added by an activation.
     while due := [
         name
-        for name in tuple(table)
+        for name in table.copy()
         if name == just_imported or (name in sys.modules and is_imported(name))
         if launching or name != AT_FIRST_LAUNCH
     ]:
@@ -106,7 +114,7 @@ def _activate(module: str, table: dict[str, Callable[[], None]]) -> None:
 
 
 def wake_for_export() -> None:
-    if not dormant_until_export.keys().isdisjoint(sys.modules.keys()):
+    if has_imported(dormant_until_export):
         wake(table=dormant_until_export)
 
 

@@ -18,7 +18,7 @@ _none_to_wake = functools.partial(libraries.dormant.keys().isdisjoint, sys.modul
 
 
 def active_carriers() -> tuple[Carrier, ...]:
-    if not _none_to_wake():
+    if libraries.has_imported(libraries.dormant):
         libraries.wake(launching=True)
     return carriers.active
 
@@ -40,7 +40,11 @@ def detach(context: Context) -> Context:
 
 def snapshot() -> Snapshot:
     """This thread's state, for one use: running under it changes its context."""
-    if not _none_to_wake():
+    try:  # `has_imported` in line
+        is_settled = _none_to_wake()
+    except RuntimeError:
+        is_settled = False
+    if not is_settled:
         libraries.wake(launching=True)
     captured: Captured = ()
     for carrier in carriers.active:  # `capture` in line, which saves three calls

@@ -244,3 +244,13 @@ async def test_a_bound_coroutine_or_generator_runs_its_body_under_the_state():
 def test_keep_local_refuses_a_misspelt_carrier():
     with pytest.raises(ValueError, match="no carrier is named 'tennant'"):
         towline.keep_local("tennant")
+
+
+def test_a_launch_survives_another_threads_activation_of_a_library(monkeypatch):
+    from towline.guards.context import snapshot
+
+    def changed_meanwhile():
+        raise RuntimeError("dictionary changed size during iteration")
+
+    monkeypatch.setattr(snapshot, "_none_to_wake", changed_meanwhile)
+    assert towline.launch(abs, -1).result() == 1
