@@ -66,8 +66,6 @@ class ProcessSource(Source):
             os.sched_yield()
 
     def fetch(self) -> list[Any] | Packed:
-        if self._ring is None and self.messages and type(self.messages[0]) is Ring:
-            self._ring = self.messages.popleft()  # type: ignore[assignment]
         found = self._from_ring(self._ring) if self._ring else self._from_message()
         count = 1 if isinstance(found, Packed) else len(found)
         taken, self._fetched = self._fetched + bool(count), self._fetched + count
@@ -92,7 +90,9 @@ class ProcessSource(Source):
         if not self.messages:
             return []
         message = self.messages.popleft()
-        assert isinstance(message, tuple)
+        if isinstance(message, Ring):
+            self._ring = message
+            return self._from_ring(message)
         kind, wire = message
         if kind == reply.PLAIN:
             return [wire]
