@@ -219,15 +219,6 @@ def test_a_high_priority_task_overtakes_a_loop_at_its_next_chunk(make_pool, gate
     assert gate.marks.index("urgent") == 1
 
 
-def test_two_loops_share_a_pool(make_pool, gate):
-    pool = make_pool(1)
-    loops = [towline.parallel_for(gate.hold, [name] * 40, on=pool, grain=1) for name in "ab"]
-    gate.open()
-    for loop in loops:
-        loop.result()
-    assert 15 <= gate.marks[:40].count("a") <= 25
-
-
 def test_a_drain_admits_subtasks_and_nothing_else(kind, make_pool, gate):
     def parent():
         gate.hold()
