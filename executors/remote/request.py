@@ -42,21 +42,21 @@ def pack_initializer(
     settings: WorkerSettings, dumps: Callable[[object], bytes] = pickling.dumps
 ) -> bytes:
     """The pickle of a pool's initializer and its arguments."""
-    libraries.wake_for_export()  # some integrations know how to pickle their library's objects
-    try:
-        return dumps((settings.initializer, settings.initargs))
-    except Exception as error:
-        text = f"the initializer or its arguments cannot be pickled ({describe(error)})"
-        raise TowlineError(text) from error
+    call = settings.initializer, settings.initargs
+    return _pack_setup("the initializer or its arguments", call, dumps)
 
 
 def pack_preload(settings: WorkerSettings) -> bytes:
     """The same for its `preload`."""
-    libraries.wake_for_export()
+    return _pack_setup("the preload function", (settings.preload, ()), pickling.dumps)
+
+
+def _pack_setup(what: str, call: object, dumps: Callable[[object], bytes]) -> bytes:
+    libraries.wake_for_export()  # some integrations know how to pickle their library's objects
     try:
-        return pickling.dumps((settings.preload, ()))
+        return dumps(call)
     except Exception as error:
-        raise TowlineError(f"the preload function cannot be pickled ({describe(error)})") from error
+        raise TowlineError(f"{what} cannot be pickled ({describe(error)})") from error
 
 
 class SharedFunction:

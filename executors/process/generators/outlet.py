@@ -80,7 +80,7 @@ class ProcessOutlet(Outlet):
     def _fill(self, shared: Ring, items: Iterable[Any]) -> bool:
         """Put items in the ring. False if it has stopped early, for `wait`.
 
-        One loop with all in local variables takes half the time of a call for each item.
+        It is one loop over local variables, to spare each item a call.
         """
         memory, size, fields, stop_flag = shared.memory, shared.size, shared.fields, self._stop_flag
         release, acquire = shared.release, shared.acquire

@@ -126,7 +126,7 @@ class Template:
             if socket in events:
                 if (messages := handle.channel.receive()) is None:
                     return
-                for message in messages or ():
+                for message in messages:
                     self._take(message)
             elif events or system.has_exited(handle.process.pid):
                 return
