@@ -3,6 +3,7 @@
 import os
 import platform
 import re
+import subprocess
 
 import psutil
 from rows import OURS, Result
@@ -56,8 +57,19 @@ def write_table(page: str, suite: str, table: Table) -> str:
     return _fill(page, f"table:{suite}", "\n".join(f"| {' | '.join(row)} |" for row in rows))
 
 
-def write_hardware(page: str) -> str:
-    return _fill(page, "hardware", hardware())
+def write_hardware(page: str, suites: set[str]) -> str:
+    """The GPU's rows have a line of their own, since they are seldom from the others' machine."""
+    if "gpu" in suites:
+        query = [
+            "nvidia-smi",
+            "--query-gpu=name,driver_version",
+            "--format=csv,noheader",
+            "-i",
+            "0",
+        ]
+        name, driver = subprocess.check_output(query, text=True).strip().split(", ")
+        page = _fill(page, "hardware:gpu", f"{name}, driver {driver}. {hardware()}")
+    return _fill(page, "hardware", hardware()) if suites - {"gpu"} else page
 
 
 def hardware() -> str:

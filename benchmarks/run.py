@@ -19,11 +19,12 @@ def store(results: list[tuple[str, Result]], remarks: list[str]) -> None:
     tables = {suite: report.read_table(page, suite) for suite in suite_names()}
     for suite, result in results:
         tables[suite][result.row.name] = report.cells(result, remarks)
-    for suite in sorted({suite for suite, _ in results}):
+    written = {suite for suite, _ in results}
+    for suite in sorted(written):
         # In the suite's order, less the rows that it no longer has.
         tables[suite] = {n: tables[suite][n] for n in load_suite(suite) if n in tables[suite]}
         page = report.write_table(page, suite, tables[suite])
-    PAGE.write_text(report.write_hardware(page), encoding="utf-8")
+    PAGE.write_text(report.write_hardware(page, written), encoding="utf-8")
     chart.draw(tables, PAGE.with_suffix(".svg"))
     print(f"Wrote {PAGE} and its chart.")
 

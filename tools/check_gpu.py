@@ -14,10 +14,6 @@ from importlib.util import find_spec
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
-BENCHMARKS = {
-    "cupy": ["guards/tiny-kernel-cupy", "fusion/gpu-"],
-    "torch": ["guards/tiny-kernel-torch"],
-}
 
 
 def sees_a_device(library: str) -> bool:
@@ -39,17 +35,15 @@ def link_package(folder: Path) -> None:
 
 
 def main() -> int:
-    libraries = [*filter(sees_a_device, BENCHMARKS)]
-    if not libraries:
+    if not [*filter(sees_a_device, ["cupy", "torch"])]:
         sys.exit("Neither CuPy nor torch sees a CUDA device. Without one, run `make test-cuda`.")
     # The other files may import libraries that this machine lacks.
     files = sorted((ROOT / "tests").rglob("test_*.py"))
     files = [path for path in files if re.search(r"\b(real_)?gpus?\b", path.read_text("utf-8"))]
-    workers = ["-n", "4"] if find_spec("xdist") else []
-    rows = [row for library in libraries for row in BENCHMARKS[library]]
+    workers = ["-n", "auto", "--maxprocesses", "8"] if find_spec("xdist") else []
     commands = {
         "tests": ["-m", "pytest", "-q", "-m", "gpu", *workers, *files, *sys.argv[1:]],
-        "benchmarks": ["benchmarks/run.py", *rows],
+        "benchmarks": ["benchmarks/run.py", "gpu/"],
     }
     with tempfile.TemporaryDirectory() as folder:
         link_package(Path(folder))

@@ -12,7 +12,6 @@ from rows import OURS, Bench, Contenders, Row, Sample, faster, within
 from trials import MS, US
 
 import towline
-from suites.guards import cuda_libraries
 from towline.fusion.execution import caches
 
 COPY, JAX, NO_SUMMARY = "`x.copy()`", "jax.jit", "the same with no summary"
@@ -100,32 +99,6 @@ async def new_size(bench: Bench) -> Contenders:
     return {OURS: trial_of(False), NO_SUMMARY: trial_of(True)}
 
 
-async def on_gpu(name: str, bench: Bench) -> Contenders:
-    import cupy
-
-    host = formulas.arguments(name, LARGE)
-    args, expected = list(map(cupy.asarray, host)), formulas.written_for(np)[name](*host)
-    plain = formulas.written_for(cupy)[name]
-    calls = {OURS: towline.fuse(formulas.written_for(np)[name]), "CuPy": plain}
-    try:
-        (theirs := cupy.fuse(plain))(*args)
-        calls["cupy.fuse"] = theirs
-    except Exception as error:  # it has no `keepdims`, for one
-        print(f"cupy.fuse cannot do {name}: {error}")
-
-    async def trial(call) -> Sample:
-        start = time.perf_counter()
-        for _ in range(50):
-            call()
-        cupy.cuda.Device().synchronize()
-        return Sample((time.perf_counter() - start) * MS / 50)
-
-    for fn in calls.values():
-        np.testing.assert_allclose(fn(*args).get(), expected, 1e-3, 1e-4 * np.abs(expected).max())
-    trials = {peer: partial(trial, partial(fn, *args)) for peer, fn in calls.items()}
-    return {**trials, COPY: partial(trial, args[0].copy)}
-
-
 def rows_of(prefix, text, unit, contenders, targets, yardsticks=()):
     return [
         Row(
@@ -157,6 +130,3 @@ ROWS = [
     Row("tiny", "a cached GELU of 16 elements", "µs", tiny, (faster(1),)),
     Row("new-size", "softmax of a new size", "µs", new_size, (faster(3),)),
 ]
-if "cupy" in cuda_libraries():
-    targets = faster(1), within(1 / 0.85, COPY)
-    ROWS += rows_of("gpu", "4096 by 4096, on a GPU", "ms", on_gpu, targets, (COPY,))

@@ -1,15 +1,11 @@
-"""What guards cost a task, and a launch on a GPU."""
+"""What guards cost a task."""
 
 import asyncio
 import contextlib
-import operator
 import time
-from functools import partial
-from importlib.util import find_spec
-from pathlib import Path
 
-from rows import OURS, Bench, Contenders, Row, Sample, faster, within
-from trials import US, check, timed
+from rows import OURS, Bench, Contenders, Row, Sample, within
+from trials import US, check
 
 import towline
 from towline.testing import simulated_devices
@@ -47,50 +43,6 @@ def stepping(inside: bool):
     return contenders
 
 
-async def tiny_kernel(library: str, bench: Bench) -> Contenders:
-    count, on_cuda = bench.size(1000), towline.launch.options(on="cuda")
-    if library == "cupy":
-        import cupy
-
-        x, stream = cupy.zeros(16), cupy.cuda.Stream(non_blocking=True)
-        use_stream, synchronize = lambda: stream, cupy.cuda.Device().synchronize
-    else:
-        import torch
-
-        x, stream = torch.zeros(16, device="cuda"), torch.cuda.Stream()
-        use_stream, synchronize = partial(torch.cuda.stream, stream), torch.cuda.synchronize
-
-    def by_hand() -> None:
-        with use_stream():
-            operator.iadd(x, 1)
-        stream.synchronize()
-
-    async def repeat(call) -> float:
-        x[:] = 0
-        synchronize()
-        for _ in range(count):
-            await call()
-        return float(x[0])
-
-    return {
-        OURS: timed(lambda: repeat(lambda: on_cuda(operator.iadd, x, 1)), count, US / count),
-        "asyncio.to_thread": timed(
-            lambda: repeat(lambda: asyncio.to_thread(by_hand)), count, US / count
-        ),
-    }
-
-
-def cuda_libraries() -> list[str]:
-    """Those that are installed, if there is a GPU. Importing torch here would slow other rows."""
-    try:
-        towline.current_device()
-    except towline.DeviceError:
-        return []
-    torch = find_spec("torch")
-    has_torch = torch and Path(torch.origin).with_name("lib").joinpath("libtorch_cuda.so").exists()
-    return [name for name, has in [("cupy", find_spec("cupy")), ("torch", has_torch)] if has]
-
-
 ROWS = [
     Row(
         f"step-{name}",
@@ -104,14 +56,4 @@ ROWS = [
         ("inside", "inside a `CUDAGuard` of a simulated device", 1.6),
         ("outside", "outside a guard, on a loop that has had one", 1.2),
     ]
-]
-ROWS += [
-    Row(
-        f"tiny-kernel-{library}",
-        f"`await` a tiny kernel of {library}'s",
-        "µs",
-        partial(tiny_kernel, library),
-        (faster(1),),
-    )
-    for library in cuda_libraries()
 ]

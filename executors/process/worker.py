@@ -263,6 +263,9 @@ class ProcessWorker:
         if batch:
             answers.insert(0, (protocol.EARLIER, ticket, *batch.earlier()))
         self._calls_left -= 1
+        for is_unfit in back_channel.unfit_checks:
+            if is_unfit():
+                self._calls_left = 0
         if self._calls_left and not (self._max_memory and _memory_used() > self._max_memory):
             self.send(*answers)
         else:

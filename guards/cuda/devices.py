@@ -7,7 +7,7 @@ from collections.abc import Callable
 from importlib import import_module
 from typing import Any
 
-from towline.guards.context import carriers, libraries
+from towline.guards.context import back_channel, carriers, libraries
 from towline.guards.context.carriers import Undo
 from towline.guards.context.snapshot import active_carriers
 from towline.guards.cuda.driver import Driver, index_in
@@ -42,7 +42,9 @@ def _nvidia() -> Driver:
     from towline.guards.cuda.nvidia import NvidiaDriver
 
     with _lock:
-        _real = _real or NvidiaDriver()
+        if not _real:
+            _real = NvidiaDriver()
+            back_channel.unfit_checks.append(_real.has_failed_device)
         return _real
 
 

@@ -102,6 +102,9 @@ class Driver:
     def block_until(self, event: Event) -> None:
         raise NotImplementedError
 
+    def probe(self, index: int) -> None:
+        """Fail if the device has had a sticky error. This neither waits nor queues anything."""
+
     def for_any_thread(self, stream: Stream) -> Stream:
         """A stream that is ordered with `stream`, even if that is another thread's own."""
         return stream
@@ -149,6 +152,16 @@ class Driver:
                 f"cuda:{index} has failed ({describe(cause)}), "
                 "and cannot be used again until the process restarts"
             ) from cause
+
+    def has_failed_device(self) -> bool:
+        """Unlike `broken`, this also finds an error that only a library has seen."""
+        for index in range(self.started()):
+            try:
+                if self.has_context(index):
+                    self.probe(index)
+            except DeviceError:
+                pass
+        return bool(self.broken)
 
     # Streams.
 

@@ -199,6 +199,11 @@ class NvidiaDriver(Driver):
         finally:
             self._quick.cuThreadExchangeStreamCaptureMode(byref(mode))
 
+    def probe(self, index: int) -> None:
+        arguments = c_void_p(PER_THREAD), byref(c_int())
+        status = self.call_bound(index, self._quick.cuStreamIsCapturing, *arguments)
+        self._check(status, index, "be used")
+
     def for_any_thread(self, stream: Stream) -> Stream:
         # The legacy stream waits for every thread's own, and they wait for it.
         return Stream(stream.device, LEGACY) if stream.handle == PER_THREAD else stream

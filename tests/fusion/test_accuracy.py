@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from scipy.special import erf
 from support import expressions, workloads
-from support.expressions import ulps
+from support.expressions import samples, ulps
 
 from towline import fuse
 
@@ -21,17 +21,6 @@ def test_random_programs_agree_with_numpy(batch):
 @pytest.mark.parametrize("name", workloads.CASES)
 def test_every_kind_of_schedule_is_right(name):
     workloads.check_case(fuse, name)
-
-
-def samples(dtype):
-    rng, info = np.random.default_rng(0), np.finfo(dtype)
-    anything = rng.integers(0, 256, 40_000 * info.dtype.itemsize, "u1").view(dtype)
-    edges = [0, 1, np.inf, np.nan, info.max, info.tiny, info.smallest_subnormal, info.eps]
-    edges += [math.log(info.max), math.log(info.smallest_subnormal), *np.arange(999) * np.pi / 2]
-    usual = [rng.uniform(-scale, scale, 40_000) for scale in (1, 6, 110, 760, 1e5)]
-    return np.concatenate(
-        [anything, edges, np.negative(edges), *usual], dtype=dtype, casting="unsafe"
-    )
 
 
 @pytest.mark.parametrize("dtype", ["f4", "f8"])

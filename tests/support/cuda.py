@@ -11,7 +11,7 @@ from towline.testing import simulated_devices
 
 LIBRARIES = [pytest.param(name, marks=pytest.mark.gpu) for name in ("cupy", "torch")]
 KINDS = ["simulated", *LIBRARIES]
-# These cannot run on the stand-in. A marker would change their text, which a release has pinned.
+# As if marked `kernels`. The marker would change their text, which a release has pinned.
 NEED_KERNELS = {
     "test_a_real_illegal_access_becomes_a_device_error",
     "test_a_results_memory_is_not_reused_while_its_consumer_reads_it",
@@ -253,7 +253,8 @@ def stand_in_rules(request):
     node = request.node
     if node.get_closest_marker("stand_in") and not stand_in.IS_ON:
         pytest.skip("needs the stand-in driver: make test-cuda")
-    if stand_in.IS_ON and getattr(node, "originalname", "") in NEED_KERNELS:
+    needs_kernels = getattr(node, "originalname", "") in NEED_KERNELS
+    if stand_in.IS_ON and (needs_kernels or node.get_closest_marker("kernels")):
         pytest.skip("needs kernels to execute: make test-gpu")
     yield
     assert not stand_in.IS_ON or stand_in.take_mistakes() == []

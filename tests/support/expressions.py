@@ -1,5 +1,6 @@
 """Random array programs, and how far their results may be from NumPy's."""
 
+import math
 import random
 
 import numpy as np
@@ -113,6 +114,18 @@ def check(fused, seed, send=lambda x: x, fetch=lambda x: x):
             np.testing.assert_array_equal(got, wanted, err_msg=f"seed {seed}")
         else:
             assert ulps(got, wanted).max(initial=0) <= 6, f"seed {seed}"
+
+
+def samples(dtype):
+    """Floats of every size, with those at which functions change their behaviour."""
+    rng, info = np.random.default_rng(0), np.finfo(dtype)
+    anything = rng.integers(0, 256, 40_000 * info.dtype.itemsize, "u1").view(dtype)
+    edges = [0, 1, np.inf, np.nan, info.max, info.tiny, info.smallest_subnormal, info.eps]
+    edges += [math.log(info.max), math.log(info.smallest_subnormal), *np.arange(999) * np.pi / 2]
+    usual = [rng.uniform(-scale, scale, 40_000) for scale in (1, 6, 110, 760, 1e5)]
+    return np.concatenate(
+        [anything, edges, np.negative(edges), *usual], dtype=dtype, casting="unsafe"
+    )
 
 
 def ulps(got, exact):
