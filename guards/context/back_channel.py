@@ -25,7 +25,7 @@ from towline.guards.errors import describe, log
 Collector = Callable[[bool], object]  # its argument: whether this is the channel's last reply
 OPEN_OUTLET = "outlet"  # a key of `storage`: given a window, it makes a generator's `Outlet`
 
-# A worker process asks each of these after every task, and is replaced if one says that it is unfit.
+# A worker process calls these after every task, and is replaced if one returns true.
 unfit_checks: list[Callable[[], bool]] = []
 
 
