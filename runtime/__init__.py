@@ -54,6 +54,7 @@ if TYPE_CHECKING:
     from towline.parallel.loops import parallel_for, parallel_map, parallel_reduce
     from towline.parallel.streams import stream
     from towline.runtimes import Runtime, run
+    from towline.scopes import scope, time_left
     from towline.serving.batched import batched
 
 __version__ = "0.1.0"
@@ -110,8 +111,10 @@ __all__ = [
     "record_function",
     "register_state",
     "run",
+    "scope",
     "shared_array",
     "stream",
+    "time_left",
 ]
 
 _MODULES = {
@@ -148,6 +151,7 @@ _MODULES = {
     ".launching": "launch",
     ".parallel.loops": "parallel_for parallel_map parallel_reduce",
     ".runtimes": "Runtime run",
+    ".scopes": "scope time_left",
     ".serving.batched": "batched",
     ".parallel.streams": "stream",
 }

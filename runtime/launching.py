@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar, overload
 from towline import pools, shutdown
 from towline.executors.core.admission import ShutDown
 from towline.executors.core.call import Call
+from towline.executors.core.current import current_scope, start_in_scope
 from towline.executors.core.invoke import NO_KEYWORDS
 from towline.executors.core.options import DEFAULT, OnCancel, Options, RetryOn, check_callable
 from towline.executors.core.outcome import site_of_caller
@@ -77,7 +78,10 @@ class Launcher:
             (frame.f_code, frame.f_lasti),
         )
         try:
-            pool.submit(call)
+            if scope := current_scope.get():
+                scope.start(call, pool.submit)
+            else:
+                pool.submit(call)
         except ShutDown:
             call = self._launch_on_successor(call)
         if pools.exiting:
@@ -91,7 +95,7 @@ class Launcher:
         while target.pool is not last or target.follow_name():
             last = target.pool
             with suppress(ShutDown):
-                last.submit(call := Call(last, *parts))
+                start_in_scope(call := Call(last, *parts), last.submit)
                 return call
         raise  # the refusal that is being handled
 

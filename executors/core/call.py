@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
+from math import inf
 from time import monotonic
 from typing import Any, Protocol
 
@@ -13,7 +14,15 @@ from towline.executors.core.invoke import NO_KEYWORDS, invoke, name_of, recorded
 from towline.executors.core.options import Options
 from towline.executors.core.outcome import Failure, Site, deliverable
 from towline.executors.core.retries import Attempts
-from towline.executors.core.state import NO_SNAPSHOT, NO_WAITERS, QUEUED, RUNNING, Counts, TaskState
+from towline.executors.core.state import (
+    DONE,
+    NO_SNAPSHOT,
+    NO_WAITERS,
+    QUEUED,
+    RUNNING,
+    Counts,
+    TaskState,
+)
 from towline.executors.loops.interface import Action, EventLoop
 from towline.executors.loops.running import running_loop
 from towline.guards.context.snapshot import Snapshot
@@ -58,6 +67,7 @@ class Call(TaskState):
     reports: Sequence[Any] = ()  # for items sent early: functions that give (result, error)
     on_flag: Action | None  # only a `Part` has it: called when its flag has been set
     attempts: Attempts  # only once a retry is in view
+    group_deadline = inf
     report = None  # a thread cannot crash
 
     def __init__(
@@ -78,7 +88,7 @@ class Call(TaskState):
         self.phase = QUEUED
         self.waiters = NO_WAITERS
         self.needed = False
-        self.outcome = self.timer = None
+        self.outcome = self.timer = self.scope = None
         self.parent = parent = current.job
         if parent is None:
             self.depth = 0
@@ -98,6 +108,15 @@ class Call(TaskState):
 
     def name(self) -> str:
         return self.options.name or name_of(self.fn)
+
+    def deadline(self) -> float:
+        if self.phase == DONE:
+            return inf
+        options = self.options
+        if options.timeout is None:
+            return self.group_deadline
+        began = self.started if options.from_start else self.created
+        return min((began or inf) + options.timeout, self.group_deadline)
 
     def tasks(self) -> Sequence[Call]:
         """The counted calls that run when this one does."""
@@ -250,6 +269,7 @@ class Part(Call):
 
     __slots__ = (
         "earlier",
+        "group_deadline",
         "late_failure",
         "on_backoff",
         "on_flag",
@@ -274,6 +294,7 @@ class Part(Call):
         self.parent, self.depth, self.needed = group.parent, group.depth, group.needed
         self.loop = group.loop
         self.late_failure = self.on_flag = None
+        self.group_deadline = inf
         self.earlier: tuple[list[Any], float] = [], 0.0  # of a batch: results, and its seconds
         self.reports: list[Any] = []
         self.script_globals = self.process_state = None

@@ -5,9 +5,11 @@ from __future__ import annotations
 import os
 import threading
 from collections.abc import Callable
+from contextvars import ContextVar
 from typing import Any, Protocol
 
 from towline.executors.loops.interface import Action, EventLoop
+from towline.guards.context import carriers
 from towline.guards.errors import TaskCancelled
 
 # Values of a job's flag. A loop's chunk tests it between items, so it is a bare `flag[0]`.
@@ -29,11 +31,15 @@ class Job(Protocol):
 
     depth: int  # of nesting: its subtasks are one deeper
     loop: EventLoop | None  # the one that launched it, if that is in this process
+    parent: Job | None  # the task that launched it, likewise
 
     @property
     def flag(self) -> Flag: ...
 
     def is_done(self) -> bool: ...
+
+    def deadline(self) -> float:
+        """When its own time runs out, on the clock of `time.monotonic`. It may be infinite."""
 
     def when_stopped(self, action: Action) -> Action:
         """Have `action` called if the job is told to stop. Returns how to take that back."""
@@ -66,6 +72,17 @@ class _Current(threading.local):
 
 current = _Current()
 os.register_at_fork(after_in_child=lambda: vars(current).clear())
+# The innermost `ScopeState`, which may have ended since this context was copied.
+current_scope: ContextVar[Any] = ContextVar("towline.scope", default=None)
+carriers.never_exported.add(current_scope)
+
+
+def start_in_scope(task: Any, submit: Callable[[Any], object]) -> None:
+    """Call `submit(task)`. The task joins the scope of the running code, if there is one."""
+    if scope := current_scope.get():
+        scope.start(task, submit)
+    else:
+        submit(task)
 
 
 def cancelled() -> bool:

@@ -11,13 +11,14 @@ from types import CodeType, TracebackType
 from typing import Any
 
 from towline.executors.core.finalizers import Finalized, do_nothing
-from towline.guards.errors import log, note
+from towline.guards.errors import describe, log, note
 from towline.guards.tasklocal import debug
 
 Site = tuple[CodeType, int]  # a launch's code and instruction: a line number costs more
 
 # Raised in an awaiter, these would end its loop or its process, or pass for something else.
 _CONTROL_FLOW = (StopIteration, SystemExit, KeyboardInterrupt, GeneratorExit)
+_ALSO = "Also failed: "
 _OWN_MODULES = __name__.partition(".")[0] + "."
 
 
@@ -71,11 +72,14 @@ class Failure(Finalized):
         self.traceback = error.__traceback__
         self.cancelled = cancelled
         if not cancelled:
-            self.on_drop = partial(_log_unseen_error, error, self.traceback)
+            self.on_drop = partial(log_unseen_error, error, self.traceback)
             _failures[weakref.ref(self, _failures.pop)] = None
 
     def mark_seen(self) -> None:
         self.on_drop = do_nothing
+
+    def is_seen(self) -> bool:
+        return self.on_drop is do_nothing
 
     def take(self) -> BaseException:
         """The error, with the task's own traceback. It now counts as seen."""
@@ -88,7 +92,7 @@ class Failure(Finalized):
         self.take()
 
 
-def _log_unseen_error(error: BaseException, traceback: TracebackType | None) -> None:
+def log_unseen_error(error: BaseException, traceback: TracebackType | None) -> None:
     BaseException.with_traceback(error, traceback)
     log().error("a task failed, and nobody looked at its error", exc_info=error)
 
@@ -98,6 +102,21 @@ def task_failure(error: BaseException, name: str, site: Site, info: Mapping[str,
     note(error, f"Task {name!r} was launched at {describe_site(site)}")
     debug.add_note(error, info)
     return Failure(error)
+
+
+def note_also(first: BaseException, other: BaseException) -> None:
+    """Tell of `other` in notes on `first`, and of the errors that it holds or tells of itself."""
+    notes = [*map(str, getattr(other, "__notes__", ()))]
+    if isinstance(other, BaseExceptionGroup):
+        for each in other.exceptions:
+            note_also(first, each)
+    else:
+        where = [text for text in notes if text.startswith("On ")]
+        where = where or [text for text in notes if text.startswith("Task ")][:1]
+        note(first, " ".join([f"{_ALSO}{describe(other)}.", *where]))
+    for text in notes:
+        if text.startswith(_ALSO):
+            note(first, text)
 
 
 _failures: dict[weakref.ref[Failure], None] = {}

@@ -19,7 +19,7 @@ from time import monotonic
 from typing import Any
 
 from towline.executors.core import interrupts
-from towline.executors.core.current import current
+from towline.executors.core.current import Job, current
 from towline.executors.core.options import Options
 from towline.executors.core.outcome import Deferred, Failure, Site, task_failure
 from towline.executors.core.timers import Timer
@@ -70,6 +70,7 @@ class TaskState:
         "outcome",
         "parent",
         "phase",
+        "scope",
         "site",
         "snapshot",
         "timer",
@@ -88,6 +89,8 @@ class TaskState:
         self.waiters = NO_WAITERS  # many tasks end before anyone waits, which saves a list
         self.timer: Timer | None = None
         self.needed = False  # a task that holds a thread is waiting for this one
+        self.scope: Any = None  # the `ScopeState` that it is a member of
+        self.parent: Job | None
         self.parent = parent = current.job
         self.loop: EventLoop | None
         if parent is None:
@@ -179,6 +182,8 @@ class TaskState:
             return outcome
         if RUNNING < self.phase < DONE:
             self.failed_late(outcome)
+        if scope := self.scope:
+            scope.note_error(self, outcome.error)
         references = self._move(_END, outcome)[1]
         if self.outcome is not outcome:  # it came after a cancellation, so nobody wants it
             outcome.mark_seen()
@@ -222,6 +227,8 @@ class TaskState:
                     for wake in waiters.copy():
                         wake()
                     waiters.clear()
+                if phase == DONE and (scope := self.scope):
+                    scope.leave(self)
 
     def repair(self) -> None:
         """Run the effects of the present phase again."""

@@ -142,7 +142,7 @@ class Task(Generic[T]):
                 state.subscribe(partial(_start_callbacks, state, callbacks))
             self._on_done = callbacks
         try:
-            callbacks.append((partial(run_under, snapshot(), fn, self), state.hold_shutdown()))
+            callbacks.append((partial(run_under, snapshot(), fn, self), _holds(state)))
             if state.is_done():
                 _run_callbacks(state, callbacks)
         except BaseException:
@@ -302,7 +302,13 @@ def _thrown_at_start(task: TaskState, error: BaseException) -> Generator[Any, An
     raise error
 
 
-_Callback = tuple[Action, Action | None]  # and what lets the pool shut down afterwards
+_Callback = tuple[Action, list[Action]]  # and what to call after it
+
+
+def _holds(task: TaskState) -> list[Action]:
+    """The task's pool and its scope wait for a done callback, until these are called."""
+    scope = task.scope
+    return [*filter(None, [task.hold_shutdown(), scope and scope.hold()])]
 
 
 def _start_callbacks(task: TaskState, callbacks: deque[_Callback]) -> None:
@@ -315,7 +321,7 @@ def _start_callbacks(task: TaskState, callbacks: deque[_Callback]) -> None:
 def _run_callbacks(task: TaskState, callbacks: deque[_Callback]) -> None:
     while True:
         try:
-            callback, release_shutdown = callbacks.popleft()
+            callback, holds = callbacks.popleft()
         except IndexError:
             return
         outer, current.in_callback = current.in_callback, True
@@ -327,5 +333,5 @@ def _run_callbacks(task: TaskState, callbacks: deque[_Callback]) -> None:
             log().exception("a done callback of task %r failed", task.name())
         finally:
             current.in_callback = outer
-            if release_shutdown:
-                release_shutdown()
+            for release in holds:
+                release()

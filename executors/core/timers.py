@@ -18,16 +18,16 @@ from towline.executors.loops.interface import Action
 
 
 class Timer:
-    __slots__ = ("_action", "_when")
+    __slots__ = ("_action", "when")
 
     def __init__(self, delay: float, action: Action) -> None:
         """Call `action` in `delay` seconds."""
-        self._when = monotonic() + delay
+        self.when = monotonic() + delay
         self._action: Action | None = action
         _clock.add(self)
 
     def __lt__(self, other: Timer) -> bool:
-        return self._when < other._when
+        return self.when < other.when
 
     def cancel(self) -> None:
         self._action = None
@@ -47,7 +47,7 @@ class _Clock:
 
     def add(self, timer: Timer) -> None:
         self._inbox.append(timer)
-        if timer._when < self._wakes_at or len(self._inbox) % 1024 == 0:
+        if timer.when < self._wakes_at or len(self._inbox) % 1024 == 0:
             self._wake.put(None)
         if self._permit:
             background.start_thread("towline-timers", self._run)
@@ -66,10 +66,10 @@ class _Clock:
             if len(heap) > sweep_at:
                 heap = sorted(timer for timer in heap if timer._action)
                 sweep_at = 1024 + 2 * len(heap)
-            while heap and heap[0]._when <= monotonic():
+            while heap and heap[0].when <= monotonic():
                 if (timer := heapq.heappop(heap))._action:
                     background.submit(timer._fire)
-            self._wakes_at = heap[0]._when if heap else math.inf
+            self._wakes_at = heap[0].when if heap else math.inf
             try:
                 pause = min(max(self._wakes_at - monotonic(), 0), 86400) if heap else None
                 self._wake.get(timeout=pause)

@@ -17,11 +17,12 @@ from types import MethodType, coroutine
 from typing import Any, Protocol, TypeVar
 
 from towline.executors.core import background
-from towline.executors.core.current import current
+from towline.executors.core.current import current, current_scope
 from towline.executors.core.state import TaskState
 from towline.executors.loops.interface import Action, EventLoop, Waitable
 from towline.executors.loops.running import running_loop
 from towline.guards.context import carriers
+from towline.guards.errors import TaskCancelled
 
 T = TypeVar("T")
 _LONGEST_WAIT = 1e9  # seconds; the system refuses much more
@@ -52,6 +53,7 @@ def require_loop() -> EventLoop:
     raise RuntimeError("towline's tasks can be awaited on asyncio or trio; else use .result()")
 
 
+@coroutine
 def suspend(
     target: Waitable, task: TaskState | None = None, shield: bool = False
 ) -> Generator[Any, Any, None]:
@@ -84,6 +86,39 @@ def is_loop_held_up() -> bool:
 
 def block(target: Waitable, task: TaskState | None, timeout: float | None) -> bool:
     """The same as `suspend`, for a thread. False if `timeout` ran out first."""
+    if task and (scope := current_scope.get()) and (scopes := scope.interrupting(task)):
+        woken = _block(either := _UntilStopped(target, scopes), task, timeout)
+        either.finish()
+        return woken
+    return _block(target, task, timeout)
+
+
+class _UntilStopped:
+    """Wakes its subscriber when `target` does, or when one of the scopes is stopped."""
+
+    def __init__(self, target: Waitable, scopes: list[Any]) -> None:
+        self._scopes = scopes
+        self._targets = [target, *[_Condition(s.stopping, self._is_stopped) for s in scopes]]
+
+    def _is_stopped(self) -> bool:
+        return any(scope.is_stopping for scope in self._scopes)
+
+    def subscribe(self, wake: Action) -> None:
+        self._wake = wake
+        for target in self._targets:
+            target.subscribe(wake)
+
+    def unsubscribe(self, wake: Action) -> None:
+        for target in self._targets:
+            target.unsubscribe(wake)
+
+    def finish(self) -> None:
+        self.unsubscribe(self._wake)
+        if self._is_stopped():
+            raise TaskCancelled("the scope around this wait was cancelled, or its time ran out")
+
+
+def _block(target: Waitable, task: TaskState | None, timeout: float | None) -> bool:
     wakes: SimpleQueue[object] = SimpleQueue()
     wake = MethodType(wakes.put, True)
     loop, worker, woken = running_loop(), current.worker, False
@@ -148,13 +183,16 @@ class Signal:
 
     @coroutine
     def until(
-        self, condition: Callable[[], bool], defer_cancel: bool = False
+        self, condition: Callable[[], bool], defer_cancel: bool = False, shield: bool = False
     ) -> Generator[Any, Any, None]:
-        """With `defer_cancel`, a cancellation is raised only once the condition holds."""
+        """With `defer_cancel`, a cancellation is raised only once the condition holds.
+
+        `shield` is as for `EventLoop.suspend`.
+        """
         target = _Condition(self, condition)
         try:
             while not condition():
-                yield from suspend(target, self.task)
+                yield from suspend(target, self.task, shield)
         except BaseException as error:
             while defer_cancel and not isinstance(error, GeneratorExit) and not condition():
                 yield from suspend(target, self.task, shield=True)

@@ -6,6 +6,7 @@ import os
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from time import monotonic
 from typing import Any
 
 from towline.executors.core.call import Call
@@ -110,5 +111,7 @@ class DaskRequest(Request):
         function: Any = self.function
         if isinstance(function, DaskFunction):
             function = function.name, function.data if len(function.data) <= SMALL else None
-        parts = function, self.arguments, self.state, self.changes, self.recording
+        # The deadline goes as the time left, since another machine has another clock.
+        limits = self.limits and (self.limits[0] - monotonic(), *self.limits[1:])
+        parts = function, self.arguments, self.state, self.changes, self.recording, limits
         return worker.Message(self.key, client, worker.PROCESS, self.keep, *parts)

@@ -43,6 +43,7 @@ class Message(NamedTuple):
     state: bytes
     changes: list[Any]
     recording: Any
+    limits: Any
 
 
 class Report(NamedTuple):
@@ -182,7 +183,8 @@ def perform(wire: bytes, *kept: tuple[Any, Any]) -> tuple[tuple[Any, ...], Any]:
         state = runner.CallerState(message.state)
         if message.process != PROCESS:
             forwarding.put_in_force(channel, state.config)
-        parts = function, message.arguments, state, message.changes, message.recording
+        limits = message.limits and (began + message.limits[0], *message.limits[1:])
+        parts = function, message.arguments, state, message.changes, message.recording, limits
         value = context.run(runner.run, *parts, start)
         libraries.wake()  # for the pickling of what the task has imported
         libraries.wake_for_export()

@@ -12,7 +12,7 @@ from time import monotonic
 from types import MethodType
 from typing import Any
 
-from towline.executors.loops.interface import Action, EventLoop, Waitable
+from towline.executors.loops.interface import Action, EventLoop, Interruption, Waitable
 
 _WAKE_AGAIN = 0.1  # seconds after which a wake-up is taken for lost, as Ctrl-C can lose one
 
@@ -47,6 +47,12 @@ class AsyncioLoop(EventLoop):
         task.add_done_callback(_spawned.discard)
         # On the next turn, since a task that is cancelled before its first step runs no `finally`.
         return partial(self.call_soon, task.cancel)
+
+    def interruption(self) -> Interruption:
+        return _Interruption()
+
+    def is_cancellation(self, error: BaseException) -> bool:
+        return isinstance(error, asyncio.CancelledError)
 
     def checkpoint(self) -> Generator[Any, Any, None]:
         yield
@@ -121,6 +127,22 @@ class AsyncioLoop(EventLoop):
             self.takes_readers = False
             return None
         return lambda: self._loop().remove_reader(fd)
+
+
+class _Interruption:
+    def __init__(self) -> None:
+        self._task = asyncio.current_task()
+        self._others = self._task.cancelling() if self._task else 0
+        self._is_requested = False
+
+    def request(self) -> None:
+        if self._task and not self._is_requested:
+            self._is_requested = self._task.cancel()
+
+    def close(self, error: BaseException | None) -> BaseException | None:
+        task, self._task = self._task, None
+        is_only_ours = task and self._is_requested and task.uncancel() <= self._others
+        return None if is_only_ours and isinstance(error, asyncio.CancelledError) else error
 
 
 def _resume(future: Any) -> None:

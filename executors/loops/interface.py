@@ -18,6 +18,16 @@ class Waitable(Protocol):
     def unsubscribe(self, wake: Action) -> None: ...
 
 
+class Interruption(Protocol):
+    """Can cancel one block of one of a loop's tasks. Only the loop's thread may use it."""
+
+    def request(self) -> None:
+        """Cancel the block at its next await, unless it has ended."""
+
+    def close(self, error: BaseException | None) -> BaseException | None:
+        """The block has ended with `error`. Returns what is left of it without our cancellation."""
+
+
 class EventLoop(Protocol):
     """One running loop. Only `call_soon` and `has_stopped` may be used from other threads."""
 
@@ -44,6 +54,11 @@ class EventLoop(Protocol):
         With `shield`, a cancellation waits too. asyncio's is then dropped, so use this only while
         there is already a cancellation to raise.
         """
+
+    def interruption(self) -> Interruption:
+        """For the block that the running task is about to enter."""
+
+    def is_cancellation(self, error: BaseException) -> bool: ...
 
     def checkpoint(self) -> Generator[Any, Any, None]:
         """Let the loop's other tasks run."""

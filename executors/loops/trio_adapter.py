@@ -10,7 +10,7 @@ from typing import Any
 
 import trio
 
-from towline.executors.loops.interface import Action, EventLoop, Waitable
+from towline.executors.loops.interface import Action, EventLoop, Interruption, Waitable
 
 
 class TrioLoop(EventLoop):
@@ -46,6 +46,14 @@ class TrioLoop(EventLoop):
         trio.lowlevel.spawn_system_task(cancellable, context=context)
         return cancel_scope.cancel
 
+    def interruption(self) -> Interruption:
+        return _Interruption()
+
+    def is_cancellation(self, error: BaseException) -> bool:
+        if isinstance(error, BaseExceptionGroup):
+            return error.split(trio.Cancelled)[1] is None
+        return isinstance(error, trio.Cancelled)
+
     def checkpoint(self) -> Generator[Any, Any, None]:
         yield from trio.lowlevel.checkpoint().__await__()
 
@@ -59,3 +67,18 @@ class TrioLoop(EventLoop):
         except BaseException:
             target.unsubscribe(wake)
             raise
+
+
+class _Interruption:
+    def __init__(self) -> None:
+        self._cancel_scope = trio.CancelScope().__enter__()
+
+    def request(self) -> None:
+        self._cancel_scope.cancel()
+
+    def close(self, error: BaseException | None) -> BaseException | None:
+        try:
+            kind, traceback = (None, None) if error is None else (type(error), error.__traceback__)
+            return None if self._cancel_scope.__exit__(kind, error, traceback) else error
+        except BaseException as rest:  # of a group
+            return rest

@@ -33,10 +33,11 @@ REAP: Final = 23
 TIMED: Final = 1  # the worker sends START_CLOCK
 BATCH: Final = 2
 
+_Function = bytes | int | None
 ToWorker = (
     # ticket, function (or the key that it is kept under), the caller's state (unless it is that of
-    # the last call), the changes to it, arguments, a mode, and the `Recording`
-    tuple[Literal[0], int, bytes | int | None, bytes | None, list[Any], list[Any] | Wire, int, Any]
+    # the last call), the changes to it, arguments, a mode, the `Recording` and the `Limits`
+    tuple[Literal[0], int, _Function, bytes | None, list[Any], list[Any] | Wire, int, Any, Any]
     | tuple[
         Literal[1], dict[str, Any], bytes | None, bytes | None
     ]  # settings, preload, initializer

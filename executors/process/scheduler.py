@@ -125,7 +125,8 @@ class Scheduler:
         del self.idle[-1]
         worker.sent[ticket], worker.progress = call, call.created
         mode = call.options.from_start or (call.options.is_batch and BATCH)
-        return RUN, ticket, function, None, request.changes, arguments, mode, request.recording
+        recording, limits = request.recording, request.limits
+        return RUN, ticket, function, None, request.changes, arguments, mode, recording, limits
 
     def _feed(self, worker: WorkerState, most: int) -> None:
         calls: list[Call] = []
@@ -181,8 +182,8 @@ class Scheduler:
             tickets.append(ticket)
             arguments = loaded or request.arguments
             mode = call.options.from_start or (call.options.is_batch and BATCH)
-            changes, recording = request.changes, request.recording
-            messages.append((RUN, ticket, function, new_state, changes, arguments, mode, recording))
+            parts = new_state, request.changes, arguments, mode, request.recording, request.limits
+            messages.append((RUN, ticket, function, *parts))
             worker.sent[ticket] = call
         send, worker.settings, worker.state = Send(worker, tickets, messages), settings, state
         self.commands.append(send)  # with no call in between, at which Ctrl-C could strike
@@ -215,7 +216,7 @@ class Scheduler:
             return
         if arguments:  # with no ticket, it is not run
             self.commands.append(
-                Send(worker, [], [(RUN, 0, None, None, [], arguments, False, None)])
+                Send(worker, [], [(RUN, 0, None, None, [], arguments, False, None, None)])
             )
         problem = None
         if isinstance(error, TowlineError):  # from the part of its pickling that was put off

@@ -137,7 +137,7 @@ class ProcessWorker:
             raise EOFError
         for message in messages:
             if message[0] == protocol.RUN:
-                _, ticket, function, state, changes, arguments, mode, recording = message
+                _, ticket, function, state, changes, arguments, mode, recording, limits = message
                 if state is not None:
                     self._state = self._states.get(state) or self._new_state(state)
                 known = self._functions.get(function) or self._new_function(function)
@@ -152,6 +152,7 @@ class ProcessWorker:
                         self._state,
                         changes,
                         recording,
+                        limits,
                         mode,
                     )
                 )
@@ -293,13 +294,14 @@ class ProcessWorker:
         state: runner.CallerState,
         changes: list[Any],
         recording: Any,
+        limits: Any,
         mode: int,
         *,
         batch: Batch | None = None,
     ) -> Any:
         started = self._started if mode == protocol.TIMED else None
         run_batch = batch and partial(self._run_batch, batch, state)
-        parts = function, arguments, state, changes, recording, started, run_batch
+        parts = function, arguments, state, changes, recording, limits, started, run_batch
         return self._as_caller(state, runner.run, *parts)
 
     def _run_batch(

@@ -250,7 +250,8 @@ class _InlineWorker(ThreadWorker):
         connect = partial(back_channel.connect_task, channel=channel)
         try:
             parts = _joined(request.arguments), runner.CallerState(request.state), request.changes
-            result = runner.run(self._function_of(request), *parts, request.recording, connect)
+            more = request.recording, request.limits, connect
+            result = runner.run(self._function_of(request), *parts, *more)
             with pickler.reducing(_keep_mock):
                 return result, reply.pack(result, _joined, in_band=True)
         except BaseException as error:

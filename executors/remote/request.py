@@ -9,18 +9,27 @@ import weakref
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
+from math import inf
 from typing import Any
 
 from towline.executors.core import background
 from towline.executors.core.call import Call
+from towline.executors.core.current import current_scope
 from towline.executors.core.invoke import name_of
 from towline.executors.core.serial import Serial
 from towline.executors.loops.interface import Action
 from towline.executors.loops.running import running_loop
 from towline.executors.pool import WorkerSettings
-from towline.executors.remote import fixed_functions, pickling, process_state, record_callbacks
+from towline.executors.remote import (
+    fixed_functions,
+    limits,
+    pickling,
+    process_state,
+    record_callbacks,
+)
 from towline.executors.remote.fixed_functions import KINDS, self_contained
 from towline.executors.remote.forwarding import capture, output
+from towline.executors.remote.limits import Limits
 from towline.executors.remote.payload import OverBudget, Payload
 from towline.executors.remote.record_callbacks import Recording
 from towline.executors.remote.small_values import SCALARS, dumps_data, is_plain
@@ -83,6 +92,7 @@ class Request:
     arguments: list[Any] | bytes | Payload
     kept: object = None  # the classes and shared values to which the worker may refer
     recording: Recording | None = None
+    limits: Limits | None = None
     is_data = False  # its function is cached and its arguments are built-in, so no finalizer is due
 
     def pack(
@@ -124,6 +134,9 @@ class Request:
             self.arguments, self.kept = payload.wire(), (self.kept, payload.kept)
         if records.ceiling and (callbacks := record_callbacks.pack(call.snapshot[0])):
             self.recording = call.name(), call.launched_at, callbacks
+        is_limited = call.options.timeout is not None or call.parent or call.group_deadline < inf
+        if is_limited or current_scope in call.snapshot[0]:
+            self.limits = limits.of(call)
         # Last, since packing the function is what reveals the variables that it closes over.
         baseline, self.changes = _baselines.export(state)
         rest, self.state = baseline.memo

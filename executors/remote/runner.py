@@ -6,8 +6,10 @@ import pickle
 import sys
 from collections.abc import Callable
 from contextvars import Context
+from functools import cache, partial
+from math import inf
 from types import CoroutineType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from towline.executors.core.current import STOP, Flag
 from towline.executors.core.invoke import NO_KEYWORDS, invoke, name_of, recorded, run_coroutine
@@ -21,38 +23,58 @@ from towline.guards.context import carriers
 from towline.guards.context.restore import Entry, Restorer, Setters
 from towline.guards.context.snapshot import Snapshot, detach
 from towline.guards.errors import TowlineError, describe
+from towline.guards.locks import new_lock
 from towline.guards.profiler import records
 from towline.guards.settings.receiving import Follower
 
+if TYPE_CHECKING:
+    from towline.executors.remote.limits import Limits
+
 _POLL = 0.02  # seconds between looks at the flag, for a task that is waiting or is a coroutine
+_lock = new_lock()
 
 
 class Job:
     """The running request, as its own code sees it."""
 
-    __slots__ = ("flag", "report")
+    __slots__ = ("_on_stop", "ends_at", "flag", "report")
     depth = -1  # so that its subtasks are the first level of this process's pools
     loop: EventLoop | None = None
+    parent: Any = None
 
     def __init__(self, flag: Flag, report: Callable[..., None] | None = None) -> None:
         self.flag, self.report = flag, report
+        self.ends_at = inf
+        self._on_stop: dict[Action, None] | None = None
 
     def is_done(self) -> bool:
         return False
 
+    def deadline(self) -> float:
+        return self.ends_at
+
     def when_stopped(self, action: Action) -> Action:
+        action = partial(action)  # a key of its own
+        with _lock:
+            is_watched = self._on_stop is not None
+            actions = self._on_stop = {} if self._on_stop is None else self._on_stop
+            actions[action] = None
+        if not is_watched or self.flag[0] == STOP:
+            self._look()
+        return partial(actions.pop, action, None)
+
+    def _look(self) -> None:
         from towline.executors.core.timers import Timer
 
-        wanted = [action]
-
-        def look() -> None:
-            if wanted and self.flag[0] == STOP:
+        with _lock:
+            actions, is_stopped = self._on_stop or {}, self.flag[0] == STOP
+            if is_stopped or not actions:
+                self._on_stop = None
+        if is_stopped:
+            for action in actions.copy():
                 action()
-            elif wanted:
-                Timer(_POLL, look)
-
-        look()
-        return wanted.clear
+        elif self._on_stop is actions:
+            Timer(_POLL, self._look)
 
 
 class Function:
@@ -108,6 +130,7 @@ def run(
     state: CallerState,
     changes: list[Entry],
     recording: Recording | None,
+    limits: Limits | None,
     before_call: Callable[[Context], object] | None,
     run_batch: Callable[[Any, Callable[[Any], Any]], Any] | None = None,
 ) -> Any:
@@ -140,13 +163,26 @@ def run(
         fn, args, kwargs = recorded, [name, launch, fn, args, kwargs], NO_KEYWORDS
     if before_call:
         before_call(context)
+    scope = None
+    if limits:
+        fn, scope = _limits().apply(limits, fn)
     try:
         if run_batch:
             return run_batch(args, _for_each_item(fn, state, changes, (context, captured)))
         return invoke(context, captured, fn, args, kwargs)
     finally:
+        if scope:
+            context.run(_limits().end, scope)
         if table and function and function.globals is not None:
             function.globals = main_module.current().values(table)
+
+
+@cache
+def _limits() -> Any:
+    """Imported on first use, since it would slow a worker's start."""
+    from towline.executors.remote import limits
+
+    return limits
 
 
 def _for_each_item(

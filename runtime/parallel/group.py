@@ -16,14 +16,15 @@ from towline import pools, shutdown
 from towline.executors.core import background, interrupts
 from towline.executors.core.admission import PoolState, ShutDown
 from towline.executors.core.call import Part
+from towline.executors.core.current import current_scope, start_in_scope
 from towline.executors.core.options import Options
-from towline.executors.core.outcome import Failure, Site, deliverable
+from towline.executors.core.outcome import Failure, Site, deliverable, note_also
 from towline.executors.core.serial import Serial
 from towline.executors.core.state import DONE, RUNNING, TaskState
 from towline.executors.core.task import Task
 from towline.executors.loops.interface import Action, EventLoop
 from towline.guards.context.snapshot import fresh_copy, snapshot
-from towline.guards.errors import TaskCancelled, describe, note
+from towline.guards.errors import TaskCancelled
 
 _MOST_NOTES = 10
 
@@ -81,6 +82,9 @@ class Group(TaskState):
         return Task(self)
 
     def begin(self) -> None:
+        start_in_scope(self, Group._begin)
+
+    def _begin(self) -> None:
         try:
             self.join_pool()
             self.claim()
@@ -114,7 +118,13 @@ class Group(TaskState):
         call.process_state = self.process_state
         if options.backoff:
             call.on_backoff = self._begin_backoff
-        self.adopt(tag, call, partial(pool.submit, call, True))
+        if timer := self.timer:
+            call.group_deadline = timer.when
+        start = partial(pool.submit, call, True)
+        # The group may end before a part that it abandons, but the scope must not.
+        if not options.wait and (scope := self.snapshot[0].get(current_scope)):
+            start = partial(scope.start, call, partial(pool.submit, admitted=True))
+        self.adopt(tag, call, start)
         if self.phase > RUNNING:  # another thread has stopped the group, and may have missed it
             call.cancel()
         return call
@@ -198,9 +208,10 @@ class Group(TaskState):
         if isinstance(error, TaskCancelled) or type(first) is not Failure or error is first.error:
             return
         self._further_errors += 1
+        if (scope := self.scope) and (first.cancelled or self._further_errors > _MOST_NOTES):
+            scope.note_error(self, error)  # since no note of it will be read
         if self._further_errors <= _MOST_NOTES:
-            where = [n for n in getattr(error, "__notes__", ()) if str(n).startswith("On ")]
-            note(first.error, " ".join([f"Also failed: {describe(error)}.", *where]))
+            note_also(first.error, error)
 
     # As a `TaskState`.
 

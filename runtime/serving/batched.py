@@ -11,6 +11,7 @@ from typing import Any, Generic, Protocol, TypedDict, TypeVar, Unpack, overload
 from towline import pools, shutdown
 from towline.executors import inline_switch
 from towline.executors.core.admission import PoolState, ShutDown
+from towline.executors.core.current import current_scope
 from towline.executors.core.invoke import NO_KEYWORDS, name_of
 from towline.executors.core.options import (
     OnCancel,
@@ -98,7 +99,11 @@ class Batched(Generic[T, R]):
                 _pack_item(member)
             except Exception as error:
                 problem = deliverable(error)
-        pool.admit(member, member.resubmit if problem is None else lambda: member.fail(problem))
+        start = member.resubmit if problem is None else functools.partial(member.fail, problem)
+        if scope := current_scope.get():
+            scope.start(member, functools.partial(pool.admit, start=start))
+        else:
+            pool.admit(member, start)
         return member
 
     def __reduce__(self) -> tuple[Any, ...]:

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 from towline.executors.core import waiting
 from towline.executors.core.admission import ShutDown
-from towline.executors.core.current import current
+from towline.executors.core.current import current, start_in_scope
 from towline.executors.core.options import Options
 from towline.executors.core.outcome import Failure, Site, describe_site
 from towline.executors.core.state import RUNNING
@@ -58,7 +58,7 @@ class GeneratorReader(Reader[T]):
             pool.backend.prepare_generator(call)
             try:
                 self.task = call
-                pool.submit(call)
+                start_in_scope(call, pool.submit)
                 break
             except ShutDown:
                 if not self._target.follow_name():

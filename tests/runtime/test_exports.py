@@ -31,6 +31,7 @@ PUBLIC = [
     *["fuse"],
     *["DaskPool"],
     *["batched"],
+    *["scope", "time_left"],
     *["TowlineError", *ERRORS],
 ]
 HEAVY = {"numpy", "torch", "cupy", "llvmlite", "dask", "distributed"}
