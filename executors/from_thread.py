@@ -19,6 +19,7 @@ from towline.executors.core.options import check_callable
 from towline.executors.core.outcome import deliverable
 from towline.executors.core.waiting import slot_released
 from towline.executors.loops.interface import Action, EventLoop
+from towline.executors.loops.running import running_loop
 from towline.guards.errors import TowlineError
 from towline.guards.tasklocal.state import ThreadLocalState, ThreadLocalStateGuard
 
@@ -69,6 +70,8 @@ def on_loop(fn: Callable[[*Ts], Any], /, *args: *Ts) -> Any:
             "on_loop has no event loop to call: it works only in a thread task that was launched "
             "from asyncio or trio in the same process. Return the value from the task instead"
         )
+    if running_loop() is loop:
+        raise Unreachable("on_loop was called on the event loop itself; call or await `fn` instead")
     _check(loop)
     call = _LoopCall(loop, partial(fn, *args))
     if not loop.call_soon(call.start):

@@ -155,6 +155,7 @@ class Launcher:
 
         Args:
             on: A pool, or its name in the runtime: "thread", "process", "cuda" or one of your own.
+                With "loop", an `async def` runs on the caller's own event loop.
             device: The CUDA device that the task runs under.
             timeout: Seconds from the launch, after which the task raises `TimeoutError`.
             priority: Queued tasks with a higher one start first.

@@ -16,7 +16,7 @@ from towline.executors.threads import ThreadPool
 from towline.guards.context import back_channel, carriers
 from towline.guards.locks import new_lock
 
-_BUILT_IN = ("thread", "process", "cuda")
+_BUILT_IN = ("thread", "process", "cuda", "loop")
 OUTCOMES = "done", "failed", "cancelled", "rejected"
 _ADDED_UP = *OUTCOMES, "workers", "queued", "running"
 
@@ -126,6 +126,10 @@ class PoolTable:
             return self.add(name, ProcessPool())
         if name == "cuda":
             return self._make_cuda()
+        if name == "loop":
+            from towline.executors.loop_pool import LoopPool
+
+            return self.add(name, LoopPool())
         known = ", ".join(map(repr, dict.fromkeys([*_BUILT_IN, *self.by_name])))
         raise ValueError(f"unknown pool {name!r}: `on` must be a pool, or one of {known}")
 

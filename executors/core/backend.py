@@ -54,6 +54,7 @@ class Backend(Protocol):
 
     in_process: bool = True  # its tasks share this process's memory
     on_cluster: bool = False  # its workers are a round trip of milliseconds away
+    on_loop: bool = False  # its tasks are tasks of the caller's event loop
     takes_reports: bool = False  # it can lose a call halfway, and so takes items' outcomes early
     places_calls: bool = False  # `place` is to be called for calls with no `device` too
 
@@ -124,6 +125,10 @@ class Backend(Protocol):
         return None
 
     # What only some pools need.
+
+    def check_function(self, fn: Callable[..., Any]) -> None:
+        """Raise if the pool cannot run a loop's or a stream's function."""
+        return None
 
     def place(self, call: Call) -> None:
         """Before admission: apply the call's `device` option. An error goes to the launcher."""

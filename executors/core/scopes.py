@@ -12,6 +12,7 @@ import os
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from threading import get_ident
+from time import monotonic
 from typing import Any
 
 from towline.executors.core import background
@@ -257,7 +258,7 @@ class ScopeState:
             for task in tasks if current.worker else ():  # its pool must know what it waits for
                 if not (task.is_done() or isinstance(task, Part)):
                     block_on(task, None, observed=False)
-            self._emptied.block_until(self._is_empty)
+            self._emptied.block_until(self._is_empty, monotonic() + _PATIENCE)  # then check again
 
     def _check_blocking(self, task: TaskState) -> None:
         if task.phase != DONE:

@@ -9,6 +9,7 @@ from typing import Any, Protocol
 from towline.executors.core.current import STOP, current
 from towline.executors.core.invoke import name_of
 from towline.guards.context import back_channel
+from towline.guards.tasklocal.running import asyncio_loop, running_task
 
 
 class Outlet(Protocol):
@@ -64,22 +65,21 @@ class Producer:
 
 
 async def _feed_async(items: Any, outlet: Outlet) -> None:
-    import asyncio
-
     job = current.job
     assert job
     try:
         async for item in items:
             if not (outlet.put(item) or await outlet.wait_async()):
-                # This coroutine is about to be cancelled, which must not cut `aclose` short.
-                if job.flag[0] == STOP and not _is_cancelling(asyncio.current_task()):
-                    await asyncio.Future()
+                if job.flag[0] == STOP and (loop := asyncio_loop()):
+                    await _cancellation(loop)
                 break
     finally:
         if close := getattr(items, "aclose", None):
             await close()
 
 
-def _is_cancelling(task: Any) -> bool:
-    """Whether the generator has already caught the cancellation."""
-    return bool(task.cancelling())
+async def _cancellation(loop: Any) -> None:
+    """The coroutine is about to be cancelled, which must not cut `aclose` short."""
+    task: Any = running_task()
+    if not task.cancelling():  # else the generator has already caught it
+        await loop.create_future()

@@ -7,15 +7,17 @@ from collections.abc import Awaitable, Generator, Iterable
 from contextvars import ContextVar, Token
 from functools import partial
 from types import coroutine
-from typing import Any
+from typing import Any, TypeVar
 
-from towline.guards.context.carriers import Settable, Undo
+from towline.guards.context.carriers import Captured, Settable, Undo, apply_all, undo_all
 from towline.guards.context.snapshot import active_carriers
 from towline.guards.errors import TowlineError
 from towline.guards.tasklocal import loop_hooks
 from towline.guards.tasklocal.running import asyncio_loop, running_task
 from towline.guards.tasklocal.stepping import EVERYTHING, Stepper, stepper_of, thread
 from towline.guards.tasklocal.variables import held
+
+T = TypeVar("T")
 
 
 def unshare_variables() -> None:
@@ -105,6 +107,32 @@ class Hold:
         else:
             held.set(values or None)
         return True
+
+
+def put_in_place(captured: Captured) -> list[Undo]:
+    """Give the running task a snapshot's carriers. Returns what `undo_all` needs to end that."""
+    hold = Hold(c for c, _ in captured if isinstance(c, Settable))
+    try:
+        undos = apply_all(captured)
+    except BaseException:
+        hold.release()
+        raise
+    hold.changed()
+    others = [u for u, (c, _) in zip(undos, captured, strict=True) if c not in hold.originals]
+    return [hold.release, *others]
+
+
+def under(captured: Captured, work: Awaitable[T]) -> Awaitable[T]:
+    """`work`, with those carriers in place."""
+    return loop_hooks.stepped(_under(captured, work)) if captured else work
+
+
+async def _under(captured: Captured, work: Awaitable[T]) -> T:
+    undos = put_in_place(captured)
+    try:
+        return await work
+    finally:
+        undo_all(undos)
 
 
 def isolated(work: Awaitable[None]) -> Awaitable[None]:

@@ -8,11 +8,11 @@ from collections.abc import Awaitable, Callable, Generator
 from types import AsyncGeneratorType, CoroutineType, GeneratorType
 from typing import Any, ParamSpec, Self, TypeVar, cast
 
-from towline.guards.context.carriers import Settable, Undo, apply_all, undo_all
+from towline.guards.context.carriers import Undo, undo_all
 from towline.guards.context.snapshot import Snapshot, call_with, fresh_copy, snapshot
 from towline.guards.tasklocal import stepping
 from towline.guards.tasklocal.guard import Uncopyable
-from towline.guards.tasklocal.holds import Hold, set_variable
+from towline.guards.tasklocal.holds import put_in_place, set_variable
 from towline.guards.tasklocal.running import running_task
 
 P = ParamSpec("P")
@@ -109,16 +109,9 @@ class ThreadLocalStateGuard(Uncopyable):
 
     def __enter__(self) -> Self:
         context, captured = fresh_copy(self._state._snapshot)
-        hold = Hold(c for c, _ in captured if isinstance(c, Settable))
-        try:
-            undos = apply_all(captured)
-        except BaseException:
-            hold.release()
-            raise
-        hold.changed()
-        undos = [u for u, (c, _) in zip(undos, captured, strict=True) if c not in hold.originals]
+        undos = put_in_place(captured)
         undos += [set_variable(*i) for i in context.items() if i[0] not in stepping.OF_ONE_TASK]
-        self._entered.append((running_task(), [hold.release, *undos]))
+        self._entered.append((running_task(), undos))
         return self
 
     def __exit__(self, *exc_info: object) -> None:

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import math
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from contextvars import Context, copy_context
 from functools import partial
 from time import monotonic, process_time
@@ -18,6 +18,7 @@ from typing import Any
 
 from towline import pools
 from towline.executors.core.admission import ShutDown
+from towline.executors.core.backend import Backend
 from towline.executors.core.current import current
 from towline.executors.core.invoke import NO_KEYWORDS, recorded, run_coroutine, run_to_end
 from towline.executors.core.options import Options
@@ -250,9 +251,8 @@ class Run(Group):
         if self.phase == RUNNING and self._most_runners < self.pool.size:
             self._watchdog = Timer(_POLL, partial(self._watch, now, used, moved))
 
-    def check_blocking(self) -> None:
-        for backend in self._backends:
-            backend.check_blocking()
+    def backends(self) -> Sequence[Backend]:
+        return self._backends
 
     def retire(self) -> object:
         if self._watchdog:

@@ -144,6 +144,24 @@ class ChunkRunner:
             raise
 
 
+class AsyncChunkRunner(ChunkRunner):
+    """For `on="loop"`, where a chunk is one item, unless the function takes the slice itself."""
+
+    async def __call__(  # type: ignore[override]
+        self, items: Sequence[Any], start: int
+    ) -> tuple[int, float, list[Any]]:
+        began, item = perf_counter(), items if self.whole else items[0]
+        try:
+            result = await self.func(item)
+            values = [result] if self.keep else []
+        except Exception as error:
+            where = f"items {start} to {start + len(items) - 1}" if self.whole else start
+            values = [_located(error, where, item)]
+            if not self.catch:
+                raise values.pop()  # noqa: B904
+        return len(items), perf_counter() - began, values
+
+
 def _watch_flag(job: Any, on_flag: Callable[[], None]) -> object:
     """Have `on_flag` called when the flag is set, or else give an object that is true from then."""
     if hasattr(job, "on_flag"):

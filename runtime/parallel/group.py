@@ -8,13 +8,14 @@ from __future__ import annotations
 
 import threading
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
 from towline import pools, shutdown
 from towline.executors.core import background, interrupts
 from towline.executors.core.admission import PoolState, ShutDown
+from towline.executors.core.backend import Backend
 from towline.executors.core.call import Part
 from towline.executors.core.current import current_scope, start_in_scope
 from towline.executors.core.options import Options
@@ -23,6 +24,7 @@ from towline.executors.core.serial import Serial
 from towline.executors.core.state import DONE, RUNNING, TaskState
 from towline.executors.core.task import Task
 from towline.executors.loops.interface import Action, EventLoop
+from towline.executors.loops.running import running_loop
 from towline.guards.context.snapshot import fresh_copy, snapshot
 from towline.guards.errors import TaskCancelled
 
@@ -31,6 +33,7 @@ _MOST_NOTES = 10
 
 class Group(TaskState):
     spares_workers = True  # its first error kills no worker
+    callers_loop: EventLoop | None = None  # for its parts with `on="loop"`
 
     def __init__(self, target: pools.Target, options: Options, site: Site) -> None:
         super().__init__(snapshot(), options, site)
@@ -62,6 +65,10 @@ class Group(TaskState):
     def fit_to_pool(self) -> None:
         """Before any call is under way, the pool has been replaced, perhaps by another kind."""
 
+    def backends(self) -> Sequence[Backend]:
+        """Of the pools that its calls run on. Any thread may ask."""
+        return (self.pool.backend,)
+
     # Starting.
 
     def join_pool(self) -> None:
@@ -82,6 +89,7 @@ class Group(TaskState):
         return Task(self)
 
     def begin(self) -> None:
+        self.callers_loop = running_loop() or self.loop
         start_in_scope(self, Group._begin)
 
     def _begin(self) -> None:
@@ -118,6 +126,8 @@ class Group(TaskState):
         call.process_state = self.process_state
         if options.backoff:
             call.on_backoff = self._begin_backoff
+        if pool.backend.on_loop:
+            call.loop = self.callers_loop
         if timer := self.timer:
             call.group_deadline = timer.when
         start = partial(pool.submit, call, True)
@@ -245,11 +255,17 @@ class Group(TaskState):
             yield queued
 
     def expect_waiter(self, loop: EventLoop | None) -> bool:
-        self.pool.backend.expect_waiter(None)
+        for backend in self.backends():
+            backend.expect_waiter(None)
         return False
 
     def check_blocking(self) -> None:
-        self.pool.backend.check_blocking()
+        for backend in self.backends():
+            backend.check_blocking()
+            if backend.on_loop:  # which may have no call of this group yet
+                from towline.executors.loop_pool import check_not_on
+
+                check_not_on(self.callers_loop)
 
     def pool_grew(self) -> None:
         self.update()

@@ -17,7 +17,7 @@ from towline.guards.context import carriers
 from towline.guards.context.snapshot import Snapshot, run_under
 from towline.guards.errors import WorkerCrashed, log
 from towline.parallel import chunk_sizing, sources
-from towline.parallel.chunk_runner import ChunkRunner, note_item
+from towline.parallel.chunk_runner import AsyncChunkRunner, ChunkRunner, note_item
 from towline.parallel.group import Group
 from towline.parallel.options import LoopOptions, Plan
 from towline.parallel.progress import Progress, checked_progress
@@ -44,12 +44,15 @@ class LoopTask(Group):
         self._grain = optional_count("grain", given.get("grain"))
         self._progress_option = checked_progress(given.get("progress", False))
         whole = bool(given.get("chunked"))
-        if plan.is_per_item and not whole:
+        backend = self.pool.backend
+        backend.check_function(fn)
+        if (plan.is_per_item or backend.on_loop) and not whole:
             self._grain = 1
         self._keep, self._combine = keep, combine
         self._result: Any = initial if combine else [] if keep else None
         catch = plan.catch and not plan.retries_items  # else the call must fail, to be retried
-        self._runner = ChunkRunner(fn, combine, keep=keep, whole=whole, catch=catch, report=False)
+        make = AsyncChunkRunner if backend.on_loop else ChunkRunner
+        self._runner = make(fn, combine, keep=keep, whole=whole, catch=catch, report=False)
         self._fn: Callable[..., Any] | None = None
         self._early: dict[int, tuple[int, list[Any]]] = {}  # results that wait for earlier ones
         self._merged = 0

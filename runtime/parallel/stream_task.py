@@ -80,6 +80,7 @@ class StreamTask(Group):
 
     def _share(self, fn: Callable[[Any], Any]) -> None:
         plan, pool = self._plan, self.pool
+        pool.backend.check_function(fn)
         self._fn: Any = pool.backend.share(fn)
         self._is_shared = self._fn is not fn
         # When the pool is the tighter limit, it gets every item at once and can send them ahead.

@@ -86,9 +86,7 @@ class Batched(Generic[T, R]):
         pool.refuse_if_full()
         backend, state = pool.backend, snapshot()
         member = Member(pool, self.__wrapped__, (item,), NO_KEYWORDS, state, self._options, site)
-        member.owner = pool.batchers.get(self) or pool.batchers.setdefault(
-            self, Batcher(pool, self.__wrapped__, self._limits, self._options)
-        )
+        member.owner = pool.batchers.get(self) or self._new_batcher(pool)
         member.process_state = backend.process_state()
         used = member.script_globals = {} if backend.in_process else self._globals.current()
         more = member.process_state, [*map(id, used.values())], backend.device_for(item)
@@ -105,6 +103,12 @@ class Batched(Generic[T, R]):
         else:
             pool.admit(member, start)
         return member
+
+    def _new_batcher(self, pool: PoolState) -> Any:
+        if pool.backend.on_loop:
+            raise ValueError("batched cannot run on='loop', which has no workers; use on='thread'")
+        batcher = Batcher(pool, self.__wrapped__, self._limits, self._options)
+        return pool.batchers.setdefault(self, batcher)
 
     def __reduce__(self) -> tuple[Any, ...]:
         settings = self._limits, self._by, self._on, self._options
