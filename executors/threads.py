@@ -24,7 +24,7 @@ from time import monotonic
 from typing import TYPE_CHECKING, Any
 
 from towline.executors.core.admission import CLOSED, PoolState
-from towline.executors.core.backend import Activity, Backend
+from towline.executors.core.backend import Activity, Backend, Batches
 from towline.executors.core.background import start_thread
 from towline.executors.core.call import Call
 from towline.executors.core.cpus import usable_cpus
@@ -203,6 +203,11 @@ class ThreadBackend(Backend):
         if not any(worker.is_ready for worker in self._not_waiting.copy()):
             while call := self.queue.take():
                 call.fail(failure())
+
+    def batches(self) -> Batches | None:
+        from towline.executors.thread_batches import ThreadBatches
+
+        return None if self.settings.max_tasks else ThreadBatches()  # which counts calls
 
     def running(self) -> list[Call]:
         return [call for worker in self._workers.copy() for call in worker.calls.copy()]

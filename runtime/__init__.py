@@ -52,10 +52,10 @@ if TYPE_CHECKING:
     from towline.guards.tasklocal.state import ThreadLocalState, ThreadLocalStateGuard, propagate
     from towline.launching import launch
     from towline.parallel.loops import parallel_for, parallel_map, parallel_reduce
-    from towline.parallel.streams import stream
     from towline.runtimes import Runtime, run
     from towline.scopes import scope, time_left
     from towline.serving.batched import batched
+    from towline.streams.stream import stream
 
 __version__ = "0.1.0"
 
@@ -153,7 +153,7 @@ _MODULES = {
     ".runtimes": "Runtime run",
     ".scopes": "scope time_left",
     ".serving.batched": "batched",
-    ".parallel.streams": "stream",
+    ".streams.stream": "stream",
 }
 
 

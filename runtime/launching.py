@@ -19,7 +19,7 @@ from towline.executors.pool import Pool
 from towline.guards.context.snapshot import snapshot
 
 if TYPE_CHECKING:
-    from towline.parallel.stream_handle import Stream
+    from towline.streams.stream import Stream
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -130,12 +130,12 @@ class Launcher:
             ...     list(items)
             ['one', 'by', 'one']
         """
-        from towline.parallel.stream_handle import Stream
-        from towline.serving.generators import GeneratorReader
+        from towline.streams.sources import GeneratorSource
+        from towline.streams.stream import Stream
 
         check_callable(fn)
         target = pools.Target(self._pool or self._name)
-        return Stream(GeneratorReader(target, fn, args, kwargs, self._options, site_of_caller()))
+        return Stream(GeneratorSource(target, fn, args, kwargs, self._options, site_of_caller()))
 
     def options(
         self,

@@ -19,6 +19,7 @@ LAYERS = [  # from the top down; a module belongs to the longest name that it st
     "towline.joblib",
     "towline.launching",
     "towline.serving",
+    "towline.streams",
     "towline.parallel",
     "towline",
     "towline.executors.dask",

@@ -23,7 +23,12 @@ class Activity(NamedTuple):
 class Batches(Protocol):
     """How a pool runs several items in one call, whose options say `is_batch`."""
 
+    is_local: bool = False  # every item and result is passed as it is
     sent_as_is: frozenset[type]  # items that `pack` would leave as they are
+
+    def runner(self, fn: Callable[[Any], Any]) -> Callable[..., Any]:
+        """The function of such a call."""
+        return fn
 
     def pack(self, item: object) -> tuple[object] | None:
         """In a tuple, the argument that stands for `item`. `None` if it needs a call of its own."""

@@ -50,10 +50,13 @@ class GeneratorCall(Call):
         """The reader may have seen an item, so the call must never run again."""
         self.reports = (None,)
 
+    def grace(self) -> float:
+        return GRACE
+
     def cancel(self) -> bool:
         """A generator stops at its next `yield`, so at first its worker is spared."""
         if self.phase <= RUNNING and not self._grace:
-            self._grace = Timer(GRACE, partial(self._end_grace, self.options.wait))
+            self._grace = Timer(self.grace(), partial(self._end_grace, self.options.wait))
             self.options = self.options.replace(kill=False, wait=True)
         return super().cancel()
 

@@ -9,7 +9,7 @@ from contextvars import Context, copy_context
 from typing import Any, TypeVar
 
 from towline.guards.context import carriers, libraries
-from towline.guards.context.carriers import Captured, Carrier, apply_all, undo_all
+from towline.guards.context.carriers import Captured, Carrier, Settable, apply_all, undo_all
 
 T = TypeVar("T")
 Snapshot = tuple[Context, Captured]
@@ -59,6 +59,18 @@ def snapshot() -> Snapshot:
 def fresh_copy(state: Snapshot) -> Snapshot:
     """A copy to run under, which leaves `state` as it is."""
     return detach(state[0].copy()), state[1]
+
+
+def context_copier(context: Context) -> Callable[[], Context]:
+    """For many calls on one thread, each of which is to have a fresh copy of `context`."""
+    if carriers.rewriters or any(context.get(var) is not None for var in carriers.rewritten):
+        return lambda: detach(context.copy())
+    return context.copy
+
+
+def settable_values() -> list[tuple[Callable[[Any], object], Any]]:
+    """Each `swap(value)` of these puts back what a carrier has now."""
+    return [(c.swap, c.capture()) for c in active_carriers() if isinstance(c, Settable)]
 
 
 def keep_initial() -> None:

@@ -10,7 +10,7 @@ from __future__ import annotations
 import math
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence
-from contextvars import Context, copy_context
+from contextvars import copy_context
 from functools import partial
 from time import monotonic, process_time
 from types import CoroutineType
@@ -31,9 +31,7 @@ from towline.graph.cluster import Cluster
 from towline.graph.schedule import Schedule
 from towline.graph.streams import Streams
 from towline.graph.values import Values
-from towline.guards.context import carriers
-from towline.guards.context.carriers import Settable
-from towline.guards.context.snapshot import active_carriers, detach
+from towline.guards.context.snapshot import context_copier, settable_values
 from towline.guards.cuda import devices
 from towline.guards.errors import note
 from towline.guards.profiler import records
@@ -103,11 +101,7 @@ class Run(Group):
         flag, schedule, finish = current.job.flag, self._schedule, self._values.finish
         ready, values = self._values.ready, self._values.of
         nodes, reads, simple = schedule.nodes, schedule.reads, schedule.simple
-        context = copy_context()
-        fresh: Callable[[], Context] = context.copy
-        if any(context.get(var) is not None for var in carriers.rewritten):
-            fresh = lambda: detach(context.copy())  # noqa: E731
-        state = [(c.swap, c.capture()) for c in active_carriers() if isinstance(c, Settable)]
+        fresh, state = context_copier(copy_context()), settable_values()
         turn_ends = monotonic() + _TURN
         while not flag[0]:
             try:

@@ -1,1 +1,1 @@
-"""Tasks made of many calls: the parallel loops and streams."""
+"""Tasks made of many calls: what they share, and the parallel loops."""

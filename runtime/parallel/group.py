@@ -147,6 +147,9 @@ class Group(TaskState):
 
     # Calls that wait to be retried. They make room for others, and then wait for room themselves.
 
+    def active_calls(self) -> int:
+        return len(self.calls) - len(self._backing_off)
+
     def has_room(self, limit: float) -> bool:
         """Whether a new call may start, once the retries that are due have."""
         while self.phase == RUNNING and len(self.calls) - len(self._backing_off) < limit:

@@ -20,7 +20,7 @@ from towline.parallel import chunk_sizing, sources
 from towline.parallel.chunk_runner import AsyncChunkRunner, ChunkRunner, note_item
 from towline.parallel.group import Group
 from towline.parallel.options import LoopOptions, Plan
-from towline.parallel.progress import Progress, checked_progress
+from towline.parallel.progress import Progress
 from towline.parallel.watchdog import watchdog_of
 
 NOTHING: Any = object()
@@ -42,7 +42,6 @@ class LoopTask(Group):
         timeout = plan.whole.timeout
         self._deadline = None if timeout is None else monotonic() + timeout
         self._grain = optional_count("grain", given.get("grain"))
-        self._progress_option = checked_progress(given.get("progress", False))
         whole = bool(given.get("chunked"))
         backend = self.pool.backend
         backend.check_function(fn)
@@ -93,7 +92,7 @@ class LoopTask(Group):
         self.fit_to_pool()
         self._todo = [(0, total, False)] if total else []  # a heap of ranges
         self._left = total  # items in `_todo`
-        self._progress = Progress(self._progress_option, total, self.name(), self.snapshot)
+        self._progress = Progress(self._plan.progress, total, self.name(), self.snapshot)
         return self.launch()
 
     def start_clock(self, elapsed: float = 0.0) -> None:

@@ -2,16 +2,24 @@
 
 from __future__ import annotations
 
-from typing import TypedDict
+from collections.abc import Callable
+from typing import Any, Literal, TypedDict
 
 from towline import pools
-from towline.executors.core.options import OnCancel, Options, RetryOn, optional_count, seconds
+from towline.executors.core.options import (
+    OnCancel,
+    Options,
+    RetryOn,
+    check_plain,
+    optional_count,
+    seconds,
+)
 from towline.executors.core.outcome import site_of_caller
 from towline.executors.pool import Pool
-from towline.parallel.progress import ProgressOption
+from towline.parallel.progress import ProgressOption, checked_progress
 
 
-class StreamOptions(TypedDict, total=False):
+class SharedOptions(TypedDict, total=False):
     on: str | Pool
     device: object
     retries: int
@@ -24,18 +32,35 @@ class StreamOptions(TypedDict, total=False):
     concurrency: int | None
     item_timeout: float | None
     return_exceptions: bool
+    progress: ProgressOption
 
 
-class LoopOptions(StreamOptions, total=False):
+class StreamOptions(SharedOptions, total=False):
+    on_error: Literal["raise", "skip"] | Callable[[Any, Any], object]
+
+
+class LoopOptions(SharedOptions, total=False):
     grain: int | None
     chunked: bool
-    progress: ProgressOption
+
+
+def _checked_on_error(option: Any, catch: bool) -> Any:
+    """`None` for "raise"."""
+    if callable(option):
+        check_plain(option, "on_error")
+    elif not (isinstance(option, str) and option in ("raise", "skip")):
+        raise ValueError(f"on_error must be 'raise', 'skip' or fn(item, error), not {option!r}")
+    elif option == "raise":
+        return None
+    if catch:
+        raise ValueError("give either on_error or return_exceptions, not both")
+    return option
 
 
 class Plan:
     """Where and how the parts of a loop or stream run."""
 
-    def __init__(self, given: StreamOptions, allowed: type, name: str) -> None:
+    def __init__(self, given: SharedOptions, allowed: type, name: str) -> None:
         known = allowed.__annotations__
         for key in given.keys() - known.keys():
             raise TypeError(
@@ -44,8 +69,10 @@ class Plan:
             )
         self.site = site_of_caller(2)
         self.target = pools.Target(given.get("on", "thread"))
-        self._concurrency = optional_count("concurrency", given.get("concurrency"))
+        self.given_concurrency = optional_count("concurrency", given.get("concurrency"))
         self.catch = bool(given.get("return_exceptions"))
+        self.on_error = _checked_on_error(given.get("on_error", "raise"), self.catch)
+        self.progress = checked_progress(given.get("progress", False))
         self.item_timeout = seconds("item_timeout", given.get("item_timeout"))
         name = given.get("name") or name
         priority, on_cancel = given.get("priority", 0), given.get("on_cancel", "wait")
@@ -74,4 +101,4 @@ class Plan:
 
     @property
     def concurrency(self) -> int:
-        return self._concurrency or self.target.pool.parallelism()  # a cluster's size changes
+        return self.given_concurrency or self.target.pool.parallelism()  # a cluster may grow

@@ -1,4 +1,4 @@
-"""Showing a loop's progress."""
+"""Showing the progress of a loop or a stream."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from towline.executors.core.timers import Timer
 from towline.guards.context.snapshot import Snapshot, run_under
 from towline.guards.locks import new_lock
 
-ProgressOption = bool | str | Callable[[int, int], object]
+ProgressOption = bool | str | Callable[[int, Any], object]
 _DELAY = 0.05  # seconds for the launch to finish, before the bar competes with it for the GIL
 
 
@@ -30,7 +30,9 @@ def checked_progress(option: ProgressOption) -> ProgressOption:
 class Progress:
     """A bar for `True` or a label, or calls of the user's `fn(done, total)`."""
 
-    def __init__(self, option: ProgressOption, total: int, name: str, state: Snapshot) -> None:
+    def __init__(
+        self, option: ProgressOption, total: int | None, name: str, state: Snapshot
+    ) -> None:
         self._total, self._state = total, state
         self._done = 0
         self._bar: Any = None

@@ -1,1 +1,1 @@
-"""For serving models: `launch.iter` and `batched`."""
+"""`batched`, for serving models."""

@@ -21,7 +21,7 @@ from towline import TowlineError, WorkerCrashed, launch
 from towline.executors.dask import relay
 from towline.executors.generators import call as generator_call
 from towline.executors.pool import pool_state
-from towline.serving import generators
+from towline.streams import sources
 from towline.testing import inline
 
 
@@ -368,7 +368,7 @@ def test_a_thread_that_waits_for_its_reader_holds_no_slot():
 
 
 def test_a_reader_that_deadlocks_a_process_pool_is_warned(make_processes, monkeypatch, caplog):
-    monkeypatch.setattr(generators, "_PATIENCE", 0.01)
+    monkeypatch.setattr(sources, "_PATIENCE", 0.01)
     go = launch.options(on=make_processes(1))
     with go.iter(count_up) as items:
         task = go(abs, next(items))

@@ -24,7 +24,7 @@ Streams = tuple[Any, Any]
 
 # In the application.
 
-_streams: ContextVar[Streams] = ContextVar("towline.streams")
+_streams: ContextVar[Streams] = ContextVar("towline.output_streams")
 carriers.never_exported.add(_streams)
 
 

@@ -1,93 +1,80 @@
-"""`stream`: results of a function over a source that may never end."""
+"""The reader of a `stream` that has no further stage."""
 
 from __future__ import annotations
 
-from collections.abc import AsyncIterable, Callable, Iterable, Iterator
+from collections.abc import Iterator, Sequence
 from contextvars import copy_context
 from time import monotonic
-from typing import Any, TypeVar, Unpack
+from typing import Any, TypeVar
 
 from towline.executors.core import waiting
 from towline.executors.core.current import current
-from towline.executors.core.invoke import name_of
-from towline.executors.core.options import check_callable, count
 from towline.executors.core.state import RUNNING
 from towline.executors.loops.interface import Action
 from towline.executors.loops.running import running_loop
-from towline.parallel.options import Plan, StreamOptions
-from towline.parallel.stream_handle import Reader, Stream
-from towline.parallel.stream_task import Alone, StreamTask
+from towline.streams.meter import BLOCKED, IDLE, WORKING
+from towline.streams.reader import Reader
+from towline.streams.report import Row
+from towline.streams.sources import IterableSource
+from towline.streams.stages import MapStage, Stage
+from towline.streams.task import Alone, StreamTask
 
 T = TypeVar("T")
 _SLOW = 0.001  # seconds to read one item
 
 
-def stream(
-    fn: Callable[[Any], T],
-    source: Iterable[Any] | AsyncIterable[Any],
-    *,
-    ordered: bool = True,
-    window: int = 64,
-    **options: Unpack[StreamOptions],
-) -> Stream[T]:
-    """`fn(item)` for each item, reading at most `window` items ahead of the consumer.
-
-    Use it in a `with` or `async with` block, whose end stops the work, and iterate over it there.
-
-    Args:
-        fn: A function or an `async def`.
-        source: An iterable or an async iterable, which may never end.
-        ordered: If false, results come as they are ready.
-        window: The most items that have been read and not yet consumed.
-        **options: As for `parallel_map`, except `grain`, `chunked` and `progress`.
-
-    Raises:
-        TypeError, ValueError: If an option is unknown or out of range. An item's error is raised
-            by the iteration, in that item's place.
-
-    Example:
-        >>> import itertools
-        >>> with towline.stream(abs, itertools.count(-2)) as results:
-        ...     list(itertools.islice(results, 4))
-        [2, 1, 0, 1]
-    """
-    check_callable(fn)
-    if not hasattr(source, "__aiter__"):
-        try:
-            source = iter(source)
-        except TypeError:
-            raise TypeError(f"source must be iterable, not {type(source).__name__}") from None
-    plan = Plan(options, StreamOptions, name_of(fn))
-    window = count("window", window)
-    return Stream(MapReader(StreamTask(plan, fn, ordered, window), source, window))
-
-
 class MapReader(Reader[T]):
-    """The consumer's half. A plain source is read on its thread, an async one by another task."""
+    """A plain source is read on the consumer's thread, and an async one by another task."""
 
-    def __init__(self, task: StreamTask, source: Any, window: int) -> None:
-        self.task: StreamTask = task
-        self._source = source
-        self._reading: Iterator[Any] | None = None if hasattr(source, "__aiter__") else source
-        self._window = window
-        self._fed = self._taken = 0
+    def __init__(self, source: IterableSource, stage: MapStage) -> None:
+        super().__init__()
+        self.task: StreamTask = stage.task
+        self._source, self._stage = source, stage
+        self._reading: Iterator[Any] | None = None if source.is_async else source.iterable
+        self._window = stage.task.window
+        self._fed = self._taken = 0  # an item that was skipped counts as taken
+        self._skipped = 0
         self._quiet_until = 0  # until this many are taken, taking one leads to nothing else
         self._yield_at = 0
         self._slow = False
+        self._source_seconds = 0.0
         self._room = waiting.Signal()
         self._stop_reading: Action | None = None
-        self._is_reading = self._reading is None  # of an async source
+        self._is_reading = source.is_async
         self._stopped_reading = waiting.Signal()
 
     def start(self, is_async: bool) -> None:
-        if self._reading is None and not is_async:
-            raise TypeError("an async source needs `async with` and `async for`")
-        self.task.begin()
+        if not is_async:
+            self.task.check_plain_block()
+        self._stage.start(self._measure, self._source)
         self.follow()
         if self._reading is None:
             # Not in a task group, which would wrap the consumer's errors in its own.
             self._stop_reading = waiting.require_loop().spawn(self._read_async, copy_context())
         self._read()
+
+    def _measure(self) -> None:
+        """Within the task's updates."""
+        self._stage.fed = self._fed
+        self._stage.measure()
+        if self._source.is_async:
+            has_room = self._wants_items()
+            self._source.meter.set(
+                IDLE if not self._is_reading else WORKING if has_room else BLOCKED
+            )
+
+    def consumed(self) -> int:
+        return self._taken - self._skipped
+
+    def rows(self, stages: Sequence[Stage], now: float) -> list[Row]:
+        source, stage, consumer = super().rows(stages, now)
+        source = source._replace(items=self._fed)
+        if not self._source.is_async:
+            consumer = consumer._replace(busy=consumer.busy - self._source_seconds)
+            source = source._replace(
+                busy=self._source_seconds, blocked=now - self.began - self._source_seconds
+            )
+        return [source, stage, consumer]
 
     def _has_room(self) -> bool:
         return self._fed - self._taken < self._window
@@ -101,28 +88,33 @@ class MapReader(Reader[T]):
         task = self.task
         if task.has_updates_left:
             task.run_updates_left()
+        if skipped := task.skipped - self._skipped:
+            self._skipped += skipped
+            self._taken += skipped
         while self._reading and self._wants_items() and task.phase == RUNNING:
             if self._slow and task.out:  # results that are due must not wait for a slow source
                 return
             wanted = min(self._window - self._fed + self._taken, task.batch_size)
+            began = monotonic()
             try:
-                self._slow = self._read_batch(self._reading, wanted)
+                self._slow = self._read_batch(self._reading, wanted, began + _SLOW)
+                self._source_seconds += monotonic() - began
             except Exception as error:
                 self._reading = None
                 task.seal(None if isinstance(error, StopIteration) else error)
             else:
                 task.update()
 
-    def _read_batch(self, source: Iterator[Any], wanted: int) -> bool:
+    def _read_batch(self, source: Iterator[Any], wanted: int, deadline: float) -> bool:
         """True if it has stopped early, since the source is slow."""
-        task, deadline = self.task, monotonic() + _SLOW
+        task = self.task
         if wanted > 1:
             task.expect_items(deadline)
-        add, as_is = task.inbox.append, task.sent_as_is
+        add, as_is, is_local = task.inbox.append, task.sent_as_is, task.has_local_batches
         for _ in range(wanted):
             item = next(source)
             self._fed += 1
-            if type(item) in as_is:
+            if is_local or type(item) in as_is:
                 add(item)
             else:
                 is_slow = monotonic() > deadline
@@ -136,7 +128,7 @@ class MapReader(Reader[T]):
     async def _read_async(self) -> None:
         task, loop = self.task, waiting.require_loop()
         try:
-            async for item in self._source:
+            async for item in self._source.iterable:
                 self._fed += 1
                 task.inbox.append(packed := task.packed(item))
                 if len(task.inbox) >= task.batch_size or type(packed) is Alone:
@@ -155,9 +147,11 @@ class MapReader(Reader[T]):
             self._stopped_reading.notify()
 
     def _is_due(self) -> bool:
-        """Or else it is the consumer's turn to take in a call."""
+        """Or else it is the consumer's turn to take in a call, or to replace a skipped item."""
         task = self.task
-        return bool(task.out) or task.is_done() or task.has_updates_left
+        if task.out or task.has_updates_left or task.skipped != self._skipped:
+            return True
+        return task.is_done()
 
     def _take(self) -> T:
         result: T = self.task.out.popleft()
@@ -188,8 +182,11 @@ class MapReader(Reader[T]):
                     raise error
             task.check_blocking()
             task.expect_waiter(None)
-            task.changed.block_until(self._is_due)
+            with self.waiting:
+                task.changed.block_until(self._is_due)
             task.run_updates_left()
+            if not task.out and task.skipped != self._skipped:
+                self._read()
         return self._take()
 
     async def __anext__(self) -> T:
@@ -210,8 +207,13 @@ class MapReader(Reader[T]):
                 self._room.notify()
             if not (current.job or current.worker):
                 task.pool.backend.expect_waiter(running_loop() if task.batch_size > 1 else None)
-            await task.changed.until(self._is_due)
+            with self.waiting:
+                await task.changed.until(self._is_due)
             self._yield_at = self._taken + self._window
             task.run_updates_left()
+            if not task.out and task.skipped != self._skipped:
+                self._read()
+                if waiting.is_loop_held_up():
+                    await waiting.yield_to_loop()
         self._quiet_until = min(self._fed - self._window + task.batch_size - 1, self._yield_at)
         return self._take()

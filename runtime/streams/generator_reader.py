@@ -1,84 +1,50 @@
-"""The reader's half of `launch.iter`."""
+"""The reader of a `launch.iter` that has no further stage."""
 
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Callable
-from functools import partial
-from typing import Any, TypeVar
+from collections.abc import Sequence
+from typing import TypeVar
 
 from towline.executors.core import waiting
-from towline.executors.core.admission import ShutDown
-from towline.executors.core.current import current, start_in_scope
-from towline.executors.core.options import Options
-from towline.executors.core.outcome import Failure, Site, describe_site
-from towline.executors.core.state import RUNNING
-from towline.executors.core.timers import Timer
+from towline.executors.core.current import current
+from towline.executors.core.outcome import Failure
 from towline.executors.generators.buffer import Packed
 from towline.executors.generators.call import GeneratorCall
 from towline.executors.loops.running import running_loop
-from towline.guards.context.snapshot import snapshot
-from towline.guards.errors import log
-from towline.parallel.stream_handle import Reader
-from towline.pools import Target
+from towline.streams.reader import Reader
+from towline.streams.report import Row
+from towline.streams.sources import GeneratorSource
+from towline.streams.stages import Stage
 
 T = TypeVar("T")
-_PATIENCE = 10.0  # seconds
-_NEGLECTED = (
-    "generator %r, launched at %s, is not being read, and holds a worker of pool %r while other "
-    "tasks are queued. If its reader is waiting for one of those, that is a deadlock: run them on "
-    "another pool"
-)
 
 
 class GeneratorReader(Reader[T]):
     task: GeneratorCall
 
-    def __init__(
-        self,
-        target: Target,
-        fn: Callable[..., Any],
-        args: tuple[Any, ...],
-        kwargs: dict[str, Any],
-        options: Options,
-        site: Site,
-    ) -> None:
-        self._target, self._waits = target, options.wait
-        self._parts: Any = fn, args, kwargs, snapshot(), options, site
+    def __init__(self, source: GeneratorSource) -> None:
+        super().__init__()
+        self._source, self._waits = source, source.options.wait
         self._out: deque[T] = deque()
         self._is_stopped = False
         self._opening: Packed | None = None
-        self._fetches = 0
-        self._watchdog: Timer | None = None
+        self._unread = 0
 
     def start(self, is_async: bool) -> None:
-        while True:
-            pool = self._target.pool
-            call = GeneratorCall(pool, *self._parts)
-            pool.backend.prepare_generator(call)
-            try:
-                self.task = call
-                start_in_scope(call, pool.submit)
-                break
-            except ShutDown:
-                if not self._target.follow_name():
-                    raise
-        self._parts = None
+        try:
+            self._source.launch()
+        finally:
+            self.task = self._source.task
         self.follow()
-        if not pool.backend.in_process:
-            self._watch(None)
 
-    def _watch(self, before: object) -> None:
-        """On any thread. A generator keeps its process, so its reader can deadlock the pool."""
-        task, pool = self.task, self._target.pool
-        if task.phase > RUNNING:
-            return
-        progress = self._fetches, sum(pool.counts.ended.values())
-        is_neglected = progress == before and task.reports and not task.changed.watchers
-        if is_neglected and pool.stats()["queued"]:
-            log().warning(_NEGLECTED, task.name(), describe_site(task.site), pool.name)
-        else:
-            self._watchdog = Timer(_PATIENCE, partial(self._watch, progress))
+    def consumed(self) -> int:
+        return self._source.items - len(self._out) - self._unread
+
+    def rows(self, stages: Sequence[Stage], now: float) -> list[Row]:
+        """The generator counts as busy while its reader waits for it."""
+        generator, consumer = super().rows(stages, now)
+        return [generator._replace(busy=self.waiting.seconds(now), blocked=consumer.busy), consumer]
 
     def _is_due(self) -> bool:
         return self.task.source.has_items() or self.task.is_done()
@@ -86,7 +52,6 @@ class GeneratorReader(Reader[T]):
     def _fetch(self, end: type[Exception]) -> Packed | Failure | None:
         """Fill `_out`, or give an item that is still to be opened, or the stream's ending."""
         task = self.task
-        self._fetches += 1
         if task.source.is_quick:
             task.source.poll()
         was_done = task.is_done()  # first, so that no last item is missed
@@ -94,6 +59,7 @@ class GeneratorReader(Reader[T]):
         if isinstance(found, Packed):
             return found
         self._out += found
+        self._source.items += len(found)
         if found or not (was_done or self._is_stopped):
             return None
         self._is_stopped = True  # a generator that was abandoned may make one more
@@ -102,6 +68,7 @@ class GeneratorReader(Reader[T]):
     def _add_opened(self, item: T, problem: BaseException | None) -> Failure | None:
         if problem is None:
             self._out.append(item)
+            self._source.items += 1
             return None
         failure = self.task.failure(problem)
         self.stop()
@@ -118,7 +85,8 @@ class GeneratorReader(Reader[T]):
             if not (out or task.source.is_quick or self._is_due()):
                 task.check_blocking()
                 task.expect_waiter(None)
-                task.changed.block_until(self._is_due)
+                with self.waiting:
+                    task.changed.block_until(self._is_due)
         return out.popleft()
 
     async def __anext__(self) -> T:
@@ -142,14 +110,15 @@ class GeneratorReader(Reader[T]):
                 await waiting.yield_to_loop()  # the loop's other tasks go first
             else:
                 task.expect_waiter(None if current.job or current.worker else running_loop())
-                await task.changed.until(self._is_due)
+                with self.waiting:
+                    await task.changed.until(self._is_due)
         return out.popleft()
 
     def stop(self) -> None:
         self._is_stopped, self._opening = True, None
         super().stop()
-        if self._watchdog:
-            self._watchdog.cancel()
+        self._source.stop_watching()
+        self._unread += len(self._out)
         self._out.clear()
 
     def _let_go(self) -> None:

@@ -1,0 +1,69 @@
+"""A stream's report: a row for each stage, and which of them is the bottleneck."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+_HEAD = "stage", "on", "slots", "items", "errors", "busy", "queued", "starved", "blocked"
+_CLEAR = 0.5  # the least score that makes a bottleneck
+CONSUMER = "your loop"
+
+
+class Row(NamedTuple):
+    """The times are seconds for each of its slots."""
+
+    name: str
+    items: int
+    on: str = ""
+    slots: int = 1
+    errors: int = 0
+    busy: float = 0.0
+    queued: float = 0.0
+    blocked: float = 0.0
+    held: float = 0.0
+    advice: str = ""  # what to change if it is the bottleneck
+
+    def score(self) -> float:
+        """Half of the time in a queue is put down to the work that has the workers."""
+        return self.busy + self.held + self.queued / 2
+
+
+def consumer_row(items: int, busy: float) -> Row:
+    advice = "Move its work into a stage, with `map`"
+    return Row(CONSUMER, items, busy=busy, advice=advice)
+
+
+def render(rows: Sequence[Row], seconds: float) -> str:
+    def share(time: float) -> str:
+        return f"{min(max(time / seconds, 0), 1):.0%}" if seconds > 0 else "0%"
+
+    table = [_HEAD]
+    for row in rows:
+        blocked = row.blocked + row.held
+        starved = seconds - row.busy - row.queued - blocked
+        shares = map(share, [row.busy, row.queued, starved, blocked])
+        counts = (f"{count:,}" for count in (row.slots, row.items, row.errors))
+        table.append((_shown(row.name), _shown(row.on), *counts, *shares))  # type: ignore[arg-type]
+    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+    lines = [
+        "  ".join(
+            cell.ljust(width) if column < 2 else cell.rjust(width)
+            for column, (cell, width) in enumerate(zip(cells, widths, strict=True))
+        )
+        for cells in table
+    ]
+    worst = max(rows, key=Row.score)
+    if worst.score() > _CLEAR * seconds or (worst.score() and worst.name != CONSUMER):
+        name = worst.name if worst.name == CONSUMER else repr(worst.name)
+        is_clear = worst.score() > _CLEAR * seconds
+        verdict = "The bottleneck is" if is_clear else "No stage is busy for long. The busiest is"
+        lines += ["", f"{verdict} {name}, busy for {share(worst.busy)} of {seconds:.3g} s."]
+        lines.append(f"{worst.advice}.")
+    else:
+        lines += ["", f"No stage has been busy for long in {seconds:.3g} s."]
+    return "\n".join(lines)
+
+
+def _shown(name: str) -> str:
+    return name if name.isprintable() else repr(name)
