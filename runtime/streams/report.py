@@ -6,7 +6,6 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 _HEAD = "stage", "on", "slots", "items", "errors", "busy", "queued", "starved", "blocked"
-_CLEAR = 0.5  # the least score that makes a bottleneck
 CONSUMER = "your loop"
 
 
@@ -54,14 +53,13 @@ def render(rows: Sequence[Row], seconds: float) -> str:
         for cells in table
     ]
     worst = max(rows, key=Row.score)
-    if worst.score() > _CLEAR * seconds or (worst.score() and worst.name != CONSUMER):
-        name = worst.name if worst.name == CONSUMER else repr(worst.name)
-        is_clear = worst.score() > _CLEAR * seconds
-        verdict = "The bottleneck is" if is_clear else "No stage is busy for long. The busiest is"
-        lines += ["", f"{verdict} {name}, busy for {share(worst.busy)} of {seconds:.3g} s."]
-        lines.append(f"{worst.advice}.")
+    name = worst.name if worst.name == CONSUMER else repr(worst.name)
+    at_limit = worst.busy + worst.queued + worst.held
+    extent = f"at its limit for {share(at_limit)} of {seconds:.3g} s"
+    if at_limit > seconds / 2:
+        lines += ["", f"The bottleneck is {name}: {extent}.", f"{worst.advice}."]
     else:
-        lines += ["", f"No stage has been busy for long in {seconds:.3g} s."]
+        lines += ["", f"There is no clear bottleneck. The nearest is {name}: {extent}."]
     return "\n".join(lines)
 
 

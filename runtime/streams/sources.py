@@ -216,7 +216,8 @@ class IterableSource(Source):
         self._wake = wake
         if self._is_in_memory:
             return
-        pool = pool_state(LoopPool() if self.is_async else ThreadPool(1))
+        own = LoopPool() if self.is_async else ThreadPool(1)
+        pool = pool_state(own)
         pool.name = self.name
         read = _read_async if self.is_async else _read
         options = Options(name=self.name, window=self.after.task.window)
@@ -228,7 +229,7 @@ class IterableSource(Source):
         try:
             start_in_scope(call, pool.submit)
         finally:
-            pool.close_when_empty()
+            own.shutdown(wait=False)
 
     def advance(self) -> None:
         if self.out or self.has_ended:

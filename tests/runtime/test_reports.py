@@ -1,5 +1,6 @@
 """A stream's `report`, and its stages in a profile."""
 
+import contextlib
 import itertools
 import json
 import re
@@ -31,6 +32,15 @@ def verdict(pipeline):
     return pipeline.report().partition("\n\n")[2]
 
 
+@contextlib.contextmanager
+def being_read(pipeline, gate):
+    with pipeline:
+        reader = launch(lambda: list(itertools.islice(pipeline, 1)))
+        yield pipeline
+        gate.open()
+        reader.result()
+
+
 def until_blamed(pipeline, name):
     """Whatever is stuck has ever more of the time, so this does not depend on the machine."""
     until(lambda: f"The bottleneck is {name}" in verdict(pipeline))
@@ -42,37 +52,35 @@ def test_a_narrow_busy_stage_is_named_and_not_a_wide_idle_one(gate):
         .map(gate.hold, concurrency=1, name="narrow")
         .map(same, name="after")
     )
-    with pipeline:
+    with being_read(pipeline, gate):
         until_blamed(pipeline, "'narrow'")
         until(lambda: table(pipeline)["wide"]["blocked"] > 90)
         rows = table(pipeline)
         assert "raise its `concurrency` (now 1)" in verdict(pipeline).lower()
-        gate.open()
     assert [*rows] == ["source", "wide", "narrow", "after", "your loop"]
     assert rows["narrow"]["busy"] > 50 and rows["after"]["starved"] == 100
     assert (rows["wide"]["slots"], rows["narrow"]["slots"]) == (32, 1)
 
 
 def test_a_stage_that_fills_its_pool_is_told_to_have_more_workers(make_pool, gate):
-    with stream(same, range(9)).map(gate.hold, on=make_pool(1), name="slow") as pipeline:
+    pipeline = stream(same, range(9)).map(gate.hold, on=make_pool(1), name="slow")
+    with being_read(pipeline, gate):
         until_blamed(pipeline, "'slow'")
         assert "more workers (now 1)" in verdict(pipeline)
-        gate.open()
 
 
 def test_a_stage_whose_pool_is_taken_shows_as_queued(pool_factory, gate):
     (pool := pool_factory("thread", 1)).submit(gate.hold)
-    with stream(same, range(9), on=pool).batch(2) as pipeline:
+    with being_read(stream(same, range(9), on=pool).batch(2), gate) as pipeline:
         until(lambda: table(pipeline)["identity"]["queued"] > 90)
-        assert "a pool of its own" in verdict(pipeline)
+        until(lambda: "a pool of its own" in verdict(pipeline))
 
 
 @pytest.mark.parametrize("stages", [0, 1])
 def test_one_slow_item_is_put_down_to_the_order(gate, stages):
     pipeline = stream(lambda n: n or gate.hold(), range(99), concurrency=8, window=8)
-    with pipeline.batch(1) if stages else pipeline as entered:
+    with being_read(pipeline.batch(1) if stages else pipeline, gate) as entered:
         until(lambda: "`ordered=False`" in verdict(entered))
-        gate.open()
 
 
 def blocked_source(gate):
@@ -134,7 +142,7 @@ def test_the_table():
         "'de\\ncode'  process      2  1,198       2   94%      2%       4%       0%",
         "your loop                1  1,198       0    5%      0%      95%       0%",
         "",
-        "The bottleneck is 'de\\ncode', busy for 94% of 2 s.",
+        "The bottleneck is 'de\\ncode': at its limit for 96% of 2 s.",
         "Add workers.",
     ]
 
@@ -143,7 +151,7 @@ def test_stages_show_by_name_in_a_profile_that_began_later(processes, tmp_path):
     pipeline = stream(lambda n: n, range(50)).map(lambda n: n, on=processes).map(same, name="last")
     with towline.profile() as found, pipeline as items:
         list(items)
-    found.export(path := tmp_path / "trace.json")
+    found.save(path := tmp_path / "trace.json")
     events = [
         each for each in json.loads(path.read_text())["traceEvents"] if each.get("cat") == "task"
     ]
