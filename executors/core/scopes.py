@@ -303,6 +303,23 @@ class ScopeState:
             self._watchdog = Timer(_PATIENCE, partial(self._look, stopped, named))
 
 
+class LazyScope(ScopeState):
+    """For a call in a worker. Most launch nothing, so the rest of it is made on first use."""
+
+    is_open, is_used, outer = True, False, None
+
+    def __init__(self, deadline: float) -> None:
+        self.deadline = deadline
+
+    def __getattr__(self, name: str) -> Any:
+        with _lock:
+            if not self.is_used:
+                self.is_used = True
+                rest = vars(ScopeState(self.deadline, None, None))
+                vars(self).update(rest, is_open=self.is_open, _body=None)
+        return object.__getattribute__(self, name)
+
+
 def open_scopes(innermost: ScopeState | None) -> Iterator[ScopeState]:
     while innermost:
         if innermost.is_open:
@@ -324,7 +341,11 @@ def hand_over(errors: Iterable[BaseException], innermost: ScopeState | None) -> 
 
 def nearest_deadline(scope: ScopeState | None, job: Job | None) -> float:
     """Of the scopes and tasks around some code, on the clock of `time.monotonic`."""
-    nearest = min((each.deadline for each in open_scopes(scope)), default=math.inf)
+    nearest = math.inf
+    while scope:
+        if scope.is_open and scope.deadline < nearest:
+            nearest = scope.deadline
+        scope = scope.outer
     while job:
         nearest, job = min(nearest, job.deadline()), job.parent
     return nearest

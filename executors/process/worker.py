@@ -406,7 +406,7 @@ def main() -> None:
     gc.enable()
     # Once glibc has freed a block, it keeps twice as much free memory, and not 128 KiB. That spares
     # tasks the page faults of taking the same memory from the system again and again.
-    bytes(4 * 2**20)
+    bytes(16 * 2**20)  # two decoded photographs
     if sys.breakpointhook is sys.__breakpointhook__:  # an IDE's debugger may have attached
         sys.breakpointhook = _breakpoint
     _serve([int(fd) for fd in sys.argv[1].split(",")], _install_hooks)

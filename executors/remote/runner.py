@@ -163,11 +163,10 @@ def run(
         fn, args, kwargs = recorded, [name, launch, fn, args, kwargs], NO_KEYWORDS
     if before_call:
         before_call(context)
-    scope = None
-    if limits:
-        fn, scope = _limits().apply(limits, fn)
+    scope = limits and _limits().apply(limits, context)
     try:
         if run_batch:
+            fn = partial(_limits().call_in, scope, fn) if scope else fn
             return run_batch(args, _for_each_item(fn, state, changes, (context, captured)))
         return invoke(context, captured, fn, args, kwargs)
     finally:

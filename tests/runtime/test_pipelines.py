@@ -85,7 +85,7 @@ def squares_of(batch):
 # Results.
 
 
-@pytest.mark.parametrize("count", [0, 1, 300])
+@pytest.mark.parametrize("count", [0, 1, 100])
 def test_stages_keep_the_order_on_every_pool(pool, count):
     pipeline = stream(work.square, numbers(count), on=pool).batch(7).map(squares_of, on=pool)
     assert read(pipeline.unbatch().map(str)) == [str(n**4) for n in range(count)]

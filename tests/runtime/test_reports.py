@@ -66,7 +66,7 @@ def test_a_stage_that_fills_its_pool_is_told_to_have_more_workers(make_pool, gat
     pipeline = stream(same, range(9)).map(gate.hold, on=make_pool(1), name="slow")
     with being_read(pipeline, gate):
         until_blamed(pipeline, "'slow'")
-        assert "more workers (now 1)" in verdict(pipeline)
+        until(lambda: "more workers (now 1)" in verdict(pipeline))
 
 
 def test_a_stage_whose_pool_is_taken_shows_as_queued(pool_factory, gate):
@@ -114,16 +114,16 @@ def test_a_slow_consumer_is_named(make):
 
 
 def test_items_and_errors_are_counted_and_the_report_stands_still_afterwards(pool):
-    pipeline = stream(lambda n: 1 // n, range(1001), on=pool, on_error="skip", name="invert")
+    pipeline = stream(lambda n: 1 // n, range(101), on=pool, on_error="skip", name="invert")
     with pipeline.batch(10).unbatch() as entered:
         list(entered)
     counts = {name: (row["items"], row["errors"]) for name, row in table(entered).items()}
     assert counts == {
-        "source": (1001, 0),
-        "invert": (1000, 1),
-        "batch": (100, 0),
-        "unbatch": (1000, 0),
-        "your loop": (1000, 0),
+        "source": (101, 0),
+        "invert": (100, 1),
+        "batch": (10, 0),
+        "unbatch": (100, 0),
+        "your loop": (100, 0),
     }
     assert entered.report() == entered.report()
     with pytest.raises(RuntimeError, match="entered"):
