@@ -147,6 +147,9 @@ class Group(TaskState):
 
     # Calls that wait to be retried. They make room for others, and then wait for room themselves.
 
+    def backing_off(self) -> int:
+        return len(self._backing_off)
+
     def active_calls(self) -> int:
         return len(self.calls) - len(self._backing_off)
 

@@ -46,7 +46,7 @@ class MapReader(Reader[T]):
     def start(self, is_async: bool) -> None:
         if not is_async:
             self.task.check_plain_block()
-        self._stage.start(self._measure, self._source)
+        self._stage.begin(self._measure, self._source)
         self.follow()
         if self._reading is None:
             # Not in a task group, which would wrap the consumer's errors in its own.

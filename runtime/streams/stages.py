@@ -87,14 +87,26 @@ class MapStage(Stage):
         self.task, self.out, self.name = task, task.out, task.name()
         self.fed = 0
         self._slots = 1
+        self._news = 0, 0, 0
 
     def start(self, wake: Action, before: Stage | None) -> None:
+        self._wake = wake
+        self.begin(self._wake_if_changed, before)
+
+    def begin(self, on_advance: Action, before: Stage | None) -> None:
         task = self.task
         self._slots = min(task.plan.concurrency, task.window, task.pool.size)
         total = before.total if before else None
         self.total = None if task.plan.on_error else total
-        task.on_advance = wake
+        task.on_advance = on_advance
         task.start(self.name, total)
+
+    def _wake_if_changed(self) -> None:
+        """Within its task's updates. Those that only send what it was fed need no answer."""
+        task = self.task
+        if (news := (task.finished, task.emitted, task.backing_off())) != self._news:
+            self._news = news
+            self._wake()
 
     def held(self) -> int:
         """Items that it has been fed, and that nobody has taken from it."""
@@ -106,8 +118,14 @@ class MapStage(Stage):
     def room(self) -> int:
         # Items may be large, so it takes only enough to keep its workers from waiting.
         task = self.task
-        wanted = (2 * self._slots - task.active_calls()) * task.batch_size - len(task.inbox)
-        return min(task.window - self.held(), wanted) if task.wants_items() else 0
+        free = task.window - self.held()
+        if not task.wants_items() or (
+            free < task.batch_size and self.out
+        ):  # wait for a whole batch
+            return 0
+        return min(
+            free, (2 * self._slots - task.active_calls()) * task.batch_size - len(task.inbox)
+        )
 
     def feed(self, items: list[Any]) -> None:
         self.fed += len(items)
@@ -125,7 +143,8 @@ class MapStage(Stage):
 
     def measure(self) -> None:
         working = min(self.task.active_calls() / self._slots, 1.0)
-        is_full = self.held() >= self.task.window or (self.out and self.task.is_done())
+        free, task = self.task.window - self.held(), self.task
+        is_full = free <= 0 or (self.out and (free < task.batch_size or task.is_done()))
         if working == 1 or not is_full:
             self.meter.set(Shares(working))
         else:
