@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import AsyncIterator, Iterator, Sequence
-from time import monotonic
+from time import monotonic, process_time
 from typing import Any, TypeVar
 
 from towline.executors.core import waiting
@@ -27,6 +27,7 @@ class Reader(Iterator[T], AsyncIterator[T]):
     def __init__(self) -> None:
         self.waiting = Stopwatch()  # for the next item
         self.began, self._ended_at = monotonic(), math.inf
+        self._cpu_at_start, self._cpu_at_end = process_time(), math.inf
 
     def start(self, is_async: bool) -> None:
         """Start the task, and then call `follow`."""
@@ -39,8 +40,8 @@ class Reader(Iterator[T], AsyncIterator[T]):
 
     def ending(self, end: type[Exception]) -> Failure:
         """What to raise after the last item: the work's error once, or else `end`."""
-        had_ended, self._has_ended = self._has_ended, True
-        self._ended_at = min(self._ended_at, monotonic())
+        had_ended = self._has_ended
+        self._note_end()
         if had_ended or type(outcome := self.task.open()) is not Failure:
             raise end
         if isinstance(outcome.error, StopAsyncIteration):  # it would pass for the end
@@ -48,7 +49,7 @@ class Reader(Iterator[T], AsyncIterator[T]):
         return outcome
 
     def stop(self) -> None:
-        self._has_ended, self._ended_at = True, min(self._ended_at, monotonic())
+        self._note_end()
         self.task.cancel()
         if self._unfollow:
             self._unfollow()
@@ -71,7 +72,15 @@ class Reader(Iterator[T], AsyncIterator[T]):
 
     def report(self, stages: Sequence[Stage]) -> str:
         now = min(monotonic(), self._ended_at)
-        return render(self.rows(stages, now), now - self.began)
+        seconds, rows = now - self.began, self.rows(stages, now)
+        cpus_used = (min(process_time(), self._cpu_at_end) - self._cpu_at_start) / (seconds or 1)
+        for index, stage in enumerate(stages):
+            rows[index] = rows[index]._replace(advice=stage.advice(rows[index], cpus_used))
+        return render(rows, seconds)
+
+    def _note_end(self) -> None:
+        if not self._has_ended:
+            self._has_ended, self._ended_at, self._cpu_at_end = True, monotonic(), process_time()
 
 
 class Stopwatch:

@@ -29,7 +29,7 @@ class Row(NamedTuple):
 
 
 def consumer_row(items: int, busy: float) -> Row:
-    advice = "Move its work into a stage, with `map`"
+    advice = "Move its work into a `map` stage"
     return Row(CONSUMER, items, busy=busy, advice=advice)
 
 

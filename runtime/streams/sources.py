@@ -61,8 +61,10 @@ class Source(Stage):
 
     def row(self, now: float) -> Row:
         busy, blocked, _ = self.meter.seconds(now)
-        advice = "Have it give only keys, such as paths, and fetch the items in a stage"
-        return Row(self.name, self.items, busy=busy, blocked=blocked, advice=advice)
+        return Row(self.name, self.items, busy=busy, blocked=blocked)
+
+    def advice(self, row: Row, cpus_used: float) -> str:
+        return "Have it give only keys, such as paths, and fetch the items in a `map` stage"
 
 
 class GeneratorSource(Source):

@@ -78,6 +78,10 @@ class Stage:
     def row(self, now: float) -> Row:
         return Row(self.name, self.items, blocked=self.meter.seconds(now).blocked)
 
+    def advice(self, row: Row, cpus_used: float) -> str:
+        """What to change if it is the bottleneck. `cpus_used` are by this process, on average."""
+        return "Move its work into a `map` stage"
+
 
 class MapStage(Stage):
     task: StreamTask
@@ -155,12 +159,11 @@ class MapStage(Stage):
         task, (working, blocked, held) = self.task, self.meter.seconds(now)
         busy = min(task.busy_seconds(now) / self._slots, working)
         parts = self.name, task.finished - task.errors, task.pool.name, self._slots, task.errors
-        row = Row(*parts, busy, working - busy, blocked, held)
-        return row._replace(advice=self._advice(row))
+        return Row(*parts, busy, working - busy, blocked, held)
 
-    def _advice(self, row: Row) -> str:
+    def advice(self, row: Row, cpus_used: float) -> str:
         task, slots, cpus = self.task, self._slots, usable_cpus()
-        pool, concurrency = task.pool, task.plan.concurrency
+        pool, concurrency, backend = task.pool, task.plan.concurrency, task.pool.backend
         if row.held > max(row.busy, row.queued) / 2:
             return (
                 "Its results wait for slow items before them: "
@@ -177,13 +180,19 @@ class MapStage(Stage):
             more = f"raise its `window` (now {task.window})"
         else:
             more = f"raise its `concurrency` (now {concurrency})"
-        backend = pool.backend
-        if backend.on_loop or backend.on_cluster or backend.places_calls:
+        if backend.on_cluster or backend.places_calls or (slots < cpus and not backend.in_process):
             return more[0].upper() + more[1:]
-        other = '; if it is pure Python, use `on="process"`' if backend.in_process else ""
-        if slots < cpus:
-            return more[0].upper() + more[1:] + other
-        return f"If it waits, {more}{other}; else it has all {cpus} CPUs, so make it cheaper"
+        if not backend.in_process:
+            return (
+                f"It has a worker for each CPU, so make it cheaper; or if it mostly waits, {more}"
+            )
+        if cpus_used > 0.8 * cpus:
+            return "Every CPU is in use, so make it cheaper, or move it to a GPU or a cluster"
+        if 0.8 < cpus_used < 1.2:
+            return (
+                f'Only one CPU is in use: if it is pure Python, pass `on="process"`, or else {more}'
+            )
+        return f"There are CPUs to spare, so {more}"
 
 
 class BatchStage(Stage):

@@ -11,6 +11,7 @@ from support.sync import until
 
 import towline
 from towline import launch, stream
+from towline.streams import stages
 from towline.streams.report import Row, consumer_row, render
 
 same = work.identity
@@ -56,7 +57,7 @@ def test_a_narrow_busy_stage_is_named_and_not_a_wide_idle_one(gate):
         until_blamed(pipeline, "'narrow'")
         until(lambda: table(pipeline)["wide"]["blocked"] > 90)
         rows = table(pipeline)
-        assert "raise its `concurrency` (now 1)" in verdict(pipeline).lower()
+        until(lambda: "raise its `concurrency` (now 1)" in verdict(pipeline))
     assert [*rows] == ["source", "wide", "narrow", "after", "your loop"]
     assert rows["narrow"]["busy"] > 50 and rows["after"]["starved"] == 100
     assert (rows["wide"]["slots"], rows["narrow"]["slots"]) == (32, 1)
@@ -76,10 +77,10 @@ def test_a_stage_whose_pool_is_taken_shows_as_queued(pool_factory, gate):
         until(lambda: "a pool of its own" in verdict(pipeline))
 
 
-@pytest.mark.parametrize("stages", [0, 1])
-def test_one_slow_item_is_put_down_to_the_order(gate, stages):
+@pytest.mark.parametrize("is_pipeline", [False, True])
+def test_one_slow_item_is_put_down_to_the_order(gate, is_pipeline):
     pipeline = stream(lambda n: n or gate.hold(), range(99), concurrency=8, window=8)
-    with being_read(pipeline.batch(1) if stages else pipeline, gate) as entered:
+    with being_read(pipeline.batch(1) if is_pipeline else pipeline, gate) as entered:
         until(lambda: "`ordered=False`" in verdict(entered))
 
 
@@ -128,6 +129,16 @@ def test_items_and_errors_are_counted_and_the_report_stands_still_afterwards(poo
     assert entered.report() == entered.report()
     with pytest.raises(RuntimeError, match="entered"):
         pipeline.report()
+
+
+@pytest.mark.parametrize(
+    ("cpus_used", "advice"),
+    [(0.1, "to spare, so raise its `concurrency`"), (1, 'on="process"'), (3.9, "make it cheaper")],
+)
+def test_the_advice_for_threads_follows_the_cpus_in_use(cpus_used, advice, monkeypatch):
+    monkeypatch.setattr(stages, "usable_cpus", lambda: 4)
+    with stream(same, [], concurrency=2) as entered:
+        assert advice in entered._stages[0].advice(Row("busy", 1, busy=1.0), cpus_used)
 
 
 def test_the_table():
