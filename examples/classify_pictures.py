@@ -15,11 +15,14 @@ from typing import NamedTuple
 
 import numpy as np
 from PIL import Image, ImageOps, UnidentifiedImageError
+from tqdm import tqdm
 
 import towline
 
-FORMATS = ["JPEG", "PNG", "GIF", "BMP", "TIFF", "WEBP"]
-SUFFIXES = {".jpg", ".jpeg", ".png", ".gif", ".bmp", ".tif", ".tiff", ".webp", ".heic", ".avif"}
+SUFFIXES = {".jpg", ".jpeg", ".jfif", ".png", ".gif", ".bmp", ".tif", ".tiff", ".webp", ".avif"}
+SUFFIXES |= {".jp2", ".ppm", ".pgm", ".ico", ".heic"}  # Pillow needs a plugin for the last
+FORMATS = sorted({kind for s, kind in Image.registered_extensions().items() if s in SUFFIXES})
+Image.MAX_IMAGE_PIXELS = 300_000_000  # some phones take 200 million
 RESIZED, SIDE = 256, 224  # as ImageNet's models were trained
 MEAN, DEVIATION = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 
@@ -30,11 +33,15 @@ class Picture(NamedTuple):
 
 
 def files_in(folder):
-    """At any depth. Hidden files are the system's, such as macOS's `._IMG_0001.JPG`."""
+    """At any depth. Hidden files are the system's, such as macOS's `._IMG_0001.JPG`.
+
+    A link to a folder is not followed, and one that leads nowhere is listed, to be reported.
+    """
     return sorted(
         path
         for path in folder.rglob("*")
-        if path.is_file() and not any(part[0] == "." for part in path.relative_to(folder).parts)
+        if (path.is_file() or not path.exists())
+        and not any(part[0] == "." for part in path.relative_to(folder).parts)
     )
 
 
@@ -43,8 +50,9 @@ def decode(path):
     with Image.open(path, formats=FORMATS) as image:
         image.draft(None, (RESIZED, RESIZED))  # a large JPEG is decoded at a fraction of its size
         image = ImageOps.exif_transpose(image)
-    if image.mode.startswith("I"):  # 16 bits, which `convert` would cut off at 255
-        image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
+    if image.mode[0] in "IF":  # more than 8 bits, which `convert` would cut off at 255
+        levels = np.nan_to_num(np.asarray(image, np.float32)).clip(0)
+        image = Image.fromarray((levels / (levels.max() or 1) * 255).round().astype(np.uint8))
     if image.has_transparency_data:
         white = Image.new("RGBA", image.size, "white")
         image = Image.alpha_composite(white, image.convert("RGBA"))
@@ -73,31 +81,37 @@ def main(folder, paths, model_name):
     except (OSError, ValueError) as error:
         sys.exit(f"The model {model_name!r} cannot be loaded: {error}")
     model = model.to("cuda" if torch.cuda.is_available() else "cpu")
-    failed = {}
+    results, failed, bar = [], {}, tqdm(total=len(paths), unit="file")
+
+    def skip(path, error):
+        failed[path] = error
+        bar.update()
+
+    def shown(path):
+        name = str(path.relative_to(folder))
+        return name if name.isprintable() else repr(name)
 
     with torch.inference_mode():  # which goes with the stages to their threads
         labelled = (
-            towline.stream(decode, paths, on_error=failed.__setitem__, progress="Reading")
+            towline.stream(decode, paths, on_error=skip)
             .batch(16)
             .map(partial(classify, model), concurrency=1)  # torch uses all the cores itself
             .unbatch()
         )
-    with labelled:
-        results = list(labelled)
+    with bar, labelled:
+        for result in labelled:
+            results.append(result)
+            bar.update()
 
     for path, label, chance in results:
-        print(f"{chance:4.0%}  {label:<24}  {path.relative_to(folder)}")
-    others = [
-        path
-        for path, error in failed.items()
-        if isinstance(error, UnidentifiedImageError) and path.suffix.lower() not in SUFFIXES
-    ]
-    corrupt = sorted(failed.keys() - others)
-    print(f"\nClassified: {len(results)}. Not pictures: {len(others)}. Unreadable: {len(corrupt)}.")
+        print(f"{chance:4.0%}  {label:<24}  {shown(path)}")
+    corrupt = sorted(path for path in failed if path.suffix.lower() in SUFFIXES)
+    others = len(failed) - len(corrupt)
+    print(f"\nClassified: {len(results)}. Not pictures: {others}. Unreadable: {len(corrupt)}.")
     for path in corrupt:
         is_unknown = isinstance(failed[path], UnidentifiedImageError)
-        reason = f"damaged, or none of {', '.join(FORMATS)}" if is_unknown else failed[path]
-        print(f"  {path.relative_to(folder)}: {reason}")
+        reason = "damaged, or of a kind that Pillow cannot read" if is_unknown else failed[path]
+        print(f"  {shown(path)}: {reason}")
     print(f"\n{labelled.report()}")
 
 

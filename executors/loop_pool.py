@@ -18,7 +18,7 @@ from typing import Any
 from towline.executors.core.admission import OPEN, PoolState
 from towline.executors.core.backend import Activity, Backend
 from towline.executors.core.call import Call, Part
-from towline.executors.core.current import STOP, WORKER, current
+from towline.executors.core.current import STOP, WORKER, callers_loop, current
 from towline.executors.core.finalizers import do_nothing
 from towline.executors.core.invoke import name_of
 from towline.executors.core.outcome import deliverable
@@ -39,9 +39,13 @@ _NO_LOOP = (
     "launched there. Elsewhere, use on='thread'"
 )
 _ENDED = "the event loop of a task with on='loop' has stopped; await the task before the loop ends"
+_CANCELLED = (
+    "a task with on='loop' was cancelled by its event loop, as when that ends; await the task "
+    "before then"
+)
 _BLOCKED = (
-    "a task with on='loop' cannot run while its event loop is blocked in result(), or in another "
-    "wait for tasks. There, use `await` or `async with` instead"
+    "a task with on='loop' cannot run while its event loop is blocked in result(), or in a plain "
+    "`with` or `for`. There, use `await`, `async with` or `async for` instead"
 )
 
 
@@ -72,13 +76,14 @@ class LoopBackend(Backend):
         if not _is_async(fn):
             raise TypeError(
                 f"on='loop' needs an `async def`, but {name_of(fn)!r} is a plain function, which "
-                "would block the event loop; use on='thread'"
+                "would block the event loop. If it only calls an `async def`, pass that, or a "
+                "functools.partial of it; else use on='thread'"
             )
 
     def place(self, call: Call) -> None:
         self.check_function(call.fn)
         if not isinstance(call, Part):  # which may be launched on any thread, and has its group's
-            call.loop = running_loop() or call.loop
+            call.loop = callers_loop(call.loop)
         if call.loop is None:
             raise Unreachable(_NO_LOOP)
         if call.options.device is not None:
@@ -149,8 +154,8 @@ class LoopBackend(Backend):
             outcome = await holds.under(call.snapshot[1], _as_job(call))
         except BaseException as error:
             is_cancelled = loop.is_cancellation(error) or isinstance(error, GeneratorExit)
-            if is_cancelled:  # unless that was our doing, the loop is shutting down
-                call.cancel()
+            if is_cancelled:  # which counts only if it was not our doing
+                outcome = call.failure(Unreachable(_CANCELLED)) if call.phase == RUNNING else None
             else:
                 outcome = call.failure(deliverable(error))
             if is_cancelled or (isinstance(error, KeyboardInterrupt) and loop.survives_errors):
@@ -170,6 +175,8 @@ class LoopBackend(Backend):
         for call in calls:
             # The loop may yet go on. But it may be waiting for whoever waits for this call.
             is_awaited = call.needed or self._pool.phase != OPEN
+            if call.loop and call.loop.has_stopped():
+                is_awaited |= call.phase > RUNNING or bool(call.scope and call.scope.is_ending())
             if call.loop in closed:
                 self._give_up(call, _ENDED)
             elif call.loop and is_awaited and stuck.get(call.loop, 0) >= _STUCK_LOOKS:

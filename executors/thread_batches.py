@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from contextvars import copy_context
 from functools import partial
-from time import monotonic
+from time import monotonic, thread_time
 from types import CoroutineType
 from typing import Any
 
@@ -40,6 +40,7 @@ def _run(fn: Callable[[Any], Any], /, *items: Any) -> Any:
     """Returns or raises the outcome of the item after which it stops."""
     call: Any = current.job
     began, flag, results = monotonic(), call.flag, call.earlier[0]
+    cpu_before = thread_time()
     try:
         if len(items) > 1:
             fresh, state = context_copier(copy_context()), settable_values()
@@ -57,4 +58,5 @@ def _run(fn: Callable[[Any], Any], /, *items: Any) -> Any:
         return run_coroutine(result) if type(result) is CoroutineType else result
     finally:
         call.earlier = results, monotonic() - began
+        call.cpu_seconds = thread_time() - cpu_before
         del call  # a traceback keeps this frame, and the cycle would delay the error's log

@@ -44,9 +44,11 @@ class Scope:
     def _stop(self, reason: Literal["timeout", "cancel"]) -> None:
         self._reasons.append(reason)
         if (state := self._state) and state.is_open:
-            if self._loop and (interruption := self._interruption):
-                self._loop.call_soon(interruption.request)
-            state.stop()
+            state.stop(self._interrupt)
+
+    def _interrupt(self) -> None:
+        if self._loop and (interruption := self._interruption):
+            self._loop.call_soon(interruption.request)
 
     # Entering.
 

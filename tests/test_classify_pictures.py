@@ -28,10 +28,12 @@ def folder(tmp_path_factory):
     cup.convert("RGBA").save(folder / "opaque.png")
     cup.convert("L").save(folder / "grey.png")
     Image.fromarray(np.asarray(cup.convert("L"), np.uint16) * 257).save(folder / "grey16.png")
+    Image.fromarray(np.asarray(cup.convert("L"), np.float32) / 255).save(folder / "float.tif")
     Image.new("RGBA", (40, 1), (255, 0, 0, 0)).save(folder / "clear.png")
     (folder / "cut.jpg").write_bytes((folder / "IMG_0001.JPG").read_bytes()[:9000])
     (folder / "empty.png").touch()
-    (folder / "notes.txt").write_text("a list of the pictures")
+    (folder / "cars.txt").write_text("BMW, which starts as a bitmap does")
+    (folder / "moved.jpg").symlink_to("nowhere")
     (folder / "._IMG_0001.JPG").write_bytes(b"\0\5\26\7")
     return folder
 
@@ -46,7 +48,7 @@ def test_each_kind_of_file_gives_the_pixels_that_a_viewer_shows(folder):
 
     for name in "IMG_0001.JPG", "cmyk.jpeg", "trip/rotated.jpg", "opaque.png":
         assert difference(name, "no suffix é") < 2, name
-    assert difference("grey16.png", "grey.png") == 0
+    assert difference("grey16.png", "grey.png") == difference("float.tif", "grey.png") == 0
     assert decode(folder / "clear.png").pixels.min() == 255
 
 
@@ -59,10 +61,10 @@ def test_it_labels_the_pictures_lists_the_corrupt_ones_and_reports(folder):
     labels = {
         name: label for label, name in re.findall(r"^ *\d+%  (.+?)  +(.+)", done.stdout, re.M)
     }
-    assert len(labels) == 8
+    assert len(labels) == 9
     for name in "IMG_0001.JPG", "cmyk.jpeg", "trip/rotated.jpg", "no suffix é", "opaque.png":
         assert labels[name] == "espresso"
-    assert "Classified: 8. Not pictures: 1. Unreadable: 2." in done.stdout
+    assert "Classified: 9. Not pictures: 1. Unreadable: 3." in done.stdout
     assert "cut.jpg: image file is truncated" in done.stdout and "empty.png: damaged" in done.stdout
     assert re.search(r"^classify +thread +1 +1 +0 ", done.stdout, re.M)
-    assert "Reading: 100%" in done.stderr
+    assert "13/13" in done.stderr

@@ -141,6 +141,10 @@ class Backend(Protocol):
 
         call.snapshot = with_device(call.snapshot, call.options.device)
 
+    def is_disconnected(self) -> bool:
+        """Whether it has lost its way to all its workers."""
+        return False
+
     def device_for(self, item: object) -> int | None:
         """Where a call with this argument must run, so that calls for two share no batch."""
         return None

@@ -268,6 +268,7 @@ class Part(Call):
     """A call that is a part of a group, such as a loop's chunk."""
 
     __slots__ = (
+        "cpu_seconds",
         "earlier",
         "group_deadline",
         "late_failure",
@@ -276,6 +277,7 @@ class Part(Call):
         "process_state",
         "reports",
         "script_globals",
+        "seconds",
     )
     on_backoff: Callable[[Call, Action], Action]  # only with a backoff: see `begin_backoff`
 
@@ -295,6 +297,7 @@ class Part(Call):
         self.loop = group.loop
         self.late_failure = self.on_flag = None
         self.group_deadline = inf
+        self.seconds = self.cpu_seconds = 0.0  # of its function, where the backend measures them
         self.earlier: tuple[list[Any], float] = [], 0.0  # of a batch: results, and its seconds
         self.reports: list[Any] = []
         self.script_globals = self.process_state = None

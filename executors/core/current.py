@@ -9,8 +9,10 @@ from contextvars import ContextVar
 from typing import Any, Protocol
 
 from towline.executors.loops.interface import Action, EventLoop
+from towline.executors.loops.running import running_loop
 from towline.guards.context import carriers
 from towline.guards.errors import TaskCancelled
+from towline.guards.tasklocal.running import asyncio_loop
 
 # Values of a job's flag. A loop's chunk tests it between items, so it is a bare `flag[0]`.
 SPLIT = 1  # return early, and leave the items not yet begun to other chunks
@@ -77,6 +79,13 @@ current_scope: ContextVar[Any] = ContextVar("towline.scope", default=None)
 carriers.never_exported.add(current_scope)
 
 
+def callers_loop(inherited: EventLoop | None) -> EventLoop | None:
+    """What `on="loop"` means here. A worker's own loop counts only if no loop launched its task."""
+    if inherited and current.own_loop and current.own_loop is asyncio_loop():
+        return inherited
+    return running_loop() or inherited
+
+
 def start_in_scope(task: Any, submit: Callable[[Any], object]) -> None:
     """Call `submit(task)`. The task joins the scope of the running code, if there is one."""
     if scope := current_scope.get():
@@ -88,7 +97,8 @@ def start_in_scope(task: Any, submit: Callable[[Any], object]) -> None:
 def cancelled() -> bool:
     """Whether the task that this code runs in has been cancelled or has timed out.
 
-    A thread cannot be killed, so long work should ask now and then. Outside a task it is `False`.
+    A thread cannot be killed, so long work should ask now and then. In the body of a `scope`, it
+    also tells whether that has been stopped. Outside both it is `False`.
 
     Example:
         >>> def search(numbers):
@@ -99,7 +109,9 @@ def cancelled() -> bool:
         7
     """
     job = current.job
-    return job is not None and job.flag[0] == STOP
+    if job is not None and job.flag[0] == STOP:
+        return True
+    return (scope := current_scope.get()) is not None and bool(scope.has_stopped_this_body())
 
 
 def checkpoint() -> None:

@@ -2,7 +2,7 @@
 
 A task joins the innermost open scope of its context before it is submitted, and leaves when its
 work is over. A scope is a member of the one around it for as long as it has members itself, so a
-task costs the same at any depth. One lock guards all scopes, and no task is called under it.
+task joins only one. One lock guards all scopes, and no task is called under it.
 """
 
 from __future__ import annotations
@@ -18,11 +18,12 @@ from typing import Any
 from towline.executors.core import background
 from towline.executors.core.call import Part
 from towline.executors.core.current import Job, current, current_scope
+from towline.executors.core.finalizers import do_nothing
 from towline.executors.core.outcome import Failure, describe_site, log_unseen_error
 from towline.executors.core.state import DONE, QUEUED, RUNNING, TaskState
 from towline.executors.core.task import block_on
 from towline.executors.core.timers import Timer
-from towline.executors.core.waiting import Signal, suspend
+from towline.executors.core.waiting import Signal, suspend, tell_observer
 from towline.executors.loops.interface import Action
 from towline.guards.errors import TaskCancelled, log
 from towline.guards.locks import new_lock
@@ -31,7 +32,7 @@ from towline.guards.tasklocal.running import running_task
 _PATIENCE = 1.0  # seconds for which stopped work may hold up a scope's end without a warning
 _HELD_UP = (
     "the end of a scope is waiting for task %r, launched at %s, which goes on running after its "
-    "cancellation; have long work call towline.checkpoint()"
+    "cancellation; have long work call towline.checkpoint(), and give blocking calls a timeout"
 )
 _lock = new_lock()
 os.register_at_fork(after_in_child=partial(current_scope.set, None))
@@ -122,7 +123,7 @@ class ScopeState:
     def hold(self) -> Action:
         """Keep the scope from ending until the returned function is called."""
         scope = self._add(token := object())
-        return partial(scope._remove, token) if scope else object
+        return partial(scope._remove, token) if scope else do_nothing
 
     def note_error(self, task: TaskState, error: BaseException) -> None:
         """The work of `task` has raised this, which may come too late to be its outcome."""
@@ -206,8 +207,11 @@ class ScopeState:
 
     # Stopping.
 
-    def stop(self) -> None:
-        """Cancel the work, and any that is launched from now on."""
+    def stop(self, interrupt: Action = do_nothing) -> None:
+        """Cancel the work, and any that is launched from now on.
+
+        `interrupt` is called when no more can start, and before the body could see any end.
+        """
         scopes, tasks = [self], []
         for scope in scopes:
             with _lock:
@@ -215,6 +219,7 @@ class ScopeState:
                 members = scope._members.copy()
             scopes += [each for each in members if isinstance(each, ScopeState)]
             tasks += [each for each in members if getattr(each, "scope", None) is scope]
+        interrupt()
         # A group cancels its own parts. Queued tasks go first, so that none starts in between, but
         # a subtask goes after its parent, which then knows why it has been cancelled.
         tasks = [task for task in tasks if not isinstance(task, Part)]
@@ -229,7 +234,14 @@ class ScopeState:
         here = scopes and task.phase != DONE and _whereabouts()
         return [each for each in scopes if each._body == here]
 
+    def has_stopped_this_body(self) -> bool:
+        stopped = [each for each in open_scopes(self) if each.is_stopping]
+        return bool(stopped) and _whereabouts() in [each._body for each in stopped]
+
     # Ending.
+
+    def is_ending(self) -> bool:
+        return self._body is None
 
     def end_body(self) -> None:
         self._body = None
@@ -270,14 +282,19 @@ class ScopeState:
                 if scope:
                     scope.leave(task)
                 raise
-            task.expect_waiter(None)
+            self._expect_waiter(task)
+
+    def _expect_waiter(self, task: TaskState) -> None:
+        task.expect_waiter(None)
+        if task.parent is None and not isinstance(task, Part):
+            tell_observer(task)
 
     async def wait_until_ended(self, shield: bool) -> None:
         while not self.close_if_empty():
             self._watch()
             for task in self._tasks():
                 if not (task.is_done() or isinstance(task, Part)):
-                    task.expect_waiter(None)
+                    self._expect_waiter(task)
                     if current.worker:
                         await suspend(task, task, shield)
             await self._emptied.until(self._is_empty, shield=shield)
@@ -306,7 +323,7 @@ class ScopeState:
 class LazyScope(ScopeState):
     """For a call in a worker. Most launch nothing, so the rest of it is made on first use."""
 
-    is_open, is_used, outer = True, False, None
+    is_open, is_used, is_stopping, outer = True, False, False, None
 
     def __init__(self, deadline: float) -> None:
         self.deadline = deadline

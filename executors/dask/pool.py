@@ -25,7 +25,7 @@ from towline.executors import inline_switch
 from towline.executors.core import background
 from towline.executors.core.admission import PoolState, all_pools
 from towline.executors.core.backend import Backend
-from towline.executors.core.call import Call
+from towline.executors.core.call import Call, Part
 from towline.executors.core.current import STOP
 from towline.executors.core.outcome import deliverable
 from towline.executors.core.stacks import Stack
@@ -236,13 +236,16 @@ class DaskBackend(Backend):
             self.wake()
 
     def _on_loop(self, action: Callable[[], object]) -> bool:
-        if not self._loop or self._client.status != "running":
+        if not self._loop or self.is_disconnected():
             return False
         try:
             self._loop.call_soon_threadsafe(action, context=Context())
         except RuntimeError:  # it has closed
             return False
         return True
+
+    def is_disconnected(self) -> bool:
+        return not self._loop or self._client.status != "running"
 
     def _lost(self, cause: BaseException | None = None) -> WorkerCrashed:
         detail = {
@@ -398,6 +401,8 @@ class DaskBackend(Backend):
         context = fresh_copy(call.snapshot)[0]
         if call.phase == DONE:  # it has been given up for lost
             return
+        if isinstance(call, Part):
+            call.seconds = report.seconds
         sender = self._senders.setdefault(report.worker, Sender(f"Dask worker {report.worker}"))
         context.run(sender.run, report.events, pickling.unpack)
         if report.kind != reply.PLAIN and report.wire is None:

@@ -17,14 +17,13 @@ from towline.executors.core import background, interrupts
 from towline.executors.core.admission import PoolState, ShutDown
 from towline.executors.core.backend import Backend
 from towline.executors.core.call import Part
-from towline.executors.core.current import current_scope, start_in_scope
+from towline.executors.core.current import callers_loop, current_scope, start_in_scope
 from towline.executors.core.options import Options
 from towline.executors.core.outcome import Failure, Site, deliverable, note_also
 from towline.executors.core.serial import Serial
 from towline.executors.core.state import DONE, RUNNING, TaskState
 from towline.executors.core.task import Task
 from towline.executors.loops.interface import Action, EventLoop
-from towline.executors.loops.running import running_loop
 from towline.guards.context.snapshot import fresh_copy, snapshot
 from towline.guards.errors import TaskCancelled
 
@@ -89,7 +88,7 @@ class Group(TaskState):
         return Task(self)
 
     def begin(self) -> None:
-        self.callers_loop = running_loop() or self.loop
+        self.callers_loop = callers_loop(self.loop)
         start_in_scope(self, Group._begin)
 
     def _begin(self) -> None:

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any, Literal, TypedDict
 
 from towline import pools
@@ -10,6 +12,7 @@ from towline.executors.core.options import (
     OnCancel,
     Options,
     RetryOn,
+    check_no_generator,
     check_plain,
     optional_count,
     seconds,
@@ -48,6 +51,14 @@ def _checked_on_error(option: Any, catch: bool) -> Any:
     """`None` for "raise"."""
     if callable(option):
         check_plain(option, "on_error")
+        check_no_generator(option, "on_error")
+        with suppress(ValueError):  # some built-in functions have no signature
+            try:
+                inspect.signature(option).bind(None, None)
+            except TypeError:
+                raise TypeError(
+                    "on_error must take two arguments: the item and the error"
+                ) from None
     elif not (isinstance(option, str) and option in ("raise", "skip")):
         raise ValueError(f"on_error must be 'raise', 'skip' or fn(item, error), not {option!r}")
     elif option == "raise":
@@ -63,6 +74,7 @@ class Plan:
     def __init__(self, given: SharedOptions, allowed: type, name: str) -> None:
         known = allowed.__annotations__
         for key in given.keys() - known.keys():
+            known = {"ordered": 0, "window": 0} | known if allowed is StreamOptions else known
             raise TypeError(
                 f"unknown option {key!r}; the options are {', '.join(known)}. "
                 "To give the function a keyword, use functools.partial"

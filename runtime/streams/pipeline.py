@@ -24,7 +24,7 @@ from towline.parallel.group import Group
 from towline.streams.meter import IDLE
 from towline.streams.reader import Reader
 from towline.streams.sources import GeneratorSource, IterableSource, Source
-from towline.streams.stages import MapStage, Stage
+from towline.streams.stages import MapStage, Stage, UnbatchStage
 from towline.streams.task import Passing
 
 T = TypeVar("T")
@@ -51,6 +51,9 @@ class Pipeline(Group):
         passes_errors = False
         for stage in maps:
             passes_errors = stage.task.passes_errors = passes_errors or stage.task.plan.catch
+        for before, after in self._links:
+            if isinstance(before, MapStage) and isinstance(after, UnbatchStage):
+                before.task.list_generators()
         if isinstance(source, GeneratorSource):
             _check_for_deadlock(source, maps)
 

@@ -76,7 +76,7 @@ class Reader(Iterator[T], AsyncIterator[T]):
         cpus_used = (min(process_time(), self._cpu_at_end) - self._cpu_at_start) / (seconds or 1)
         for index, stage in enumerate(stages):
             rows[index] = rows[index]._replace(advice=stage.advice(rows[index], cpus_used))
-        return render(rows, seconds)
+        return render(rows, seconds, cpus_used)
 
     def _note_end(self) -> None:
         if not self._has_ended:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 _HEAD = "stage", "on", "slots", "items", "errors", "busy", "queued", "starved", "blocked"
-CONSUMER = "your loop"
+CONSUMER = "consumer"
 
 
 class Row(NamedTuple):
@@ -21,6 +21,7 @@ class Row(NamedTuple):
     queued: float = 0.0
     blocked: float = 0.0
     held: float = 0.0
+    cpu: float = 0.0  # the CPUs that its function has used on this process's threads, on average
     advice: str = ""  # what to change if it is the bottleneck
 
     def score(self) -> float:
@@ -28,12 +29,17 @@ class Row(NamedTuple):
         return self.busy + self.held + self.queued / 2
 
 
+def holds_gil(row: Row, cpus_used: float) -> bool:
+    """Such a stage slows the others, which then look busier than it does."""
+    return row.cpu > 0.8 and cpus_used < 1.25
+
+
 def consumer_row(items: int, busy: float) -> Row:
     advice = "Move its work into a `map` stage"
     return Row(CONSUMER, items, busy=busy, advice=advice)
 
 
-def render(rows: Sequence[Row], seconds: float) -> str:
+def render(rows: Sequence[Row], seconds: float, cpus_used: float) -> str:
     def share(time: float) -> str:
         return f"{min(max(time / seconds, 0), 1):.0%}" if seconds > 0 else "0%"
 
@@ -52,14 +58,17 @@ def render(rows: Sequence[Row], seconds: float) -> str:
         )
         for cells in table
     ]
-    worst = max(rows, key=Row.score)
-    name = worst.name if worst.name == CONSUMER else repr(worst.name)
-    at_limit = worst.busy + worst.queued + worst.held
+    worst = max(rows, key=lambda row: (holds_gil(row, cpus_used), row.score()))
+    name = "the consumer" if worst.name == CONSUMER else repr(worst.name)
+    at_limit = max(worst.busy + worst.queued + worst.held, worst.cpu * seconds)
     extent = f"at its limit for {share(at_limit)} of {seconds:.3g} s"
     if at_limit > seconds / 2:
         lines += ["", f"The bottleneck is {name}: {extent}.", f"{worst.advice}."]
     else:
         lines += ["", f"There is no clear bottleneck. The nearest is {name}: {extent}."]
+    lines += [
+        f"Every item has failed in {row.name!r}." for row in rows if row.errors and not row.items
+    ]
     return "\n".join(lines)
 
 

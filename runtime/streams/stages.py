@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import math
 from collections import deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sized
 from itertools import islice
 from time import monotonic
 from typing import Any
@@ -22,7 +22,7 @@ from towline.executors.core.timers import Timer
 from towline.executors.loops.interface import Action
 from towline.guards.context.snapshot import run_under, snapshot
 from towline.streams.meter import BLOCKED, IDLE, Meter, Shares
-from towline.streams.report import Row
+from towline.streams.report import Row, holds_gil
 from towline.streams.task import Passing, StreamTask
 
 _PIECE = 64  # items that `unbatch` takes from a batch at a time
@@ -92,6 +92,7 @@ class MapStage(Stage):
         self.fed = 0
         self._slots = 1
         self._news = 0, 0, 0
+        self._began = 0.0
 
     def start(self, wake: Action, before: Stage | None) -> None:
         self._wake = wake
@@ -100,7 +101,7 @@ class MapStage(Stage):
     def begin(self, on_advance: Action, before: Stage | None) -> None:
         task = self.task
         self._slots = min(task.plan.concurrency, task.window, task.pool.size)
-        total = before.total if before else None
+        self._began, total = monotonic(), before.total if before else None
         self.total = None if task.plan.on_error else total
         task.on_advance = on_advance
         task.start(self.name, total)
@@ -159,21 +160,32 @@ class MapStage(Stage):
         task, (working, blocked, held) = self.task, self.meter.seconds(now)
         busy = min(task.busy_seconds(now) / self._slots, working)
         parts = self.name, task.finished - task.errors, task.pool.name, self._slots, task.errors
-        return Row(*parts, busy, working - busy, blocked, held)
+        scale = self._slots / max(
+            min(self._slots, self.fed), 1
+        )  # a few items fill only a few slots
+        handling = min(task.on_error_seconds, working - busy)
+        times = (busy + handling) * scale, (working - busy - handling) * scale, blocked, held
+        return Row(*parts, *times, cpu=task.cpu_seconds / max(now - self._began, 1e-9))
 
     def advice(self, row: Row, cpus_used: float) -> str:
         task, slots, cpus = self.task, self._slots, usable_cpus()
         pool, concurrency, backend = task.pool, task.plan.concurrency, task.pool.backend
+        if task.on_error_seconds > row.busy / 2 > 0:
+            return "Most of that time is in its `on_error`, so make that quicker"
+        if backend.on_loop and row.queued > row.busy:
+            return "Its items wait for the event loop: it, or other code on the loop, is blocking"
         if row.held > max(row.busy, row.queued) / 2:
             return (
                 "Its results wait for slow items before them: "
                 f"raise its `window` (now {task.window}), or pass `ordered=False`"
             )
-        if row.queued > row.busy:
+        if row.queued > row.busy and not holds_gil(row, cpus_used):
             return (
-                f"Its items mostly wait for pool {pool.name!r}, or are on their way: give it a "
-                "pool of its own, or put `batch` before it"
+                f"Its items mostly wait for pool {pool.name!r}, or are on their way. If other "
+                "work has the workers, give it a pool of its own. If not, put `batch` before it"
             )
+        if self.fed < slots and task.is_done():
+            return "It had fewer items than slots, so give it smaller ones"
         if slots == pool.size:
             more = f"give pool {pool.name!r} more workers (now {pool.size})"
         elif slots < concurrency:
@@ -188,9 +200,9 @@ class MapStage(Stage):
             )
         if cpus_used > 0.8 * cpus:
             return "Every CPU is in use, so make it cheaper, or move it to a GPU or a cluster"
-        if 0.8 < cpus_used < 1.2:
+        if holds_gil(row, cpus_used):
             return (
-                f'Only one CPU is in use: if it is pure Python, pass `on="process"`, or else {more}'
+                f'It keeps one CPU busy: if it is pure Python, pass `on="process"`, or else {more}'
             )
         return f"There are CPUs to spare, so {more}"
 
@@ -259,6 +271,9 @@ class UnbatchStage(Stage):
         self._state = snapshot()
         self._rest: Iterator[Any] | None = None
 
+    def start(self, wake: Action, before: Stage | None) -> None:
+        self._before = before.name if before else ""
+
     def room(self) -> int:
         return int(self._rest is None and len(self.out) < _PIECE)
 
@@ -270,12 +285,23 @@ class UnbatchStage(Stage):
             self.out += batch
             self.items += len(batch)
         else:
-            self._rest = _items_of(batch)
+            self._rest = self._items_of(batch)
+
+    def _items_of(self, batch: Any) -> Iterator[Any]:
+        """An iterator is refused since it may block, and this may be an event loop's thread."""
+        is_table = isinstance(batch, Mapping) or hasattr(batch, "columns")  # it would give its keys
+        is_sized = isinstance(batch, Sized) and getattr(batch, "ndim", 1) != 0
+        if isinstance(batch, str | bytes) or is_table or not is_sized:
+            raise TypeError(
+                f"unbatch needs lists or arrays, but stage {self._before!r} gave an item of type "
+                f"{type(batch).__name__}; have it return a list, or make it a generator function"
+            )
+        yield from batch
 
     def advance(self) -> None:
         while self._rest and len(self.out) < _PIECE and not self.has_ended:
             piece: list[Any] = []
-            try:  # which runs users' code, such as a tensor's or a generator's
+            try:  # a tensor's rows depend on the grad mode
                 run_under(self._state, piece.extend, islice(self._rest, _PIECE))
             except Exception as error:
                 if self.error is not None:
@@ -294,13 +320,3 @@ class UnbatchStage(Stage):
     def stop(self) -> None:
         super().stop()
         self._rest = None
-
-
-def _items_of(batch: Any) -> Iterator[Any]:
-    is_iterable = hasattr(batch, "__iter__") or hasattr(batch, "__getitem__")
-    if isinstance(batch, str | bytes | Mapping) or not is_iterable:
-        raise TypeError(
-            f"unbatch needs lists, arrays or the like, but the stage before it gave a "
-            f"{type(batch).__name__}; have that stage return a list, with a result for each item"
-        )
-    yield from batch

@@ -105,11 +105,13 @@ class Stream(Finalized, Generic[T]):
         return self._then(BatchStage(size, max_wait))
 
     def unbatch(self) -> Stream[Any]:
-        """Add a stage that gives the items of each list, array, tensor or other iterable.
+        """Add a stage that gives the items of each list, tuple, array or tensor.
+
+        The stage before it may also be a generator function, which its worker runs to the end.
 
         Raises:
             RuntimeError: If this stream has been entered. The iteration raises `TypeError` at a
-                string, a mapping, or something that has no items.
+                string, a mapping, a data frame, or something that has no length.
 
         Example:
             >>> with towline.stream(str.split, ["a b", "", "c"]).unbatch() as words:
@@ -147,7 +149,10 @@ class Stream(Finalized, Generic[T]):
     def _open(self, is_async: bool) -> Self:
         source, stages = self._source, self._stages
         if source.is_used:
-            raise RuntimeError("a stream can be entered only once; make a new one")
+            raise RuntimeError(
+                "a stream can be entered only once, and only one of the streams that share a "
+                "source; make a new one"
+            )
         reader: Reader[T]
         if isinstance(source, IterableSource):
             source.prepare(is_async, stages)

@@ -9,6 +9,7 @@ the earlier results are `Part.earlier`.
 from __future__ import annotations
 
 import heapq
+import inspect
 import math
 from collections import deque
 from collections.abc import Callable
@@ -20,6 +21,7 @@ from typing import Any
 
 from towline.executors.core.backend import Batches
 from towline.executors.core.call import Part
+from towline.executors.core.current import callers_loop
 from towline.executors.core.finalizers import do_nothing
 from towline.executors.core.invoke import NO_KEYWORDS
 from towline.executors.core.options import Options, optional_count
@@ -30,13 +32,14 @@ from towline.executors.core.waiting import Signal
 from towline.executors.loops.interface import Action
 from towline.executors.loops.running import running_loop
 from towline.guards.context.snapshot import run_under
-from towline.guards.errors import WorkerCrashed
+from towline.guards.errors import DeviceError, RuntimeClosed, WorkerCrashed, note
 from towline.guards.profiler import records
 from towline.parallel import chunk_sizing
 from towline.parallel.chunk_runner import note_item
 from towline.parallel.group import Group
 from towline.parallel.options import Plan
 from towline.parallel.progress import Progress
+from towline.streams.listing import Listing
 
 _WINDOW = 64
 _STALL = 0.008  # seconds between looks for batches that are slow to run or to fill
@@ -97,7 +100,7 @@ class StreamTask(Group):
         self.emitted = 0  # items that have been added to `out`, or skipped in their turn
         self.skipped = 0
         self.finished = self.errors = 0  # in any order
-        self._busy = 0.0
+        self._busy = self.cpu_seconds = self.on_error_seconds = 0.0
         self._sealed = False
         self._last: BaseException | None = None
         self.out: deque[Any] = deque()  # results, in the order they are due
@@ -139,11 +142,17 @@ class StreamTask(Group):
 
     def check_plain_block(self) -> None:
         """Before a `with` block, which cannot let an event loop run."""
-        if self.pool.backend.on_loop and (running_loop() or not self.loop):
+        if self.pool.backend.on_loop and callers_loop(self.loop) in (None, running_loop()):
             raise TypeError("a stage with on='loop' needs `async with` and `async for`")
 
     def fit_to_pool(self) -> None:
         self._share(self._fn.func if self._is_shared else self._fn)
+
+    def list_generators(self) -> None:
+        """If its function is a generator function, make each result a list of what that yields."""
+        fn = self._fn.func if self._is_shared else self._fn
+        if inspect.isgeneratorfunction(fn) or inspect.isasyncgenfunction(fn):
+            self._share(Listing(fn))
 
     # Taking items in.
 
@@ -271,13 +280,14 @@ class StreamTask(Group):
             last = len(earlier)
             self._answer(tag, earlier)
             self._busy += seconds
+            self.cpu_seconds += call.cpu_seconds
             if seconds:
                 self.batch_size = chunk_sizing.batch_size(last + 1, seconds, self._largest)
             self._give_back(tag, max(last + 1, tag.answered))
             if last < tag.answered:  # `_split` has seen it
                 return
         elif call.started:
-            self._busy += monotonic() - call.started
+            self._busy += call.seconds or monotonic() - call.started
         index, item = tag.start + last, tag.items[last]
         if type(outcome) is not Failure:
             self._emit_results(index, [outcome])
@@ -287,7 +297,12 @@ class StreamTask(Group):
             heapq.heappush(self._returned, Run(index, [item], options))
         else:
             self.locate(tag, outcome.error, last)
-            self._emit_failure(index, outcome, item)
+            self._emit_failure(index, outcome, item, self._is_fault_of_pool(call, outcome.error))
+
+    def _is_fault_of_pool(self, call: Part, error: BaseException) -> bool:
+        """`on_error` must not drop every item because no worker can run any."""
+        is_ours = isinstance(error, WorkerCrashed | RuntimeClosed | DeviceError)
+        return is_ours and (not call.started or self.pool.backend.is_disconnected())
 
     def _is_retried(self, failure: Failure) -> bool:
         return self.plan.part.retries > 0 and type(failure.error) is WorkerCrashed
@@ -315,21 +330,27 @@ class StreamTask(Group):
         self._count(len(results))
         self._emit(index, results)
 
-    def _emit_failure(self, index: int, failure: Failure, item: object) -> None:
+    def _emit_failure(
+        self, index: int, failure: Failure, item: object, is_fatal: bool = False
+    ) -> None:
         self.errors += 1
         self._count(1)
         item, on_error = self._originals.pop(index, item), self.plan.on_error
         if self.plan.catch and not failure.cancelled:
             error = failure.take()
             return self._emit(index, [Passing(error) if self.passes_errors else error])
-        if on_error and not failure.cancelled:
+        if on_error and not (failure.cancelled or is_fatal):
+            began = monotonic()
             try:
                 failure.mark_seen()
                 if callable(on_error):
                     run_under(self.snapshot, _handle, on_error, item, failure)
                 return self._emit(index, [])
             except Exception as error:
+                note(error, f"Raised by `on_error`, for item {index}")
                 failure = Failure(deliverable(error))
+            finally:
+                self.on_error_seconds += monotonic() - began
         self._failed_at = min(self._failed_at, index)
         self._emit(index, failure)
 

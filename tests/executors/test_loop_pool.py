@@ -39,6 +39,9 @@ def quick_looks(monkeypatch):
 
 
 def test_every_way_to_start_work_runs_on_the_callers_loop(run):
+    async def from_a_workers_loop():
+        return await on_loop(where)
+
     async def threads():
         yield await where()
 
@@ -49,11 +52,12 @@ def test_every_way_to_start_work_runs_on_the_callers_loop(run):
         found += await towline.parallel_map(where, range(4), on="loop", chunked=True, grain=2)
         found += [await towline.parallel_reduce(where, range(3), max, on="loop")]
         found += [await towline.launch(lambda: on_loop(where).result())]
+        found += [await towline.launch(from_a_workers_loop)]
         async with towline.stream(where, range(3), on="loop") as a, on_loop.iter(threads) as b:
             found += [item async for item in a] + [item async for item in b]
         return found
 
-    assert run(main) == [threading.get_ident()] * 13
+    assert run(main) == [threading.get_ident()] * 14
 
 
 def test_a_shared_http_client_serves_every_request():
@@ -268,6 +272,19 @@ def test_a_task_that_its_loop_leaves_behind_ends(run, quick_looks):
         with pytest.raises(towline.TowlineError):
             task.result()
     assert marks == ["started", "cleaned"]
+
+
+def test_a_scope_hears_of_a_task_whose_loop_has_ended_or_stopped(quick_looks):
+    async def leave_behind():
+        on_loop(forever, marks := [])
+        await async_until(lambda: marks)
+
+    with pytest.raises(ExceptionGroup) as caught, towline.scope():
+        towline.launch(leave_behind)
+    assert "cancelled by its event loop" in str(caught.value.exceptions[0])
+    with asyncio.Runner() as runner, pytest.raises(ExceptionGroup) as caught, towline.scope():
+        runner.get_loop().run_until_complete(leave_behind())
+    assert "has stopped" in str(caught.value.exceptions[0])
 
 
 def test_a_pool_that_is_named_loop_is_still_used(pool_factory):

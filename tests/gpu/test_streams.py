@@ -243,6 +243,26 @@ def test_a_sticky_error_fails_the_device_for_good(script, real_gpus):
     """)
 
 
+@pytest.mark.stand_in
+def test_a_worker_process_with_a_failed_device_is_replaced(script, real_gpu):
+    script(f"""
+        import os, pytest, stand_in, towline
+        from support import cuda, libcuda
+
+        def work(crashes):
+            gpu = cuda.kit({real_gpu.name!r})
+            with towline.CUDAGuard(0):
+                if crashes:
+                    stand_in.crash(gpu.handle())
+                return libcuda.status("cuCtxSynchronize"), os.getpid()
+
+        with towline.ProcessPool(1) as pool:
+            tasks = [towline.launch.options(on=pool)(work, n == 2) for n in range(4)]
+            statuses, pids = zip(*[task.result() for task in tasks])
+        assert statuses == (0, 0, 700, 0) and pids[0] == pids[2] != pids[3]
+    """)
+
+
 def test_a_guard_keeps_the_stream_that_its_task_has_on_another_device(real_gpus):
     with real_gpus.stream():
         mine = real_gpus.handle()

@@ -199,6 +199,22 @@ def test_a_client_that_leaves_cancels_what_its_request_waits_for(run, gate, wait
     assert gate.marks == ["started", "told"] and sent[0]["status"] == 499
 
 
+async def ends_a_scope(fn):
+    async with towline.scope():
+        task = launch(fn, 0)
+    task.result()
+
+
+async def awaits_a_pipeline(fn):
+    async with towline.stream(abs, [0]).map(fn) as results:
+        await anext(results)
+
+
+@pytest.mark.parametrize("wait", [ends_a_scope, awaits_a_pipeline])
+def test_the_same_for_a_scopes_end_and_a_pipeline(run, gate, wait):
+    test_a_client_that_leaves_cancels_what_its_request_waits_for(run, gate, wait, False)
+
+
 @pytest.mark.parametrize("why", ["answered", "switched off", "someone else's"])
 def test_a_disconnect_spares_other_work(run, gate, why):
     peer, results = Peer(part()), []

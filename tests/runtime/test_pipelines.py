@@ -231,15 +231,34 @@ def test_a_batch_goes_on_after_its_max_wait_and_a_blocked_source_holds_back_noth
     run(main)
 
 
-def test_unbatch_reads_an_endless_iterable_bit_by_bit():
-    with stream(itertools.count, [5]).unbatch() as items:
-        assert list(itertools.islice(items, 200)) == [*range(5, 205)]
+def test_unbatch_reads_a_long_range_bit_by_bit():
+    with stream(range, [10**12]).unbatch() as items:
+        assert list(itertools.islice(items, 200)) == [*range(200)]
 
 
-@pytest.mark.parametrize("batch", ["text", b"bytes", {"logits": [1]}, 5, None])
+def places(count):
+    yield from (work.where() for _ in range(count))
+    work.fail_on(2, count)
+
+
+def test_a_generator_function_before_unbatch_runs_on_the_worker(pool):
+    found = read(stream(places, [1, 2, 3], on=pool, on_error="skip").unbatch())
+    assert len(found) == 4 and work.where() not in found
+
+
+def test_so_does_an_async_one(run):
+    pipeline = stream(async_numbers, [1, 2], on="loop").unbatch().map(async_numbers).unbatch()
+    assert run(functools.partial(async_read, pipeline)) == [0]
+
+
+class Frame(list):
+    columns = ("a", "b")
+
+
+@pytest.mark.parametrize("batch", ["text", {"a": [1]}, Frame(), 5, np.array(1), iter([1])])
 def test_unbatch_refuses_what_is_no_batch(batch):
     found, error = until_error(stream(same, [[1], batch, [2]]).unbatch(), TypeError)
-    assert found == [1] and f"gave a {type(batch).__name__}" in str(error)
+    assert found == [1] and f"'identity' gave an item of type {type(batch).__name__}" in str(error)
 
 
 # Memory.
@@ -453,6 +472,32 @@ def test_crashes_and_items_that_cannot_travel_go_to_on_error_too(make_processes)
     }
 
 
+def test_on_error_does_not_hide_a_pool_that_cannot_start(make_pool):
+    pipeline = stream(same, itertools.count(), on=make_pool(initializer=work.fail), on_error="skip")
+    assert "cannot start a worker" in str(until_error(pipeline, towline.WorkerCrashed)[1])
+
+
+def test_nor_a_cluster_that_has_gone(script):
+    pytest.importorskip("distributed")
+    script(
+        """
+        import itertools, pytest, towline
+        from support import cluster
+
+        with (
+            cluster.client(workers=1) as client,
+            towline.DaskPool(client) as pool,
+            towline.stream(abs, itertools.count(), on=pool, on_error="skip") as items,
+        ):
+            next(items)
+            client.close()
+            with pytest.raises(towline.WorkerCrashed):
+                list(items)
+    """,
+        from_file=False,
+    )
+
+
 def test_on_error_runs_as_an_except_block_and_its_own_error_ends_the_stream(caplog):
     def picky(item, error):
         logging.getLogger("app").exception("item %s", item)
@@ -461,7 +506,7 @@ def test_on_error_runs_as_an_except_block_and_its_own_error_ends_the_stream(capl
     pipeline = stream(functools.partial(work.fail_on, 2), range(9), on_error=picky).map(same)
     found, error = until_error(pipeline, KeyError)
     assert (found, str(error.__context__)) == ([0, 1], "bad 2")
-    assert "ValueError: bad 2" in caplog.text
+    assert "ValueError: bad 2" in caplog.text and "`on_error`, for item 2" in work.notes(error)
 
 
 def test_returned_exceptions_pass_the_later_stages_in_their_place(pool):
@@ -507,6 +552,7 @@ def test_misuse_is_refused(make_processes):
         ({"on_error": "ignore"}, "'raise', 'skip' or"),
         ({"on_error": async_same}, "plain function"),
         ({"on_error": "skip", "return_exceptions": True}, "not both"),
+        ({"on_error": same}, "two arguments"),
         ({"window": 0}, "at least 1"),
         ({"grain": 2}, "unknown option"),
     ]:

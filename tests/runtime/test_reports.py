@@ -58,7 +58,7 @@ def test_a_narrow_busy_stage_is_named_and_not_a_wide_idle_one(gate):
         until(lambda: table(pipeline)["wide"]["blocked"] > 90)
         rows = table(pipeline)
         until(lambda: "raise its `concurrency` (now 1)" in verdict(pipeline))
-    assert [*rows] == ["source", "wide", "narrow", "after", "your loop"]
+    assert [*rows] == ["source", "wide", "narrow", "after", "consumer"]
     assert rows["narrow"]["busy"] > 50 and rows["after"]["starved"] == 100
     assert (rows["wide"]["slots"], rows["narrow"]["slots"]) == (32, 1)
 
@@ -109,9 +109,9 @@ def test_a_slow_source_is_named(gate):
 def test_a_slow_consumer_is_named(make):
     with make() as pipeline:
         next(pipeline)
-        until_blamed(pipeline, "your loop")
+        until_blamed(pipeline, "the consumer")
         until(lambda: all(row["blocked"] > 80 for row in [*table(pipeline).values()][:-1]))
-    assert table(pipeline)["your loop"]["items"] == 1
+    assert table(pipeline)["consumer"]["items"] == 1
 
 
 def test_items_and_errors_are_counted_and_the_report_stands_still_afterwards(pool):
@@ -124,7 +124,7 @@ def test_items_and_errors_are_counted_and_the_report_stands_still_afterwards(poo
         "invert": (100, 1),
         "batch": (10, 0),
         "unbatch": (100, 0),
-        "your loop": (100, 0),
+        "consumer": (100, 0),
     }
     assert entered.report() == entered.report()
     with pytest.raises(RuntimeError, match="entered"):
@@ -137,8 +137,18 @@ def test_items_and_errors_are_counted_and_the_report_stands_still_afterwards(poo
 )
 def test_the_advice_for_threads_follows_the_cpus_in_use(cpus_used, advice, monkeypatch):
     monkeypatch.setattr(stages, "usable_cpus", lambda: 4)
-    with stream(same, [], concurrency=2) as entered:
-        assert advice in entered._stages[0].advice(Row("busy", 1, busy=1.0), cpus_used)
+    with stream(same, range(9), concurrency=2) as entered:
+        list(entered)
+        assert advice in entered._stages[0].advice(
+            Row("busy", 1, busy=1.0, cpu=cpus_used), cpus_used
+        )
+
+
+def test_a_stage_that_holds_the_gil_is_named_and_not_the_one_that_it_slows():
+    rows = [Row("compute", 9, busy=0.5, cpu=0.95), Row("write", 0, errors=9, busy=1.0)]
+    assert "The bottleneck is 'compute'" in render(rows, 1.0, cpus_used=1.0)
+    assert "The bottleneck is 'write'" in render(rows, 1.0, cpus_used=1.9)
+    assert render(rows, 1.0, 1.0).endswith("Every item has failed in 'write'.")
 
 
 def test_the_table():
@@ -147,11 +157,11 @@ def test_the_table():
         Row("de\ncode", 1198, "process", 2, 2, busy=1.88, queued=0.04, advice="Add workers"),
         consumer_row(1198, 0.1),
     ]
-    assert render(rows, 2.0).splitlines() == [
+    assert render(rows, 2.0, 2.0).splitlines() == [
         "stage       on       slots  items  errors  busy  queued  starved  blocked",
         "source                   1  1,200       0    0%      0%       0%     100%",
         "'de\\ncode'  process      2  1,198       2   94%      2%       4%       0%",
-        "your loop                1  1,198       0    5%      0%      95%       0%",
+        "consumer                 1  1,198       0    5%      0%      95%       0%",
         "",
         "The bottleneck is 'de\\ncode': at its limit for 96% of 2 s.",
         "Add workers.",

@@ -310,6 +310,28 @@ def test_a_body_that_never_waits_still_times_out():
         until(lambda: time_left() == 0)
 
 
+def test_checkpoint_ends_a_body_but_not_work_that_has_only_inherited_the_scope(pool_factory):
+    with scope() as block:
+        block.cancel()
+        assert not pool_factory("thread").submit(towline.cancelled).result()
+        with scope():
+            towline.checkpoint()
+            pytest.fail("it went on")
+    assert not towline.cancelled()
+
+
+def test_a_body_is_interrupted_only_once_nothing_more_can_start(monkeypatch):
+    async def main():
+        async with scope() as block, scope():
+            launch(until, towline.cancelled)
+            monkeypatch.setattr(block, "_interrupt", lambda: late.append(launch(abs, 1)))
+            block.cancel()
+
+    late = []
+    asyncio.run(main())
+    assert late[0].cancelled()
+
+
 def test_cancelling_the_coroutine_cancels_the_work_and_waits_for_it(run, gate):
     async def main():
         with anyio.CancelScope() as outside:
