@@ -15,7 +15,7 @@ import anyio
 import numpy as np
 import pytest
 from support import work
-from support.sync import PATIENCE, async_until, until
+from support.sync import PATIENCE, async_until, until, until_freed
 
 import towline
 from towline import launch, stream
@@ -301,8 +301,8 @@ def test_nothing_is_kept_of_items_that_have_passed(on_error, processes):
     pipeline = stream(bool, source(), on=processes, window=4, on_error=on_error).map(same, window=4)
     with pipeline as items:
         assert len([*itertools.islice(items, 250)]) == 250
-        until(lambda: len(alive) < 20)
-    until(lambda: not alive)
+        until_freed(lambda: len(alive) < 20)
+    until_freed(lambda: not alive)
 
 
 # Stopping.

@@ -1,5 +1,7 @@
 """Meeting points that work alike between threads and between processes."""
 
+import gc
+import sysconfig
 import threading
 import time
 from pathlib import Path
@@ -21,6 +23,14 @@ def until(condition):
             raise AssertionError(f"gave up waiting for {condition}")
         time.sleep(POLL)
     return value
+
+
+def until_freed(condition):
+    """`until`, for a condition on weak references. A cycle makes it fail, if there is a GIL."""
+    if not sysconfig.get_config_var("Py_GIL_DISABLED"):
+        return until(condition)
+    # Without one, an object whose thread sleeps is freed only by a collection.
+    return until(lambda: condition() or (gc.collect(), condition())[1])
 
 
 async def async_until(condition):
