@@ -271,8 +271,9 @@ def test_the_source_is_read_only_as_far_as_the_windows(slow, gate):
         (lambda item: (until(gate.is_open), item)[1]) if slow == index else same
         for index in range(3)
     )
-    pipeline = stream(first, source.plain(), window=8).map(second, window=4).batch(5)
-    most = 8 + 4 + 2 * 5 + 2 * 5
+    # A later stage with a wider window waits for room for several items, so it may not fill.
+    pipeline = stream(first, source.plain(), window=8).map(second, window=2).batch(5)
+    most = 8 + 2 + 2 * 5 + 2 * 5
     with pipeline.map(third, window=2) as batches:
         until(lambda: source.read >= (most if slow == "consumer" else 8))
         assert source.read <= most
