@@ -176,7 +176,8 @@ class LoopBackend(Backend):
             # The loop may yet go on. But it may be waiting for whoever waits for this call.
             is_awaited = call.needed or self._pool.phase != OPEN
             if call.loop and call.loop.has_stopped():
-                is_awaited |= call.phase > RUNNING or bool(call.scope and call.scope.is_ending())
+                scope = call.scope
+                is_awaited |= call.phase > RUNNING or bool(scope and scope.is_ending())
             if call.loop in closed:
                 self._give_up(call, _ENDED)
             elif call.loop and is_awaited and stuck.get(call.loop, 0) >= _STUCK_LOOKS:

@@ -65,8 +65,9 @@ class Nesting:
                 if 0 not in full and self._queue.top_priority() > max(level.top_priority(), 0):
                     break
                 call = level.pop()
+                parent = call and call.parent  # read once, since a cancellation clears it
                 # One whose parent has ended waits its turn, or a chain of them would starve others.
-                if call and (call.needed or (call.parent and not call.parent.is_done())):  # noqa: SIM102
+                if call and (call.needed or (parent and not parent.is_done())):  # noqa: SIM102
                     if call.claim():
                         call.depth = depth
                         self._queue.note_stale(self._wake)

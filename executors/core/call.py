@@ -271,9 +271,9 @@ class Part(Call):
         "cpu_seconds",
         "earlier",
         "group_deadline",
-        "late_failure",
         "on_backoff",
         "on_flag",
+        "own_failure",
         "process_state",
         "reports",
         "script_globals",
@@ -295,15 +295,15 @@ class Part(Call):
         self.flag = bytearray(1)
         self.parent, self.depth, self.needed = group.parent, group.depth, group.needed
         self.loop = group.loop
-        self.late_failure = self.on_flag = None
+        self.own_failure = self.on_flag = None
         self.group_deadline = inf
         self.seconds = self.cpu_seconds = 0.0  # of its function, where the backend measures them
         self.earlier: tuple[list[Any], float] = [], 0.0  # of a batch: results, and its seconds
         self.reports: list[Any] = []
         self.script_globals = self.process_state = None
 
-    def failed_late(self, failure: Failure) -> None:
-        self.late_failure = failure
+    def work_failed(self, failure: Failure) -> None:
+        self.own_failure = failure
 
     def begin_backoff(self, resume: Action) -> Action:
         return self.on_backoff(self, resume)

@@ -57,7 +57,6 @@ class ScopeState:
         self._emptied = Signal()
         self._unfollow: dict[TaskState, Action] = {}
         self._unread: set[TaskState] = set()  # streams that the body has opened
-        self._raised: dict[TaskState, list[BaseException]] = {}
         self._failures: list[Failure] = []
         self._prune_at = 64
         self._watchdog: Timer | None = None
@@ -125,11 +124,6 @@ class ScopeState:
         scope = self._add(token := object())
         return partial(scope._remove, token) if scope else do_nothing
 
-    def note_error(self, task: TaskState, error: BaseException) -> None:
-        """The work of `task` has raised this, which may come too late to be its outcome."""
-        if not isinstance(error, TaskCancelled):
-            self._raised.setdefault(task, []).append(error)
-
     def leave(self, task: TaskState) -> None:
         """This may be repeated."""
         outcome = task.outcome
@@ -137,15 +131,8 @@ class ScopeState:
             unfollow()
         if self._unread:
             self._unread.discard(task)
-        if type(outcome) is Failure and not outcome.is_seen() and task in self._members:
-            self._keep(outcome)
-        for error in self._raised.pop(task, ()) if self._raised else ():
-            if type(outcome) is Failure and error is outcome.error:
-                continue
-            if self.is_stopping:
-                self._keep(Failure(error))
-            else:  # someone has given up on this one task, and on its errors
-                self._log_soon(error)
+        if type(outcome) is Failure and task in self._members:
+            self._keep_errors_of(task, outcome)
         self._remove(task)
         task.scope = None
 
@@ -178,6 +165,18 @@ class ScopeState:
         return tasks
 
     # Errors.
+
+    def _keep_errors_of(self, task: TaskState, outcome: Failure) -> None:
+        if not outcome.is_seen():
+            self._keep(outcome)
+        for error in getattr(task, "raised", ()):
+            if error is outcome.error:
+                continue
+            if self.is_stopping:
+                self._keep(Failure(error))
+            else:  # someone has given up on this one task, and on its errors
+                self._log_soon(error)
+        task.raised = []
 
     def _keep(self, failure: Failure) -> None:
         with _lock:

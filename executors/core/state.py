@@ -19,7 +19,7 @@ from time import monotonic
 from typing import Any
 
 from towline.executors.core import interrupts
-from towline.executors.core.current import Job, current
+from towline.executors.core.current import Job, current, current_scope
 from towline.executors.core.options import Options
 from towline.executors.core.outcome import Deferred, Failure, Site, task_failure
 from towline.executors.core.timers import Timer
@@ -70,13 +70,15 @@ class TaskState:
         "outcome",
         "parent",
         "phase",
+        "raised",
         "scope",
         "site",
         "snapshot",
         "timer",
         "waiters",
     )
-    late_failure: Failure | None = None  # kept by the parts of a group, which reports it
+    own_failure: Failure | None = None  # kept by the parts of a group, which reports it
+    raised: list[BaseException]  # only once `keep_for_scope` has kept one
     needs_reader = False  # it can end only if someone reads its items
 
     def __init__(self, snapshot: Snapshot, options: Options, site: Site) -> None:
@@ -109,8 +111,8 @@ class TaskState:
         """The work is over. Returns the references to drop once the waiters have been woken."""
         return None
 
-    def failed_late(self, failure: Failure) -> None:
-        """The work failed after it was told to stop."""
+    def work_failed(self, failure: Failure) -> None:
+        """A stop, before this or just after it, keeps `failure` from being the outcome."""
 
     def retry_after(self, failure: Failure) -> bool:
         """The work has failed, and `retry_on` is set. True if it is to run again."""
@@ -180,14 +182,20 @@ class TaskState:
             return self._move(_END, outcome, False)[1]
         if self.options.retry_on and self.retry_after(outcome):
             return outcome
-        if RUNNING < self.phase < DONE:
-            self.failed_late(outcome)
-        if scope := self.scope:
-            scope.note_error(self, outcome.error)
+        if self.phase < DONE:
+            self.work_failed(outcome)
+            self.keep_for_scope(outcome.error)
         references = self._move(_END, outcome)[1]
         if self.outcome is not outcome:  # it came after a cancellation, so nobody wants it
             outcome.mark_seen()
         return references
+
+    def keep_for_scope(self, error: BaseException) -> None:
+        """Its scope is to report `error` if its outcome does not. It may still be joining one."""
+        in_scope = self.scope or self.snapshot[0].get(current_scope)
+        if in_scope and not isinstance(error, TaskCancelled):
+            self.raised = getattr(self, "raised", [])
+            self.raised.append(error)
 
     def _move(
         self, moves: tuple[int, ...], outcome: object, failed: bool = True

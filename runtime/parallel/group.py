@@ -208,7 +208,7 @@ class Group(TaskState):
         self.reaped(call)
         if self.phase == RUNNING:
             self.collect(tag, call)
-        elif type(outcome := call.late_failure or call.open()) is Failure:
+        elif type(outcome := call.own_failure or call.open()) is Failure:
             self.locate(tag, outcome.error)
             self.fail_with(outcome.take())
 
@@ -223,8 +223,8 @@ class Group(TaskState):
         if isinstance(error, TaskCancelled) or type(first) is not Failure or error is first.error:
             return
         self._further_errors += 1
-        if (scope := self.scope) and (first.cancelled or self._further_errors > _MOST_NOTES):
-            scope.note_error(self, error)  # since no note of it will be read
+        if isinstance(first.error, TaskCancelled) or self._further_errors > _MOST_NOTES:
+            self.keep_for_scope(error)  # since no note of it will be read
         if self._further_errors <= _MOST_NOTES:
             note_also(first.error, error)
 

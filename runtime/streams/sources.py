@@ -261,6 +261,11 @@ class IterableSource(Source):
         self.items += len(self.out)
         self.has_ended = len(self.out) < wanted
 
+    def stop(self) -> None:
+        super().stop()
+        if self.task and self.task.is_done():
+            self.task.buffer.drop_items()
+
     def close_if_unread(self) -> Any:
         """A call that was cancelled in its queue has not closed it. May return an awaitable."""
         if self.task and self.task.started:

@@ -164,8 +164,12 @@ class Stream(Finalized, Generic[T]):
             reader = PipelineReader(Pipeline(source, stages))
         source.is_used = True
         self.on_drop = partial(_cancel_if_running, reader)  # Ctrl-C can prevent `__exit__`
-        reader.start(is_async)
-        self._reader = reader
+        self._reader = reader  # first, since a stage may ask for a report as soon as it starts
+        try:
+            reader.start(is_async)
+        except BaseException:
+            self._reader = None
+            raise
         return self
 
     def _close(self) -> Reader[T]:

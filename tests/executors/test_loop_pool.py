@@ -249,8 +249,10 @@ def test_blocking_its_loop_is_an_error_and_not_a_deadlock(run, quick_looks):
             task.result()
         await task
         graph = towline.TaskGraph()
+        running = graph.run(graph.options(on="loop")(where, graph.add(abs, 1)))
         with pytest.raises(RuntimeError, match="use `await`"):
-            graph.run(graph.options(on="loop")(where, graph.add(abs, 1))).result()
+            running.result()
+        await running
         with pytest.raises(RuntimeError, match="use `await`"), towline.scope():
             on_loop(where)
         with pytest.raises(RuntimeError, match="use `await`"):

@@ -264,18 +264,19 @@ def test_unbatch_refuses_what_is_no_batch(batch):
 # Memory.
 
 
+@pytest.mark.parametrize("window", [1, 8])
 @pytest.mark.parametrize("slow", [0, 1, 2, "consumer"])
-def test_the_source_is_read_only_as_far_as_the_windows(slow, gate):
+def test_the_source_is_read_only_as_far_as_the_windows(slow, window, gate):
     source = Endless()
     first, second, third = (
         (lambda item: (until(gate.is_open), item)[1]) if slow == index else same
         for index in range(3)
     )
-    # A later stage with a wider window waits for room for several items, so it may not fill.
-    pipeline = stream(first, source.plain(), window=8).map(second, window=2).batch(5)
-    most = 8 + 2 + 2 * 5 + 2 * 5
-    with pipeline.map(third, window=2) as batches:
-        until(lambda: source.read >= (most if slow == "consumer" else 8))
+    pipeline = stream(first, source.plain(), window=window).map(second, window=window).batch(5)
+    # A quick stage waits for room for several items, so only a window of 1 is sure to fill.
+    least, most = (size + size + 2 * 5 + size * 5 for size in (1, window))
+    with pipeline.map(third, window=window) as batches:
+        until(lambda: source.read >= (least if slow == "consumer" else window))
         assert source.read <= most
         gate.open()
         for taken, _ in zip(range(5, 1000, 5), batches, strict=False):
@@ -284,9 +285,9 @@ def test_the_source_is_read_only_as_far_as_the_windows(slow, gate):
 
 def test_a_slow_stage_takes_only_a_few_large_items_ahead(gate):
     source = Endless()
-    pipeline = stream(same, source.plain(), window=4).batch(10).map(gate.hold, concurrency=1)
+    pipeline = stream(same, source.plain(), window=1).batch(10).map(gate.hold, concurrency=1)
     with pipeline:
-        until(lambda: source.read == 4 + 2 * 10 + 2 * 10)
+        until(lambda: source.read == 1 + 2 * 10 + 2 * 10)
         gate.open()
 
 
@@ -304,6 +305,21 @@ def test_nothing_is_kept_of_items_that_have_passed(on_error, processes):
         assert len([*itertools.islice(items, 250)]) == 250
         until_freed(lambda: len(alive) < 20)
     until_freed(lambda: not alive)
+
+
+def test_items_that_were_read_ahead_are_dropped_with_the_block(gate):
+    alive = weakref.WeakSet()
+
+    def source():
+        while True:
+            alive.add(item := functools.partial(abs))
+            yield item
+
+    first = stream(lambda _: work.until_cancelled(gate), source(), concurrency=1, window=8)
+    with first.map(same) as pipeline:
+        until(lambda: len(alive) == 8)
+    until_freed(lambda: not alive)
+    assert "source" in pipeline.report()
 
 
 # Stopping.

@@ -4,6 +4,7 @@ import asyncio
 import contextvars
 import gc
 import itertools
+import sys
 import threading
 import weakref
 
@@ -15,6 +16,7 @@ from support.sync import PATIENCE, async_until, until
 import towline
 from towline import launch, scope, time_left
 from towline.executors.core import scopes
+from towline.executors.core.state import TaskState
 
 SOON = 0.01  # a timeout that is meant to run out
 
@@ -498,6 +500,44 @@ def test_an_error_after_the_scopes_cancel_is_not_lost(pool, start, gate):
         gate.reached()
         block.cancel()
     assert leaves(caught.value) == ["in the cleanup"]
+
+
+@pytest.mark.parametrize("start", [launch, lambda fn: towline.parallel_for(fn, [0])])
+@pytest.mark.parametrize("lines", range(8))
+def test_an_error_is_kept_wherever_a_cancel_falls_in_its_tasks_end(start, lines, gate):
+    counter = itertools.count()
+
+    def cancel_in_end(frame, event, _):
+        if frame.f_code is not TaskState.end.__code__:
+            return None
+        if event == "return" or (event == "line" and next(counter) == lines):
+            sys.settrace(None)
+            block.cancel()
+        return cancel_in_end
+
+    def fail(*_):
+        gate.hold()
+        sys.settrace(cancel_in_end)
+        raise ValueError("kept")
+
+    with pytest.raises(ExceptionGroup) as caught, scope() as block:
+        start(fail)
+        gate.open()
+    assert leaves(caught.value) == ["kept"]
+
+
+def test_an_error_is_kept_if_a_loops_first_error_is_a_cancellation(gate, pool_factory):
+    def body(index):
+        if index:
+            work.until_cancelled(gate)
+            block.cancel()
+            raise ValueError("kept")
+        gate.reached()
+        raise towline.TaskCancelled("of a subtask")
+
+    with pytest.raises(ExceptionGroup) as caught, scope() as block:
+        towline.parallel_for(body, range(2), on=pool_factory("thread", 2))
+    assert leaves(caught.value) == ["kept"]
 
 
 def test_the_late_error_of_one_cancelled_task_is_only_logged(gate, caplog):
