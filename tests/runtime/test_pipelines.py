@@ -314,6 +314,8 @@ def test_items_that_were_read_ahead_are_dropped_with_the_block(gate):
         while True:
             alive.add(item := functools.partial(abs))
             yield item
+            if len(alive) == 2:  # the stage has enough, so the rest stay with the source
+                gate.reached()
 
     first = stream(lambda _: work.until_cancelled(gate), source(), concurrency=1, window=8)
     with first.map(same) as pipeline:
