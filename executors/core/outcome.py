@@ -114,7 +114,12 @@ def note_also(first: BaseException, other: BaseException) -> None:
         where = [text for text in notes if text.startswith("On ")]
         where = where or [text for text in notes if text.startswith("Task ")][:1]
         note(first, " ".join([f"{_ALSO}{describe(other)}.", *where]))
-    for text in notes:
+    pass_on_notes(first, other)
+
+
+def pass_on_notes(first: BaseException, other: BaseException) -> None:
+    """Tell in notes on `first` of the errors that `other` tells of."""
+    for text in [*map(str, getattr(other, "__notes__", ()))]:
         if text.startswith(_ALSO):
             note(first, text)
 

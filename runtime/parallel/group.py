@@ -19,7 +19,7 @@ from towline.executors.core.backend import Backend
 from towline.executors.core.call import Part
 from towline.executors.core.current import callers_loop, current_scope, start_in_scope
 from towline.executors.core.options import Options
-from towline.executors.core.outcome import Failure, Site, deliverable, note_also
+from towline.executors.core.outcome import Failure, Site, deliverable, note_also, pass_on_notes
 from towline.executors.core.serial import Serial
 from towline.executors.core.state import DONE, RUNNING, TaskState
 from towline.executors.core.task import Task
@@ -220,7 +220,10 @@ class Group(TaskState):
             if self.stop(self.failure(error)):
                 return
         first = self.outcome
-        if isinstance(error, TaskCancelled) or type(first) is not Failure or error is first.error:
+        if type(first) is not Failure or error is first.error:
+            return
+        if isinstance(error, TaskCancelled):
+            pass_on_notes(first.error, error)
             return
         self._further_errors += 1
         if isinstance(first.error, TaskCancelled) or self._further_errors > _MOST_NOTES:

@@ -445,6 +445,20 @@ def test_a_later_error_of_an_earlier_stage_becomes_a_note():
     assert "Also failed: ValueError: bad 1" in work.notes(until_error(pipeline, KeyError)[1])
 
 
+def test_so_does_an_error_that_comes_after_its_stage_was_stopped(gate):
+    def fail_when_stopped(item):
+        if item:
+            work.until_cancelled(gate)
+            raise ValueError("late")
+
+    def fail_last(item):
+        gate.reached()
+        raise KeyError(item)
+
+    pipeline = stream(fail_when_stopped, range(2)).map(fail_last)
+    assert "Also failed: ValueError: late" in work.notes(until_error(pipeline, KeyError)[1])
+
+
 def fail_on_odd(item):
     if item["number"] % 2:
         raise ValueError(item["number"])

@@ -408,6 +408,8 @@ def test_a_second_ctrl_c_leaves_a_hung_thread_behind(script):
         import os, signal, threading, towline
         from support.sync import until
 
+        signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
+
         def hang():
             until(lambda: not block._state._body)
             os.kill(os.getpid(), signal.SIGINT)
