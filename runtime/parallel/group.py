@@ -61,6 +61,9 @@ class Group(TaskState):
     def reaped(self, call: TaskState) -> None:
         """A call is done, whether or not the group still wants its outcome."""
 
+    def fail_with_the_rest(self) -> None:
+        """It has stopped and is about to end: call `fail_with` on the errors that it has kept."""
+
     def fit_to_pool(self) -> None:
         """Before any call is under way, the pool has been replaced, perhaps by another kind."""
 
@@ -194,6 +197,7 @@ class Group(TaskState):
                 raise
             self.fail_with(deliverable(error))
         if RUNNING < self.phase < DONE and not self.calls:
+            self.fail_with_the_rest()
             self.end(None)
 
     def reap_soon(self, call: TaskState) -> None:

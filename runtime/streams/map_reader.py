@@ -71,6 +71,9 @@ class MapReader(Reader[T]):
         source = source._replace(items=self._fed)
         if not self._source.is_async:
             consumer = consumer._replace(busy=consumer.busy - self._source_seconds)
+            # Nothing is read while the consumer is busy, so the stage then waits for it.
+            idle = consumer.busy - stage.busy - stage.queued - stage.held
+            stage = stage._replace(blocked=max(stage.blocked, idle))
             source = source._replace(
                 busy=self._source_seconds, blocked=now - self.began - self._source_seconds
             )

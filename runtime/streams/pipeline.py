@@ -87,7 +87,10 @@ class Pipeline(Group):
             stage.measure()
         if last.has_ended and not self.calls and self.phase == RUNNING:
             error, last.error = last.error, None
-            self.end(None if error is None else Failure(error))
+            if error is None:
+                self.end(None)
+            elif not self.stop(Failure(error)):
+                self._set_aside.append(error)
         elif last.out and self.changed.watchers:
             self.changed.notify()
 
@@ -124,14 +127,17 @@ class Pipeline(Group):
             tag.has_ended = True
             self._stop_before(self.stages.index(tag))
 
-    def retire(self) -> object:
+    def fail_with_the_rest(self) -> None:
         for stage in self.stages:
             if stage.error is not None:
                 self._set_aside.append(stage.error)
             stage.error = None
-            stage.meter.set(IDLE)
         while self._set_aside:
             self.fail_with(self._set_aside.pop(0))
+
+    def retire(self) -> object:
+        for stage in self.stages:
+            stage.meter.set(IDLE)
         self._stop_before(len(self.stages) - 1)
         self.changed.task = None  # a cycle would keep the results alive
         return super().retire()

@@ -387,13 +387,15 @@ class StreamTask(Group):
             item = self.batches.unpack(item)
         note_item(error, tag.start + offset, item)
 
-    def retire(self) -> object:
-        early, self._early = self._early, {}
-        for outcome in early.values():
+    def fail_with_the_rest(self) -> None:
+        for outcome in self._early.values():
             if isinstance(outcome, Failure):
                 self.fail_with(outcome.take())
         if self._last is not None:
             self.fail_with(self._last)
+
+    def retire(self) -> object:
+        early, self._early = self._early, {}
         if self._progress:
             self._progress.close()
         references: tuple[object, ...] = super().retire(), early, self.inbox, self._returned

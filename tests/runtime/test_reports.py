@@ -102,6 +102,7 @@ def test_a_slow_source_is_named(gate):
     "make",
     [
         lambda: stream(same, range(999)),
+        lambda: stream(same, (sum(range(200_000)) for _ in range(999))),  # its window does not fill
         lambda: stream(same, range(999)).batch(2).unbatch(),
         lambda: launch.iter(range, 999),
     ],
