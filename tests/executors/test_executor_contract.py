@@ -2,13 +2,14 @@
 
 import asyncio
 import concurrent.futures as cf
+import gc
 import itertools
 import threading
 import weakref
 
 import pytest
 from support import work
-from support.sync import PATIENCE, until, until_freed
+from support.sync import PATIENCE, until
 
 import towline
 from towline import Overloaded, ThreadPool
@@ -135,7 +136,12 @@ def test_a_map_that_overloads_the_pool_leaves_nothing_queued(make_pool, gate):
 def test_map_keeps_no_result_that_it_has_yielded(pool):
     results = pool.map(lambda _: Thing(), range(2))
     first = weakref.ref(next(results))
-    until_freed(lambda: first() is None)
+
+    def is_freed():
+        # Without the GIL, an object whose thread sleeps is freed only by a collection.
+        return first() is None or (gc.collect(), first())[1] is None
+
+    assert until(is_freed)
     assert isinstance(next(results), Thing)
 
 
