@@ -86,11 +86,10 @@ class Pipeline(Group):
         for stage in self.stages:
             stage.measure()
         if last.has_ended and not self.calls and self.phase == RUNNING:
-            error, last.error = last.error, None
-            if error is None:
+            if last.error is None:
                 self.end(None)
-            elif not self.stop(Failure(error)):
-                self._set_aside.append(error)
+            else:  # not `end`, so that the other stages' errors become notes first
+                self.stop(Failure(last.error))
         elif last.out and self.changed.watchers:
             self.changed.notify()
 

@@ -54,7 +54,13 @@ _LEFT_BEHIND = (
 
 class Source(Stage):
     site: Site
+    task: GeneratorCall | None = None
     is_used = False  # a stream that starts with it has been entered
+
+    def stop(self) -> None:
+        super().stop()
+        if self.task and self.task.is_done():
+            self.task.source.drop_items()
 
     def _measure(self, has_room: bool) -> None:
         self.meter.set(BLOCKED if self.out or not has_room else IDLE if self.has_ended else WORKING)
@@ -117,8 +123,6 @@ class GeneratorSource(Source):
     def stop(self) -> None:
         super().stop()
         self.stop_watching()
-        if self.task and self.task.is_done():
-            self.task.source.drop_items()
 
     def stop_watching(self) -> None:
         if self._watchdog:
@@ -187,7 +191,6 @@ class IterableSource(Source):
     """Its window is that of the next stage, which is a `MapStage`."""
 
     name = "source"
-    task: GeneratorCall | None = None
     after: MapStage
 
     def __init__(self, iterable: Any, site: Site) -> None:
@@ -260,11 +263,6 @@ class IterableSource(Source):
             self.error = error
         self.items += len(self.out)
         self.has_ended = len(self.out) < wanted
-
-    def stop(self) -> None:
-        super().stop()
-        if self.task and self.task.is_done():
-            self.task.buffer.drop_items()
 
     def close_if_unread(self) -> Any:
         """A call that was cancelled in its queue has not closed it. May return an awaitable."""
