@@ -48,6 +48,8 @@ TABLES = {
     "LOG": fit(of_root(lambda s: (2 * mp.atanh(s) - 2 * s) / s**3), [0, 0.0295], 0.015),
     "SIN": fit(of_root(lambda r: (mp.sin(r) - r) / r**3), ANGLE, 0.7),
     "COS": fit(of_root(lambda r: (mp.cos(r) - 1 + r * r / 2) / r**4), ANGLE, 0.55),
+    "ATAN": fit(of_root(lambda t: (mp.atan(t) - t) / t**3), [0, 0.25], 0.27),
+    "ASIN": fit(of_root(lambda x: (mp.asin(x) - x) / x**3), [0, 0.25], 0.5),
     "ERF_NEAR": fit(of_root(lambda x: mp.erf(x) / x - 1), [0, 1], 1),
     "ERF_FAR": fit(erf_far, lambda size: [1 / ERF_END[size] - ERF_CENTRE, 1 - ERF_CENTRE], 0.37),
     "ERF_END": ERF_END,

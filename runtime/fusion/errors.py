@@ -4,12 +4,12 @@ from towline.guards.errors import TowlineError
 
 
 class FusionError(TowlineError):
-    """A fused function does something that cannot be traced, or got an argument it cannot take.
+    """A strict fused function cannot be traced, or a fused function cannot take an argument.
 
     Example:
         >>> import llvmlite, numpy as np
         >>> try:
-        ...     towline.fuse(lambda x: x if x.sum() > 0 else -x)(np.ones(3))
+        ...     towline.fuse(lambda x: x if x.sum() > 0 else -x, strict=True)(np.ones(3))
         ... except towline.FusionError as error:
         ...     print(str(error).partition(",")[0])
         a fused function cannot branch on an array's value

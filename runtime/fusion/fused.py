@@ -11,6 +11,7 @@ import numpy as np
 
 from towline.fusion.execution.caches import SIZES, CacheState, remember
 from towline.fusion.execution.engine import Engine, cpu_backend, cuda_backend
+from towline.fusion.execution.plain import Heading
 from towline.fusion.frontend.calls import is_array
 from towline.guards.cuda import devices
 from towline.guards.locks import new_lock
@@ -32,19 +33,21 @@ class CacheInfo(NamedTuple):
 class Fused(Operator):
     """What `fuse` returns."""
 
-    def __init__(self, fn: Callable[..., Any]) -> None:
+    def __init__(self, fn: Callable[..., Any], strict: bool = False) -> None:
         if isinstance(fn, np.ufunc):
             raise TypeError(f"fuse needs a function written in Python: lambda x: {fn.__name__}(x)")
         super().__init__(fn)
         if schema_of(self).names[:1] == ("self",):
             raise TypeError("fuse cannot take a method; give a plain function the arrays it needs")
         self._token = os.urandom(8)
-        self._install(fn)
+        self._install(fn, strict)
 
-    def _install(self, fn: Callable[..., Any]) -> None:
-        self._fn, self._state = fn, CacheState()
-        plain = schema_of(self).positional(fn)
-        self._engines = [Engine(plain, get, self._state) for get in (cpu_backend, cuda_backend)]
+    def _install(self, fn: Callable[..., Any], strict: bool) -> None:
+        self._fn, self._strict, self._state = fn, strict, CacheState()
+        self._engines = [
+            Engine(fn, backend, self._state, strict, schema_of(self).positional)
+            for backend in (cpu_backend, cuda_backend)
+        ]
         self._generated = cpu, cuda = [KernelFunction(unboxed=engine) for engine in self._engines]
         self.impl(DispatchKey.CPU, cpu)
         self.impl(DispatchKey.CUDA, cuda)
@@ -56,12 +59,15 @@ class Fused(Operator):
     def explain(self, /, *args: Any, **kwargs: Any) -> str:
         """Make a call, and describe its segments, their heuristics and their code.
 
+        If the function runs unfused, the text starts with the reason and the line. The call is a
+        real one, so it changes the arguments that the function writes into.
+
         Args:
             *args: The call's arguments.
             **kwargs: Its keyword arguments.
 
         Raises:
-            FusionError: If the function cannot be traced or cannot take an argument.
+            FusionError: If the function cannot take an argument, or is strict and cannot be traced.
 
         Example:
             >>> import llvmlite, numpy as np
@@ -73,19 +79,23 @@ class Fused(Operator):
         index = dispatcher_of(self).device(args, CUDA_BIT) if on_gpu else None
         with nullcontext() if index is None else devices.driver().on(index):
             report = self._engines[on_gpu].explain(args)
-        return "\n".join(f"segment {number}: {text}" for number, text in enumerate(report, 1))
+        headings = [note for note in report if isinstance(note, Heading)]
+        segments = dict.fromkeys(report[len(headings) :])  # a loop repeats them
+        return "\n".join(
+            [*headings, *(f"segment {n}: {text}" for n, text in enumerate(segments, 1))]
+        )
 
     def __reduce__(self) -> tuple[Any, ...]:
         kernels = dispatcher_of(self).kernels
         if kernels.defining_module():
             return super().__reduce__()
         added = [pair for pair in kernels.current.items() if pair[1] not in self._generated]
-        return _receive, (self._token, schema_of(self)), (added, self._fn)
+        return _receive, (self._token, schema_of(self)), (added, self._fn, self._strict)
 
     def __setstate__(self, state: tuple[Any, ...]) -> None:
         with _received_lock:
             if not hasattr(self, "_fn"):
-                self._install(state[1])
+                self._install(*state[1:])
         super().__setstate__(state)
 
 

@@ -1,8 +1,7 @@
 """The domain map: a segment as expressions over one nest of loops.
 
-Each axis of each tensor is mapped to a loop, from the outputs backwards. A value that is reached
-with two mappings, as in `x + x.T`, becomes two expressions. All reductions of a segment run over
-the same *reduced* loops, once for each index of the others: for each *row*.
+All reductions of a segment run over the same *reduced* loops, once for each index of the others:
+for each *row*. A domain names no array, so equal segments of a Python loop have equal domains.
 """
 
 from __future__ import annotations
@@ -10,14 +9,9 @@ from __future__ import annotations
 from collections.abc import Container, Iterable, Sequence
 from typing import Any, NamedTuple
 
-from towline.fusion.frontend.ir import DType, Extent, Kind, Value
+from towline.fusion.frontend.ir import DType
 
 Loops = tuple[int, ...]
-Axes = tuple[int | None, ...]  # the loop of each axis; `None` for an axis of size 1
-
-
-def _loops(axes: Axes) -> frozenset[int]:
-    return frozenset(loop for loop in axes if loop is not None)
 
 
 class Expr(NamedTuple):
@@ -29,17 +23,18 @@ class Expr(NamedTuple):
     level: int  # how many passes over the reduced loops must come before it
 
 
-class Operand(NamedTuple):
-    """A load or a store."""
+def is_ordered(reduction: Expr) -> bool:
+    """A product of floats in another order than NumPy's could overflow where NumPy's does not."""
+    return bool(reduction.detail == "mul" and reduction.dtype.kind == "f")
 
-    array: int  # among the kernel's arrays: its inputs, then its outputs
-    axes: Axes
+
+class Operand(NamedTuple):
+    """A load or a store. Each launch gives it an address, and a stride along each of its loops."""
+
+    loops: frozenset[int]
     dtype: DType
     stored: int | None = None  # the expression that an output holds
-
-    @property
-    def loops(self) -> frozenset[int]:
-        return _loops(self.axes)
+    is_index: bool = False  # it has no memory: its value is its address
 
 
 class Pass(NamedTuple):
@@ -50,35 +45,36 @@ class Pass(NamedTuple):
 
 
 class Domain:
-    def __init__(self, inputs: int) -> None:
-        self.inputs = inputs
-        self.loops = 0
-        self.reduced: Loops = ()
+    def __init__(self, loops: int, reduced: Loops = ()) -> None:
+        self.loops, self.reduced = loops, reduced
         self.exprs: list[Expr] = []
         self.operands: list[Operand] = []
         self.scalars: list[DType] = []
-        self._known: dict[Expr, int] = {}
+        self.is_in_place = False  # whether its output may be memory that it also reads
+        self._known: dict[object, int] = {}
+
+    def key(self) -> object:
+        return self.loops, self.reduced, self.is_in_place, tuple(self._known), tuple(self.operands)
 
     def add(self, op: str, dtype: DType, args: Sequence[int] = (), detail: Any = None) -> int:
-        loops = frozenset[int]().union(*(self.exprs[arg].loops for arg in args))
-        level = max((self.exprs[arg].level for arg in args), default=0)
-        if op == "load":
-            loops = self.operands[detail].loops
-        elif op == "reduce":
-            loops, level = self.rows, level + 1
-        expr = Expr(op, dtype, tuple(args), detail, loops, level)
-        if self._known.setdefault(expr, len(self.exprs)) == len(self.exprs):
-            self.exprs.append(expr)
-        return self._known[expr]
+        exprs, args = self.exprs, tuple(args)
+        index = self._known.setdefault((op, dtype.char, args, detail), len(exprs))
+        if index == len(exprs):
+            loops, level = self.operands[detail].loops if op == "load" else frozenset(), 0
+            for arg in args:
+                loops |= exprs[arg].loops
+                level = max(level, exprs[arg].level)
+            if op == "reduce":
+                loops, level = self.rows, level + 1
+            exprs.append(Expr(op, dtype, args, detail, loops, level))
+        return index
 
-    def load(self, array: int, axes: Axes, dtype: DType) -> int:
-        if (operand := Operand(array, axes, dtype)) not in self.operands:
-            self.operands.append(operand)
-        return self.add("load", dtype, (), self.operands.index(operand))
+    def load(self, loops: Iterable[int], dtype: DType, is_index: bool = False) -> int:
+        self.operands.append(Operand(frozenset(loops), dtype, None, is_index))
+        return self.add("load", dtype, (), len(self.operands) - 1)
 
-    def store(self, axes: Axes, expr: int) -> None:
-        array = self.inputs + len(self.outputs)
-        self.operands.append(Operand(array, axes, self.exprs[expr].dtype, expr))
+    def store(self, loops: Iterable[int], expr: int) -> None:
+        self.operands.append(Operand(frozenset(loops), self.exprs[expr].dtype, expr))
 
     @property
     def rows(self) -> frozenset[int]:
@@ -121,112 +117,7 @@ class Domain:
         return sorted(found)
 
 
-class Conflict(Exception):
-    """`value` needs other loops than the segment has, so it must be stored by an earlier one."""
-
-    def __init__(self, value: Value, loops: frozenset[int]) -> None:
-        self.value, self.loops = value, loops
-
-
-class Lowering:
-    """Maps some outputs, which are computed from values that are `stored`, to a domain."""
-
-    def __init__(self, outputs: Sequence[Value], stored: Container[Value]) -> None:
-        self.arrays: list[Value] = []
-        self.scalars: list[Value] = []
-        self.domain = domain = Domain(0)
-        self._outputs, self._stored = outputs, stored
-        self._done: dict[tuple[Value, Axes], int] = {}
-        self._reducing = 0
-        largest = max(outputs, key=lambda value: sum(map(bool, value.shape)))
-        self._extents = [extent.root for extent in largest.shape if extent]
-        domain.loops = len(self._extents)
-        whole = frozenset(range(domain.loops))
-        mapped = [self._match(output) for output in outputs]
-        exprs = [self._lower(output, axes) for output, axes in zip(outputs, mapped, strict=True)]
-        domain.inputs = len(self.arrays)
-        for output, axes, expr in zip(outputs, mapped, exprs, strict=True):
-            if _loops(axes) not in (whole, domain.rows):
-                raise Conflict(output, whole)
-            domain.store(axes, expr)
-
-    def _match(self, output: Value) -> Axes:
-        axes: list[int | None] = []
-        for extent in output.shape:
-            fits = [i for i, e in enumerate(self._extents) if extent and e is extent.root]
-            free = [loop for loop in fits if loop not in axes]
-            if extent and not free:
-                raise Conflict(output, frozenset())
-            axes.append(free[0] if extent else None)
-        return tuple(axes)
-
-    def _lower(self, value: Value, axes: Axes) -> int:
-        if (value, axes) not in self._done:
-            try:
-                self._done[value, axes] = self._expression(value, axes)
-            except Conflict as conflict:
-                # Cut as late as it costs no more memory, so that `sum / n` is not done repeatedly.
-                if _loops(axes) == conflict.loops and value not in self._outputs:
-                    conflict.value = value
-                else:
-                    conflict.loops = frozenset([-1])
-                raise
-        return self._done[value, axes]
-
-    def _expression(self, value: Value, axes: Axes) -> int:
-        domain, kind = self.domain, value.kind
-        if not value.is_fusable or (value in self._stored and value not in self._outputs):
-            if value not in self.arrays:
-                self.arrays.append(value)
-            return domain.load(self.arrays.index(value), axes, value.dtype)
-        if kind is Kind.CONSTANT:
-            return domain.add("constant", value.dtype, (), value.detail.tobytes())
-        operand = value.operands[0]
-        if kind is Kind.SCALAR:
-            known = list(zip(self.scalars, domain.scalars, strict=True))
-            if (operand, value.dtype) not in known:
-                known.append((operand, value.dtype))
-                self.scalars.append(operand)
-                domain.scalars.append(value.dtype)
-            return domain.add("scalar", value.dtype, (), known.index((operand, value.dtype)))
-        if kind is Kind.VIEW:
-            loop_of = dict(zip(value.detail, axes, strict=True))
-            return self._lower(operand, tuple(map(loop_of.get, range(len(operand.shape)))))
-        if kind is Kind.REDUCE:
-            return self._reduction(value, axes)
-        args = []
-        for operand in value.operands:
-            own = zip(operand.shape, axes[len(axes) - len(operand.shape) :], strict=True)
-            args.append(self._lower(operand, tuple(loop if e else None for e, loop in own)))
-        return domain.add(value.name, value.dtype, args)
-
-    def _reduction(self, value: Value, axes: Axes) -> int:
-        domain, (operand,) = self.domain, value.operands
-        real = {a: extent.root for a in value.detail if (extent := operand.shape[a])}
-        if not real:
-            only = domain.add("cast", value.dtype, [self._lower(operand, axes)])
-            zero = domain.add("constant", value.dtype, (), value.dtype.type(0).tobytes())
-            return domain.add("add", value.dtype, [zero, only]) if value.name == "add" else only
-        whole = len(value.detail) == len(axes)
-        reduced = self._reduced_loops(axes, list(real.values()), whole)
-        if reduced is None:
-            raise Conflict(value, _loops(axes))
-        loop_of = dict(zip(real, reduced, strict=True))
-        self._reducing += 1
-        inner = self._lower(operand, tuple(loop_of.get(a, loop) for a, loop in enumerate(axes)))
-        self._reducing -= 1
-        return domain.add("reduce", value.dtype, [inner], value.name)
-
-    def _reduced_loops(self, axes: Axes, extents: list[Extent], whole: bool) -> Loops | None:
-        domain = self.domain
-        others = tuple(loop for loop in range(domain.loops) if loop not in axes)
-        if not domain.reduced and not others:
-            others = tuple(range(domain.loops, domain.loops + len(extents)))
-            self._extents += extents
-            domain.loops += len(extents)
-        elif whole and (self._reducing or any(any(o.shape) for o in self._outputs)):
-            return None  # several passes over a whole array, as one row, would use one processor
-        if [self._extents[loop] for loop in others] != extents:
-            return None
-        domain.reduced = domain.reduced or others
-        return others if others == domain.reduced else None
+def copying(loops: int, dtype: DType) -> Domain:
+    domain = Domain(loops)
+    domain.store(range(loops), domain.load(range(loops), dtype))
+    return domain

@@ -6,15 +6,12 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from towline.fusion.analysis.domain import Domain
+from towline.fusion.analysis.costs import cost_of
+from towline.fusion.analysis.domain import Domain, Loops
 from towline.fusion.analysis.summary import HeuristicSummary, fact
 
-Layout = tuple[tuple[int, ...], ...]  # each input's axes, from the largest stride to the smallest
-
-# Roughly, in vector instructions. Others count 1.
-_COSTS = {"div": 4, "sqrt": 6, "exp": 18, "tanh": 22, "log": 30, "log1p": 40, "erf": 45}
-_COSTS |= dict.fromkeys(["sin", "cos", "pow", "fmod", "quot", "rem"], 120)
-_COSTS |= dict.fromkeys(["constant", "scalar", "reduce"], 0)
+# For each operand, its loops from the largest stride to the smallest, unless the kernel chooses.
+Layout = tuple[Loops | None, ...]
 
 
 class Unrollable(NamedTuple):
@@ -57,36 +54,32 @@ class Facts:
     def domain_map(self) -> Domain:
         return self.lower()
 
-    def _orders(self, domain: Domain) -> dict[int, list[int]]:
-        """Each load's loops, outermost in memory first."""
-        return {
-            index: [loop for a in self.layout[o.array] if (loop := o.axes[a]) is not None]
-            for index, o in enumerate(domain.operands)
-            if o.stored is None
-        }
+    def _orders(self) -> dict[int, Loops]:
+        return {index: loops for index, loops in enumerate(self.layout) if loops is not None}
 
     @fact
-    def reference_order(self) -> tuple[int, ...]:
-        """Outermost first, as the largest inputs lie in memory."""
-        domain = self.domain_map()
-        orders = self._orders(domain)
+    def reference_order(self) -> Loops:
+        """Outermost first, as the largest operands lie in memory."""
+        domain, orders = self.domain_map(), self._orders()
 
-        def weight(index: int) -> tuple[int, int]:
-            alike = [i for i in orders if orders[i] == orders[index]]
-            return len(orders[index]), sum(domain.operands[i].dtype.itemsize for i in alike)
+        def weight(index: int) -> tuple[int, bool, int]:
+            alike = [domain.operands[i] for i in orders if orders[i] == orders[index]]
+            is_written = domain.operands[index].stored is not None  # a scatter costs most
+            return len(orders[index]), is_written, sum(each.dtype.itemsize for each in alike)
 
         order: list[int] = []
-        for index in sorted(orders, key=weight, reverse=True):
-            if new := [loop for loop in orders[index] if loop not in order]:
-                # Loops that no larger input relates keep their written order.
+        ranked = [orders[index] for index in sorted(orders, key=weight, reverse=True)]
+        for loops in [*ranked, range(domain.loops)]:
+            if new := [loop for loop in loops if loop not in order]:
+                # Loops that no larger operand relates keep their written order.
                 order = new + order if order and new[0] < min(order) else order + new
         return tuple(order)
 
     def _innermost(self) -> dict[int, int]:
-        domain, order = self.domain_map(), self.reference_order()
-        found = {index: loops[-1] for index, loops in self._orders(domain).items() if loops}
-        for index in domain.outputs:  # they are laid out in the order of the loops
-            if loops := domain.operands[index].loops:
+        domain, order, orders = self.domain_map(), self.reference_order(), self._orders()
+        found = {index: loops[-1] for index, loops in orders.items() if loops}
+        for index in domain.outputs:  # new ones are laid out in the order of the loops
+            if index not in orders and (loops := domain.operands[index].loops):
                 found[index] = max(loops, key=order.index)
         return found
 
@@ -108,10 +101,12 @@ class Facts:
     @fact
     def unrollable(self) -> Unrollable:
         domain, inner = self.domain_map(), set(self.reference_order()[-1:])
-        tensors = [i for i, o in enumerate(domain.operands) if len(o.loops) == domain.loops]
+        arrays = [(i, o) for i, o in enumerate(domain.operands) if not o.is_index]
+        tensors = [i for i, o in arrays if len(o.loops) == domain.loops]
         body = [e for e in domain.exprs if inner <= e.loops and e.op != "reduce"]
-        cost = sum(_COSTS.get(expr.op, 1) for expr in body)
-        return Unrollable(tuple(tensors), cost, max(expr.dtype.itemsize for expr in body))
+        cost = sum(cost_of(expr.op) for expr in body)
+        widest = max(expr.dtype.itemsize for expr in body or domain.exprs)
+        return Unrollable(tuple(tensors), cost, widest)
 
     @fact
     def reduction_tensors(self) -> tuple[int, ...]:
@@ -135,7 +130,7 @@ class Facts:
         buffers = []
         for index in last:
             parts = [i for i in domain.needed([index]) if i in first]
-            cost = sum(_COSTS.get(exprs[i].op, 1) for i in parts)
+            cost = sum(cost_of(exprs[i].op) for i in parts)
             loads = tuple(i for i in parts if exprs[i].op == "load")
             size = exprs[index].dtype.itemsize
             buffers.append(Buffer(index, size, first[index], last[index], cost, loads))

@@ -3,13 +3,11 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from towline.fusion.analysis.domain import Domain
+from towline.fusion.analysis.domain import Domain, is_ordered
 from towline.fusion.analysis.facts import Facts
-
-Launch = Callable[[list[Any], list[Any]], list[Any]]  # (arrays, scalars) -> outputs
 
 
 class Target(NamedTuple):
@@ -22,9 +20,9 @@ class Target(NamedTuple):
 class Geometry(NamedTuple):
     """One call's sizes."""
 
-    sizes: list[int]  # of each loop
-    strides: list[list[int]]  # in bytes, of each operand along each loop
-    alignments: Sequence[int]  # of each array's address, where the target cares
+    sizes: Sequence[int]  # of each loop
+    strides: Sequence[Sequence[int]]  # in bytes, of each operand along each loop
+    alignments: Sequence[int]  # of each operand's address, where the target cares
 
 
 class Heuristics(NamedTuple):
@@ -76,7 +74,7 @@ def _base(facts: Facts, geometry: Geometry, target: Target, order: Sequence[int]
         for index in wide:
             outer_strides = [strides[index][loops[-1]] for loops in nest[:-1]]
             size = lanes * operands[index].dtype.itemsize
-            if math.gcd(alignments[operands[index].array], *outer_strides) % size:
+            if math.gcd(alignments[index], *outer_strides) % size:
                 lanes = 1
     # Unrolling hides latency, until the registers run out. A gather is slow whatever is done.
     gathers = not target.is_gpu and not set(unrollable.tensors) <= set(wide)
@@ -127,9 +125,6 @@ class Reduction:
         """The plan, a row's length, and whether the innermost loop runs along it."""
         domain, order = facts.domain_map(), facts.reference_order()
         length = math.prod([geometry.sizes[loop] for loop in domain.reduced])
-        for index in facts.reduction_tensors():
-            if not length and domain.exprs[index].detail in ("min", "max"):
-                raise ValueError(f"an axis of size zero has no {domain.exprs[index].detail}imum")
         plan, along = _base(facts, geometry, target, order), order[-1] in domain.reduced
         if target.is_gpu and not along:
             plan = plan.with_heuristics(lanes=1)
@@ -137,11 +132,14 @@ class Reduction:
 
     def heuristics(self, facts: Facts, geometry: Geometry, target: Target) -> Plan:
         plan, length, along = self._rows(facts, geometry, target)
+        domain, reductions = facts.domain_map(), facts.reduction_tensors()
         rows = math.prod(plan.sizes) // max(length, 1)
         busy = rows if along else -(-rows // (32 if target.is_gpu else COLUMNS))
         if plan.work < 2**20 and not (target.is_gpu and length >= 2**14):
             return plan
-        longest = max(geometry.sizes[loop] for loop in facts.domain_map().reduced)
+        if not target.is_gpu and any(is_ordered(domain.exprs[r]) for r in reductions):
+            return plan
+        longest = max(geometry.sizes[loop] for loop in domain.reduced)
         parts = min(target.workers // max(busy, 1), longest, length // (4096 if along else 64))
         return plan._replace(parts=parts if parts >= 4 else 1)
 
@@ -150,7 +148,7 @@ class Persistent(Reduction):
     """Several passes over each row, which is read from memory once."""
 
     name = "persistent"
-    entries = (*Reduction.entries, "persistent_buffers", "persistent_factors")
+    entries = (*_COMMON, "persistent_buffers", "persistent_factors")
 
     def heuristics(self, facts: Facts, geometry: Geometry, target: Target) -> Plan:
         plan, length, along = self._rows(facts, geometry, target)

@@ -12,13 +12,23 @@ from contextlib import contextmanager
 
 from towline.fusion.analysis.domain import Domain, Pass
 from towline.fusion.analysis.schedulers import Heuristics
-from towline.fusion.codegen.loop_nest import Nest, identity, number
-from towline.fusion.frontend.ir import BOOL, UINT8, DType
+from towline.fusion.codegen.loop_nest import Nest, by_way_of, identity, number
+from towline.fusion.frontend.ir import BOOL, DType
 
-_TYPES = {"b1": "bool", "u1": "unsigned char", "i4": "int", "i8": "long long", "f4": "float"}
-_TYPES |= {"u4": "unsigned int", "u8": "unsigned long long", "f8": "double"}
+_TYPES = {"b1": "bool", "i1": "signed char", "i2": "short", "i4": "int", "i8": "long long"}
+_TYPES |= {"u1": "unsigned char", "u2": "unsigned short", "u4": "unsigned int"}
+_TYPES |= {"u8": "unsigned long long", "f4": "float", "f8": "double"}
 _INFIX = {"add": "+", "sub": "-", "mul": "*", "div": "/", "quot": "/", "rem": "%", "and": "&"}
-_INFIX |= {"or": "|", "xor": "^", "lt": "<", "le": "<=", "eq": "==", "ne": "!="}
+_INFIX |= {
+    "or": "|",
+    "xor": "^",
+    "lt": "<",
+    "le": "<=",
+    "eq": "==",
+    "ne": "!=",
+    "shl": "<<",
+    "shr": ">>",
+}
 
 _PRELUDE = """\
 typedef long long Index;
@@ -56,8 +66,15 @@ def _literal(value: float, dtype: DType) -> str:
 
 def _primitive(op: str, dtype: DType, args: list[str], from_float: bool = False) -> str:
     kind = c_type(dtype)
-    if dtype.kind == "i" and op in ("add", "sub", "mul", "neg", "abs"):  # overflow must wrap round
-        unsigned = [f"({_TYPES[f'u{dtype.itemsize}']}){arg}" for arg in args]
+    if dtype.kind in "iu" and op in (
+        "add",
+        "sub",
+        "mul",
+        "neg",
+        "abs",
+        "shl",
+    ):  # overflow must wrap round
+        unsigned = [f"({_TYPES[f'u{max(dtype.itemsize, 4)}']}){arg}" for arg in args]
         if op in ("neg", "abs"):
             negated = f"({kind})(0 - {unsigned[0]})"
             return negated if op == "neg" else f"({args[0]} < 0 ? {negated} : {args[0]})"
@@ -65,7 +82,8 @@ def _primitive(op: str, dtype: DType, args: list[str], from_float: bool = False)
     if op in _INFIX:
         return f"({kind})({args[0]} {_INFIX[op]} {args[1]})"
     if op == "cast":
-        return f"({kind}){'(int)' if from_float and dtype == UINT8 else ''}{args[0]}"
+        wider = from_float and by_way_of(dtype)
+        return f"({kind}){f'({c_type(wider)})' if wider else ''}{args[0]}"
     if op in ("neg", "not"):
         return f"({kind})({'-' if op == 'neg' else '!' if dtype == BOOL else '~'}{args[0]})"
     if op == "where":
@@ -109,7 +127,8 @@ class Emitter(Nest):
         first = f"(Index)blockIdx.{grid} * blockDim.{block} + threadIdx.{block}"
         stride = f"(Index)gridDim.{grid} * blockDim.{block}"
         with self._block(f"for (Index row = {first}; row < rows; row += {stride})"):
-            self._locate("row", outer, "p", [f"a{o.array}" for o in domain.operands])
+            bases = [f"f{o}" if domain.operands[o].is_index else f"a{o} + f{o}" for o in operands]
+            self._locate("row", outer, "p", bases)
             for index, sweep in enumerate(domain.passes()):
                 self._pass(sweep, inner, *self.kept(index))
             if outputs := domain.row_outputs():
@@ -117,24 +136,33 @@ class Emitter(Nest):
                     self._evaluate(domain.needed(map(domain.stored, outputs)), "p", [])
                     for o in outputs:
                         self._line(f"*({self._type(domain.stored(o))}*)p{o} = v{domain.stored(o)};")
+        restrict = "" if domain.is_in_place else " __restrict__"
         parameters = [
             *(f"Index n{d}" for d in self.dimensions),
             *(f"Index s{o}_{d}" for o in operands for d in self.dimensions),
+            *(f"Index f{o}" for o in operands),
             *(f"{c_type(dtype)} k{index}" for index, dtype in enumerate(domain.scalars)),
-            *(f"{'const ' * (a < domain.inputs)}char* __restrict__ a{a}" for a in self.arrays),
+            *(
+                f"{self._pointer(o)}{restrict} a{o}"
+                for o in operands
+                if not domain.operands[o].is_index
+            ),
         ]
         head = f'extern "C" __global__ void kernel({", ".join(parameters)}) {{'
         return "\n".join([_PRELUDE + head, *self.lines, "}", ""])
+
+    def _pointer(self, operand: int) -> str:
+        _, _, stored, is_index = self.domain.operands[operand]
+        return "const Index" if is_index else "const char*" if stored is None else "char*"
 
     def _locate(self, flat: str, dimensions: list[int], name: str, bases: list[str]) -> None:
         """Name each operand's address at a flat index into some dimensions."""
         for at, dimension in enumerate(dimensions):
             below = "".join(f" / n{d}" for d in reversed(dimensions[at + 1 :]))
             self._line(f"const Index i{dimension} = {flat}{below}{f' % n{dimension}' * (at > 0)};")
-        for index, operand in enumerate(self.domain.operands):
+        for index, base in enumerate(bases):
             moves = "".join(f" + i{d} * s{index}_{d}" for d in dimensions if self.uses(index, d))
-            const = "const " * (operand.stored is None)
-            self._line(f"{const}char* {name}{index} = {bases[index]}{moves};")
+            self._line(f"{self._pointer(index)} {name}{index} = {base}{moves};")
 
     def _pass(self, sweep: Pass, dimensions: list[int], found: list[int], keep: list[int]) -> None:
         domain, exprs, lanes = self.domain, self.domain.exprs, self.chosen.lanes
@@ -171,7 +199,9 @@ class Emitter(Nest):
         packed |= {index: slot(index) for index in found if index in todo}
         for index, place in packed.items():
             self._line(f"const {pack(index)} in{index} = *(const {pack(index)}*)({place});")
-        writes = [(domain.stored(o), f"q{o}") for o in sweep.stores] + [(i, slot(i)) for i in keep]
+        scattered = [o for o in sweep.stores if o not in self.chosen.wide]
+        writes = [(domain.stored(o), f"q{o}") for o in sweep.stores if o not in scattered]
+        writes += [(index, slot(index)) for index in keep]
         for at, (index, _) in enumerate(writes):
             self._line(f"{pack(index)} out{at};")
         for r in sweep.reductions:  # lanes are combined in their own type, which may be quicker
@@ -180,6 +210,9 @@ class Emitter(Nest):
             self._evaluate(todo, "q", list(packed))
             for at, (index, _) in enumerate(writes):
                 self._line(f"out{at}.at[lane] = v{index};")
+            for o in scattered:
+                place = f"({self._type(domain.stored(o))}*)(q{o} + lane * s{o}_{self.inner})"
+                self._line(f"*{place} = v{domain.stored(o)};")
             for r in sweep.reductions:
                 value, dtype = f"v{exprs[r].args[0]}", exprs[exprs[r].args[0]].dtype
                 both = _primitive(exprs[r].detail, dtype, [f"part{r}", value])
@@ -199,7 +232,9 @@ class Emitter(Nest):
             elif op == "load":
                 strided = pointer == "q" and self.chosen.lanes > 1 and self.varies(index)
                 lane = f" + lane * s{detail}_{self.inner}" * strided
-                text = f"*(const {c_type(dtype)}*)({pointer}{detail}{lane})"
+                text = f"({pointer}{detail}{lane})"
+                if not self.domain.operands[detail].is_index:
+                    text = f"*(const {c_type(dtype)}*){text}"
             elif op in ("scalar", "constant"):
                 text = f"k{detail}" if op == "scalar" else _literal(number(exprs[index]), dtype)
             elif op == "reduce":

@@ -6,18 +6,20 @@ innermost loop runs along rows. Otherwise it is a tile of columns, whose accumul
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 
-from towline.fusion.analysis.domain import Domain, Pass
+from towline.fusion.analysis.domain import Domain, Operand, Pass, is_ordered
 from towline.fusion.analysis.schedulers import COLUMNS, Heuristics
 from towline.fusion.codegen.llvm_ir import Code, Vector
 from towline.fusion.codegen.llvm_math import apply
 from towline.fusion.codegen.loop_nest import Nest, identity, number
 
-# Where a NumPy array keeps its address: right after the object's header. Reading it here saves a
-# microsecond for each array.
-_DATA = object.__basicsize__
+# The kernel gets a tuple of NumPy arrays, and reads their addresses itself, which saves a
+# microsecond for each. These are the places of a tuple's items, and of an array's address.
+_ITEMS, _DATA = tuple.__basicsize__, object.__basicsize__
+PARAMETERS = "ptr %numbers, ptr %scalars, ptr %arrays, i64 %begin, i64 %end"
 
 Known = dict[int, Vector]  # the values of expressions
 Body = Callable[[Known, str], None]  # of the innermost loop, given its index
@@ -27,15 +29,19 @@ class Emitter(Nest):
     def __init__(self, domain: Domain, heuristics: Heuristics) -> None:
         super().__init__(domain, heuristics)
         self.code = code = Code()
-        count = len(self.dimensions)
-        numbers = [
-            code.value(f"load i64, ptr {code.offset('%numbers', index, 8)}, align 1")
-            for index in range(2 + count * (1 + len(domain.operands)))
+        # The order of the numbers is that of `cpu.numbers_of`.
+        places = itertools.count()
+
+        def take(count: int) -> list[str]:
+            pointers = [code.offset("%numbers", next(places), 8) for _ in range(count)]
+            return [code.value(f"load i64, ptr {pointer}, align 1") for pointer in pointers]
+
+        self.tile, self.sizes = take(2), take(len(self.dimensions))
+        self.strides = [take(len(self.dimensions)) for _ in domain.operands]
+        self.pointers = [self._start(operand, *take(2)) for operand in domain.operands]
+        self.scalars = [
+            code.load(code.offset("%scalars", take(1)[0], 8), t, 1) for t in domain.scalars
         ]
-        self.tile, self.sizes = numbers[:2], numbers[2 : 2 + count]
-        self.strides = [numbers[at : at + count] for at in range(2 + count, len(numbers), count)]
-        data = [code.value(f"load ptr, ptr {code.offset(f'%a{i}', _DATA)}") for i in self.arrays]
-        self.pointers = [data[operand.array] for operand in domain.operands]
         self.ranges = {d: ("0", self.sizes[d]) for d in self.dimensions}
         self.results: Known = {}  # of reductions along a row
         reductions = [] if self.along else [r for p in domain.passes() for r in p.reductions]
@@ -46,6 +52,15 @@ class Emitter(Nest):
         size = code.math("mul", self.length, heuristics.kept_bytes)
         self.scratch = code.value(f"alloca i8, i64 {size}, align 64") if self.slots else ""
         self.position = "0"  # within the row, of the innermost loop's start
+
+    def _start(self, operand: Operand, buffer: str, offset: str) -> str:
+        code, data = self.code, "null"
+        if not operand.is_index:
+            array = code.value(
+                f"load ptr, ptr {code.offset(code.offset('%arrays', _ITEMS), buffer, 8)}"
+            )
+            data = code.value(f"load ptr, ptr {code.offset(array, _DATA)}")
+        return code.offset(data, offset)
 
     def source(self) -> str:
         code, domain = self.code, self.domain
@@ -59,8 +74,7 @@ class Emitter(Nest):
                     self._store(outputs, self._evaluate(roots, {}, []), "")
                 else:
                     self._innermost(roots, [], lambda known, at: self._store(outputs, known, at))
-        arrays = "".join(f", ptr %a{index}" for index in self.arrays)
-        header = f"define void @kernel(ptr %numbers, ptr %scalars, i64 %begin, i64 %end{arrays})"
+        header = f"define void @kernel({PARAMETERS})"
         body = [f"{header} nounwind {{", *code.variables, *code.lines, "  ret void", "}"]
         return "\n".join([*sorted(code.declarations), *body, ""])
 
@@ -124,11 +138,16 @@ class Emitter(Nest):
             for index in sweep.reductions:
                 expr = exprs[index]
                 value = known[expr.args[0]]
-                if self.along:  # a short tree first, which keeps the chain of additions short
-                    value = _fold(expr.detail, value, min(value.width, lanes))
-                cell = cells[index, value.width] if self.along else self._column(index, at)
-                so_far = code.load(cell, expr.dtype, value.width)
-                code.store(apply(expr.detail, so_far, value.cast(expr.dtype)), cell)
+                if not self.along:
+                    terms = [value]
+                elif is_ordered(expr):
+                    terms = [value.lanes([lane]) for lane in range(value.width)]
+                else:  # a short tree first, which keeps the chain of additions short
+                    terms = [_fold(expr.detail, value, min(value.width, lanes))]
+                for term in terms:
+                    cell = cells[index, term.width] if self.along else self._column(index, at)
+                    so_far = code.load(cell, expr.dtype, term.width)
+                    code.store(apply(expr.detail, so_far, term.cast(expr.dtype)), cell)
             self._store(sweep.stores, known, at)
             for index in keep:
                 code.store(known[index], self._slot(index, at))
@@ -177,11 +196,13 @@ class Emitter(Nest):
                 value = code.load(self._column(index, at), dtype, width)
             elif op == "reduce":
                 value = self.results[index]
+            elif op == "load" and self.domain.operands[detail].is_index:
+                stride = self.strides[detail][self.inner]
+                value = code.indices(self._address(detail, at), width, stride)
             elif op == "load":
-                stride = None if detail in self.chosen.wide else self.strides[detail][self.inner]
-                value = code.load(self._address(detail, at), dtype, width, stride)
+                value = code.load(self._address(detail, at), dtype, width, self._gap(detail))
             elif op == "scalar":
-                value = code.load(code.offset("%scalars", detail, 8), dtype, 1)
+                value = self.scalars[detail]
             elif op == "constant":
                 value = code.constant(number(expr), dtype, 1)
             elif op == "cast":
@@ -194,13 +215,17 @@ class Emitter(Nest):
     def _address(self, operand: int, at: str) -> str:
         if not at:
             return self.pointers[operand]
-        size = self.domain.operands[operand].dtype.itemsize
-        stride = size if operand in self.chosen.wide else self.strides[operand][self.inner]
+        stride = self._gap(operand) or self.domain.operands[operand].dtype.itemsize
         return self.code.offset(self.pointers[operand], at, stride)
+
+    def _gap(self, operand: int) -> str | None:
+        """The stride between lanes, unless they are contiguous."""
+        return None if operand in self.chosen.wide else self.strides[operand][self.inner]
 
     def _store(self, operands: list[int], known: Known, at: str) -> None:
         for operand in operands:
-            self.code.store(known[self.domain.stored(operand)], self._address(operand, at))
+            value = known[self.domain.stored(operand)]
+            self.code.store(value, self._address(operand, at), self._gap(operand))
 
 
 def _fold(combine: str, value: Vector, width: int) -> Vector:

@@ -9,10 +9,11 @@ from typing import Any
 
 import numpy as np
 
-from towline.fusion.frontend.ir import BOOL, UINT8, DType
+from towline.fusion.codegen.loop_nest import by_way_of
+from towline.fusion.frontend.ir import BOOL, INT64, UINT8, DType
 
-_NAMES = {"b1": "i1", "u1": "i8", "i4": "i32", "i8": "i64", "u8": "i64", "u4": "i32"}
-_NAMES |= {"f4": "float", "f8": "double"}
+_NAMES = {"b1": "i1", "f4": "float", "f8": "double"}
+_NAMES |= {f"{kind}{size}": f"i{8 * size}" for kind in "iu" for size in (1, 2, 4, 8)}
 _FLOAT_OPS = {"add": "fadd", "sub": "fsub", "mul": "fmul", "div": "fdiv", "fmod": "frem"}
 _FLOAT_TESTS = {"lt": "olt", "le": "ole", "eq": "oeq", "ne": "une"}
 
@@ -93,8 +94,8 @@ class Vector:
             return to
         if new == BOOL:
             return self.differs(0)
-        if old.kind == "f" and new == UINT8:  # NumPy goes by way of an int, and so wraps round
-            return self.cast("i4").cast(UINT8)
+        if old.kind == "f" and (wider := by_way_of(new)):
+            return self.cast(wider).cast(new)
         if old.kind == "f" and new.kind != "f":  # out of range, it is arbitrary but must be defined
             name = "fptosi" if new.kind == "i" else "fptoui"
             return to._made(f"freeze {to._made(f'{name} {self} to {to.type}')}")
@@ -176,9 +177,22 @@ class Code:
                 made = made._made(f"insertelement {made}, {kind} {one}, i32 {lane}")
         return made.cast(dtype)
 
-    def store(self, value: Vector, pointer: str) -> None:
+    def store(self, value: Vector, pointer: str, stride: str | None = None) -> None:
         stored = value.cast(UINT8) if value.dtype == BOOL else value
-        self.line(f"store {stored}, ptr {pointer}, align 1")
+        if stride is None or value.width == 1:
+            self.line(f"store {stored}, ptr {pointer}, align 1")
+            return
+        for lane in range(value.width):
+            self.store(stored.lanes([lane]), self.offset(pointer, lane, stride))
+
+    def indices(self, pointer: str, width: int, stride: str) -> Vector:
+        """The addresses themselves, as numbers."""
+        first, step = [
+            Vector(self, self.value(f"bitcast i64 {each} to <1 x i64>"), INT64, 1).splat(width)
+            for each in (self.value(f"ptrtoint ptr {pointer} to i64"), stride)
+        ]
+        lanes = f"<{', '.join(f'i64 {lane}' for lane in range(width))}>"
+        return first + step * Vector(self, lanes, INT64, width)
 
     @contextmanager
     def when(self, condition: str) -> Iterator[None]:

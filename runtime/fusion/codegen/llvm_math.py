@@ -61,16 +61,26 @@ def exp(x: Vector) -> Vector:
     return _fma(ratio, r, 1) * half.bits(x.dtype) * ((bits << mantissa) - half).bits(x.dtype)
 
 
-def tanh(x: Vector) -> Vector:
+def _moderate_expm1(x: Vector) -> Vector:
     mantissa, bias, _ = _format(x)
-    size = _at_most(x.intrinsic("fabs"), 20)
-    r, ratio, bits = _split_exp(size + size, bias)
+    r, ratio, bits = _split_exp(x, bias)
     scale = (bits << mantissa).bits(x.dtype)
-    expm1 = _fma(ratio * r, scale, scale - 1)
-    return (expm1 / (expm1 + 2)).intrinsic("copysign", x)
+    return _fma(ratio * r, scale, scale - 1)
 
 
-def _finite_log(x: Vector) -> Vector:
+def expm1(x: Vector) -> Vector:
+    result = _moderate_expm1(_at_most((x < -40).select(-40, x), 40))
+    return x.equals(0).select(x, result).unless(x > 40, lambda: exp(x))
+
+
+def tanh(x: Vector) -> Vector:
+    size = _at_most(x.intrinsic("fabs"), 20)
+    less = _moderate_expm1(size + size)
+    return (less / (less + 2)).intrinsic("copysign", x)
+
+
+def _split_log(x: Vector) -> tuple[Vector, Vector, Vector, Vector]:
+    """`log(x) = n ln 2 + f + s * t`. Returns n, f, s and t."""
     mantissa, _, unsigned = _format(x)
     tiny = x < float(np.finfo(x.dtype).smallest_normal)
     bits = tiny.select(x * 2.0**mantissa, x).bits(unsigned)
@@ -81,14 +91,26 @@ def _finite_log(x: Vector) -> Vector:
     n = whole.cast("i4").cast(x.dtype) - tiny.select(x.like(mantissa), 0)
     s = f / (f + 2)
     z = s * s
-    high, low = _LN2[x.dtype.itemsize]
-    small = _fma(s, _fma(_polynomial(z, fitted.LOG[x.dtype.itemsize]), z, -f), n * low)
-    return _fma(n, high, small + f)
+    return n, f, s, _fma(_polynomial(z, fitted.LOG[x.dtype.itemsize]), z, -f)
+
+
+def _finite_log(x: Vector) -> Vector:
+    (n, f, s, t), (high, low) = _split_log(x), _LN2[x.dtype.itemsize]
+    return _fma(n, high, _fma(s, t, n * low) + f)
+
+
+def _any_log(x: Vector, finite: Vector) -> Vector:
+    special = x.equals(0).select(-math.inf, (x < 0).select(math.nan, x))
+    return ((x > 0) & (x < math.inf)).select(finite, special)
 
 
 def log(x: Vector) -> Vector:
-    special = x.equals(0).select(-math.inf, (x < 0).select(math.nan, x))
-    return ((x > 0) & (x < math.inf)).select(_finite_log(x), special)
+    return _any_log(x, _finite_log(x))
+
+
+def log2(x: Vector) -> Vector:
+    n, f, s, t = _split_log(x)
+    return _any_log(x, _fma(_fma(s, t, f), 1 / math.log(2), n))
 
 
 def log1p(x: Vector) -> Vector:
@@ -121,6 +143,62 @@ def _sine(given: Vector, name: str) -> Vector:
     return result.unless(huge, lambda: given.intrinsic(name))
 
 
+def _from_right_angles(count: Vector, angle: Vector) -> Vector:
+    """`count * pi / 2 + angle`, with more bits of pi than a float has."""
+    high = float(angle.dtype.type(math.pi / 2))
+    low = (fitted.HALF_PI[0] - high) + fitted.HALF_PI[1]
+    return _fma(count, high, _fma(count, low, angle))
+
+
+def atan2(y: Vector, x: Vector) -> Vector:
+    up, across = y.intrinsic("fabs"), x.intrinsic("fabs")
+    is_steep = up > across
+    small, large = is_steep.select(across, up), is_steep.select(up, across)
+    # Above a half, atan(t) = pi / 4 + atan((t - 1) / (t + 1)), and the difference is exact.
+    is_far = small + small > large
+    t = is_far.select(small - large, small) / is_far.select(small + large, large)
+    t = (small + large).equals(0).select(0, t)
+    angle = _fma(_polynomial(t * t, fitted.ATAN[x.dtype.itemsize]) * (t * t), t, t)
+    count, is_left = is_far.select(x.like(0.5), 0), x.like(1).intrinsic("copysign", x) < 0
+    count = is_steep.select(1 - count, count)
+    count = is_left.select(2 - count, count)
+    result = _from_right_angles(count, (is_steep ^ is_left).select(-angle, angle))
+    huge = large > float(np.finfo(x.dtype).max) / 2
+    return result.intrinsic("copysign", y).unless(huge, lambda: y.intrinsic("atan2", x))
+
+
+def _split_asin(x: Vector) -> tuple[Vector, Vector]:
+    """Whether `x` is over a half in size. Then `asin(sqrt((1 - |x|) / 2))`, or else `asin(|x|)`."""
+    size = x.intrinsic("fabs")
+    is_far = size > 0.5
+    z = is_far.select((1 - size) * 0.5, size * size)
+    root = is_far.select(z.intrinsic("sqrt"), size)
+    return is_far, _fma(_polynomial(z, fitted.ASIN[x.dtype.itemsize]) * z, root, root)
+
+
+def asin(x: Vector) -> Vector:
+    is_far, angle = _split_asin(x)
+    return is_far.select(_from_right_angles(x.like(1), angle * -2), angle).intrinsic("copysign", x)
+
+
+def acos(x: Vector) -> Vector:
+    is_far, angle = _split_asin(x)
+    count, angle = is_far.select((x < 0).select(x.like(2), 0), 1), angle.intrinsic("copysign", x)
+    return _from_right_angles(count, is_far.select(angle + angle, -angle))
+
+
+def hypot(x: Vector, y: Vector) -> Vector:
+    a, b = (each.intrinsic("fabs").cast(FLOAT64) for each in (x, y))
+    if x.dtype == FLOAT32:
+        result = _fma(a, a, b * b).intrinsic("sqrt").cast(FLOAT32)
+    else:  # scaled, so that the squares neither overflow nor vanish
+        is_huge, is_tiny = a + b > 2.0**500, a + b < 2.0**-500
+        scale = is_huge.select(a.like(2.0**-600), is_tiny.select(a.like(2.0**600), 1))
+        back = is_huge.select(a.like(2.0**600), is_tiny.select(a.like(2.0**-600), 1))
+        result = _fma(a * scale, a * scale, (b * scale) * (b * scale)).intrinsic("sqrt") * back
+    return (a.equals(math.inf) | b.equals(math.inf)).select(math.inf, result)
+
+
 def power(x: Vector, y: Vector) -> Vector:
     if x.dtype == FLOAT64:  # that would need a logarithm of more than 64 bits
         return x.intrinsic("pow", y)
@@ -144,13 +222,14 @@ _SPECIAL: dict[str, Callable[..., Vector]] = {
     "sin": lambda x: _sine(x, "sin"),
     "cos": lambda x: _sine(x, "cos"),
     "pow": power,
-    **{fn.__name__: fn for fn in (exp, tanh, log, log1p, erf)},
+    **{fn.__name__: fn for fn in (exp, expm1, tanh, log, log2, log1p, erf)},
+    **{fn.__name__: fn for fn in (atan2, asin, acos, hypot)},
 }
 
 
 def apply(op: str, first: Vector, *rest: Vector) -> Vector:
     if op in _SPECIAL:
         return _SPECIAL[op](first, *rest)
-    if op in ("sqrt", "floor", "ceil", "copysign"):
+    if op in ("sqrt", "floor", "ceil", "trunc", "rint", "copysign"):
         return first.intrinsic(op, *rest)
     return first.binary(op, *rest)

@@ -8,15 +8,23 @@ import numpy as np
 
 from towline.fusion.analysis.domain import Domain, Expr
 from towline.fusion.analysis.schedulers import Heuristics
+from towline.fusion.frontend.ir import DType
 
 
 def identity(reduction: Expr) -> Any:
     dtype, combine = reduction.dtype, reduction.detail
     if combine not in ("min", "max"):
-        return dtype.type(combine == "and")
+        return dtype.type(combine in ("and", "mul"))
     if dtype.kind == "f":
         return dtype.type(np.inf if combine == "min" else -np.inf)
     return dtype.type(np.iinfo(dtype).max if combine == "min" else np.iinfo(dtype).min)
+
+
+def by_way_of(dtype: DType) -> DType | None:
+    """NumPy casts a float to a small integer through a wider one, so that it wraps round."""
+    if dtype.kind not in "iu" or dtype.itemsize == 8 or dtype == "i4":
+        return None
+    return np.dtype("i8" if dtype.itemsize == 4 else "i4")
 
 
 def number(constant: Expr) -> Any:
@@ -34,7 +42,6 @@ class Nest:
         self.rows = [d for d in self.dimensions if d not in self.reduced]
         self.along = self.inner in self.reduced  # the innermost loop runs along a row
         self.slots = {expr: offset for expr, _, offset in heuristics.kept}
-        self.arrays = range(domain.inputs + len(domain.outputs))
 
     def uses(self, operand: int, dimension: int) -> bool:
         return not self.domain.operands[operand].loops.isdisjoint(self.chosen.nest[dimension])

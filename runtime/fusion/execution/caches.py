@@ -23,6 +23,7 @@ class CacheState:
     def __init__(self) -> None:
         self.lock = new_lock()
         self.traces = self.analyses = self.compilations = 0
+        self.has_warned = False  # that it cannot be traced
 
 
 def remember(cache: dict[Any, V], key: object, value: V, limit: int) -> V:

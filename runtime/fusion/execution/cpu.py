@@ -7,8 +7,9 @@ import itertools
 import math
 import os
 import struct
+from array import array
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -17,16 +18,21 @@ from llvmlite import binding as llvm
 
 from towline.executors.core.cpus import usable_cpus
 from towline.fusion.analysis.domain import Domain
-from towline.fusion.analysis.schedulers import Launch, Plan, Target
+from towline.fusion.analysis.schedulers import Plan, Target
 from towline.fusion.codegen.llvm_emit import Emitter
 from towline.fusion.execution.caches import llvm_lock
-from towline.fusion.execution.segment import Buffers
-from towline.fusion.execution.spin_worker import MOST_ARRAYS, SpinWorker
+from towline.fusion.execution.segment import Command, Launch
+from towline.fusion.execution.team import Job, Team
 from towline.fusion.execution.threads import run_with_pool
+from towline.fusion.frontend.ir import DType
 
-_SHARE = 2**20  # instructions that are worth waking a thread for
-_SHORT = 2**17  # and that are worth sharing with one that is awake
-_FORMATS = {"b1": "?7x", "u1": "B7x", "i4": "i4x", "i8": "q", "u8": "Q", "f4": "f4x", "f8": "d"}
+# Work, in instructions.
+_PIECE = 2**13  # worth sharing with a thread that is awake
+_SHARE = 2**20  # worth waking one of the pool's for
+_LONG = 2**25  # the same, among other kernels, for which a team's threads stay awake
+_LIST = 2**29  # of one native call
+# A `CFUNCTYPE` call releases the GIL.
+_KERNEL = ctypes.CFUNCTYPE(None, *[ctypes.c_char_p] * 2, ctypes.py_object, *[ctypes.c_int64] * 2)
 
 
 class CPUBackend:
@@ -48,7 +54,7 @@ class CPUBackend:
         )
         self._jit = llvm.create_lljit_compiler()
         self._names = itertools.count()
-        self._spin_worker = SpinWorker(self._link, self._cpus)
+        self._team = Team(self._link, self._cpus)
 
     def alignment(self, array: Any) -> int:
         return 1  # no access relies on any
@@ -73,45 +79,61 @@ class CPUBackend:
 
     def compile(self, source: str, domain: Domain) -> Any:
         library = self._link(source, "kernel")
-        arrays = [ctypes.py_object] * (domain.inputs + len(domain.outputs))
-        text, index = ctypes.c_char_p, ctypes.c_int64
-        # A `CFUNCTYPE` call releases the GIL.
-        kernel: Any = ctypes.CFUNCTYPE(None, text, text, index, index, *arrays)(library["kernel"])
-        kernel.library = library  # the code is freed with it
+        kernel: Any = _KERNEL(library["kernel"])
+        kernel.library, kernel.address = library, library["kernel"]  # the code is freed with it
         return kernel
 
-    def launcher(self, kernel: Any, domain: Domain, plan: Plan, buffers: Buffers) -> Launch:
-        numbers, makers = buffers
-        tiles = [1] * len(plan.sizes)
-        tiles[-2:] = plan.tile[-len(tiles) :]
-        loops = zip(plan.sizes, tiles, plan.heuristics.reduced, strict=True)
-        units = math.prod([-(-size // tile) for size, tile, reduced in loops if not reduced])
-        packed = struct.pack(f"={len(numbers) + 2}q", *plan.tile, *numbers)
-        formats = "".join([_FORMATS[f"{d.kind}{d.itemsize}"] for d in domain.scalars])
-        pack = struct.Struct("=" + formats).pack
-        threads = min(self._cpus, plan.work // _SHARE, units)
-        run = partial(_run_in_parallel, kernel, threads) if threads > 1 else kernel
-        count = domain.inputs + len(makers)
-        if threads < 2 <= min(self._cpus, units) and plan.work >= _SHORT and count <= MOST_ARRAYS:
-            run = self._spin_worker.wrap(kernel, count)
+    def table_maker(
+        self, dtypes: Sequence[DType], constants: Sequence[Any]
+    ) -> Callable[..., bytes]:
+        formats = "".join([f"{dtype.char}{8 - dtype.itemsize}x" for dtype in dtypes])
+        pack = struct.Struct(formats).pack
+        rest = b"".join([constant.tobytes().ljust(8) for constant in constants])
+        return lambda *scalars: pack(*scalars) + rest
 
-        def launch_one(arrays: list[Any], scalars: list[Any]) -> list[Any]:
-            run(packed, pack(*scalars), 0, units, *arrays, output := make())
-            return [output]
+    def launcher(self, commands: Sequence[Command]) -> Launch:
+        """A long kernel uses the pool. The others run in lists, between which Ctrl-C is seen."""
+        launches, jobs, work = [], list[Job](), 0
+        for command in commands:
+            units, own = _units(command.plan), command.plan.work
+            threads = max(min(self._cpus, units, own // _PIECE), 1)
+            job = Job(command.kernel, numbers_of(command), units, threads)
+            is_long = threads > 1 and own >= (_LONG if len(commands) > 1 else 2 * _SHARE)
+            if jobs and (is_long or work > _LIST):
+                launches.append(self._team.launcher(jobs, work))
+                jobs, work = [], 0
+            if is_long:
+                launches.append(
+                    partial(_run_in_parallel, job._replace(threads=min(threads, own // _SHARE)))
+                )
+            else:
+                jobs.append(job)
+                work += own
+        if jobs:
+            launches.append(self._team.launcher(jobs, work))
 
-        def launch(arrays: list[Any], scalars: list[Any]) -> list[Any]:
-            outputs = [make() for make in makers]
-            run(packed, pack(*scalars), 0, units, *arrays, *outputs)
-            return outputs
+        def launch(arrays: Sequence[Any], table: bytes) -> None:
+            for each in launches:
+                each(arrays, table)
 
-        make = makers[0]
-        return launch if len(makers) > 1 else launch_one
+        return launches[0] if len(launches) == 1 else launch
 
 
-def _run_in_parallel(
-    kernel: Any, count: int, numbers: bytes, scalars: bytes, _: int, units: int, *arrays: Any
-) -> None:
-    """Share a kernel's units among up to `count` threads, this one included."""
+def numbers_of(command: Command) -> bytes:
+    places = [number for each in command.addresses for number in (each.buffer, each.offset)]
+    return array("q", [*command.plan.tile, *command.numbers(), *places, *command.scalars]).tobytes()
+
+
+def _units(plan: Plan) -> int:
+    tiles = [1] * len(plan.sizes)
+    tiles[-2:] = plan.tile[-len(tiles) :]
+    loops = zip(plan.sizes, tiles, plan.heuristics.reduced, strict=True)
+    return math.prod([-(-size // tile) for size, tile, reduced in loops if not reduced])
+
+
+def _run_in_parallel(job: Job, arrays: Sequence[Any], table: bytes) -> None:
+    """Share a kernel's units between this thread and the pool's."""
+    kernel, numbers, units, count = job
     pieces = min(units, 8 * count)
     todo = deque(itertools.pairwise([units * i // pieces for i in range(pieces + 1)]))
 
@@ -121,7 +143,7 @@ def _run_in_parallel(
                 begin, end = take()
             except IndexError:
                 return
-            kernel(numbers, scalars, begin, end, *arrays)
+            kernel(numbers, table, arrays, begin, end)
 
     # From both ends, so that two threads seldom fault on the same huge page.
     own, *others = [partial(work, todo.pop if i % 2 else todo.popleft) for i in range(count)]

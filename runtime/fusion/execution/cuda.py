@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
 from towline.fusion.analysis.domain import Domain
-from towline.fusion.analysis.schedulers import Launch, Plan, Target
+from towline.fusion.analysis.schedulers import Plan, Target
 from towline.fusion.codegen.cuda_emit import Emitter
-from towline.fusion.execution.segment import Buffers
+from towline.fusion.execution.memory import NO_BUFFER
+from towline.fusion.execution.segment import Command, Launch
+from towline.fusion.frontend.ir import DType
 
 # So that arithmetic rounds as NumPy's does, and keeps subnormal numbers.
 OPTIONS = "--fmad=false", "--ftz=false"
@@ -113,14 +116,21 @@ class CUDABackend:
     def compile(self, source: str, domain: Domain) -> Any:
         return Kernel(source)
 
-    def launcher(self, kernel: Any, domain: Domain, plan: Plan, buffers: Buffers) -> Launch:
-        numbers, makers = buffers
-        grid, block, shared = configure(domain, plan, self.target.on_chip)
-        fixed = tuple(map(np.int64, numbers))
+    def table_maker(self, dtypes: Sequence[DType], constants: Sequence[Any]) -> Callable[..., Any]:
+        return lambda *scalars: (*scalars, *constants)
 
-        def launch(arrays: list[Any], scalars: list[Any]) -> list[Any]:
-            outputs = [make() for make in makers]
-            kernel(grid, block, (*fixed, *scalars, *arrays, *outputs), shared_mem=shared)
-            return outputs
+    def launcher(self, commands: Sequence[Command]) -> Launch:
+        prepared = []
+        for command in commands:
+            kernel, domain, plan, addresses, scalars = command
+            numbers = [*command.numbers(), *(each.offset for each in addresses)]
+            buffers = [each.buffer for each in addresses if each.buffer != NO_BUFFER]
+            shape = configure(domain, plan, self.target.on_chip)
+            prepared.append((kernel, shape, tuple(map(np.int64, numbers)), scalars, buffers))
+
+        def launch(arrays: Sequence[Any], table: Any) -> None:
+            for kernel, (grid, block, shared), numbers, scalars, buffers in prepared:
+                given = *[table[at] for at in scalars], *[arrays[at] for at in buffers]
+                kernel(grid, block, (*numbers, *given), shared_mem=shared)
 
         return launch

@@ -1,4 +1,4 @@
-"""`Engine`: finds the program that fits a call, or traces a new one. `caches` has the locking."""
+"""`Engine`: finds what runs a call, or traces the function anew. `caches` has the locking."""
 
 from __future__ import annotations
 
@@ -6,22 +6,32 @@ import functools
 import sys
 import warnings
 from collections.abc import Callable, Sequence
-from traceback import walk_stack
+from dataclasses import replace
+from traceback import walk_stack, walk_tb
 from typing import Any
 
 from numpy import ndarray
 
+from towline.containers import leaves
 from towline.fusion.errors import FusionError, UnsupportedArgument
 from towline.fusion.execution.caches import SIZES, VARIANTS, CacheState, llvm_lock, remember
-from towline.fusion.execution.program import Program, Shortcut
-from towline.fusion.execution.segment import Backend
-from towline.fusion.frontend.cache_keys import key_of
-from towline.fusion.frontend.calls import Mismatch, is_array
-from towline.fusion.frontend.proxies import has_proxies
+from towline.fusion.execution.plain import Plain
+from towline.fusion.execution.program import Program, Run
+from towline.fusion.execution.segment import Backend, Segments
+from towline.fusion.execution.variants import Variants
+from towline.fusion.frontend import user_code
+from towline.fusion.frontend.budget import NoGain
+from towline.fusion.frontend.cache_keys import is_other_array, key_of
+from towline.fusion.frontend.calls import is_array
+from towline.fusion.frontend.ir import Mismatch
+from towline.fusion.frontend.proxies import Proxy
+from towline.fusion.frontend.tracing import OwnError, Trace, home_of
 from towline.guards.context import compatibility
 from towline.guards.errors import TowlineError
 
 Key = tuple[object, ...]
+_NO_RUNS: dict[Program | None, Run] = {}
+_MANY_TRACES = 2 * VARIANTS  # after which a pattern is traced only when it comes a second time
 
 
 @functools.cache
@@ -48,93 +58,189 @@ class Engine:
 
     A call's *key* describes all its arguments. Its *pattern* is the key without sizes and strides,
     so calls with one pattern can share a trace, as far as the trace's guards allow.
+    `adapt(fn)` takes all of the function's parameters by position.
     """
 
-    def __init__(self, fn: Any, backend: Callable[[], Backend], cache: CacheState) -> None:
+    def __init__(
+        self,
+        fn: Any,
+        backend: Callable[[], Backend],
+        cache: CacheState,
+        strict: bool = False,
+        adapt: Callable[[Any], Any] = lambda fn: fn,
+    ) -> None:
         self.__name__ = "fused"
-        self._fn, self._backend, self._state = fn, backend, cache
-        self._by_pattern: dict[Key, list[Program]] = {}
-        self._by_key: dict[Key, list[Program]] = {}  # the same lists, quicker to find
-        self._shortcuts: dict[Key, Shortcut | None] = {}
+        self._fn, self._adapt, self._strict = fn, adapt, strict
+        self._backend, self._state = backend, cache
+        code = getattr(fn, "__code__", None)
+        self._plain = Plain(
+            adapt(fn), "", code and user_code.line(code.co_filename, code.co_firstlineno)
+        )
+        self._segments: Segments | None = None
+        self._by_pattern: dict[Key, Variants] = {}
+        self._by_key: dict[Key, dict[Program | None, Run]] = {}  # each is replaced, never changed
         self._uncached = 0  # traces in a row that could not be kept
 
     def __call__(self, /, *args: Any, **keywords: Any) -> Any:
         if keywords:
             args = (*args, *keywords.values())
-        # `key_of` is inlined for arrays, which saves a call for each.
+        # `_key` is inlined, which saves a call.
         key = (*[(a.shape, a.strides, a.dtype) if type(a) is ndarray else key_of(a) for a in args],)
-        if shortcut := self._shortcuts.get(key):
-            return shortcut(args)
-        tried = [*self._by_key.get(key, ())]
-        for program in tried:
+        runs = self._by_key.get(key, _NO_RUNS)
+        for run in runs.values():
             try:
-                result = program(args)
+                return run(args)
             except Mismatch:
                 continue
-            if key not in self._shortcuts:  # at a size's second call, since many have only one
-                fixed = all(type(arg) is ndarray for arg in args)
-                with self._state.lock:
-                    remember(self._shortcuts, key, program.shortcut(args) if fixed else None, SIZES)
-            return result
-        if has_proxies(args):  # inside another's trace
-            return self._fn(*args)
-        return self._run(args, key, tried)
+        for leaf in leaves(args):
+            if isinstance(leaf, Proxy):  # inside another's trace
+                return self._adapt(leaf.recorder.traceable(self._fn))(*args)
+        return self._find_and_run(args, key, set(runs))
 
     def explain(self, args: Sequence[Any]) -> list[str]:
         """Make a call, and describe each of its stages."""
-        report: list[str] = []
-        self._run(args, tuple(map(key_of, args)), [], report)
-        return report
+        notes: list[str] = []
+        self._find_and_run(args, _key(args), set(), notes)
+        return notes
 
-    def _run(self, args: Sequence[Any], key: Key, tried: list[Program], report: Any = None) -> Any:
+    def _find_and_run(
+        self, args: Sequence[Any], key: Key, tried: set[Any], notes: Any = None
+    ) -> Any:
         backend = self._backend()
         pattern = tuple([_pattern(a, part, backend) for a, part in zip(args, key, strict=True)])
-        for _ in range(VARIANTS + 2):
+        while True:
             with self._state.lock:
-                programs = self._by_pattern.get(pattern, [])
-                known = next((each for each in programs if each not in tried), None)
-                program = known or Program(self._fn, args, backend, self._state)
-                if known:
-                    remember(self._by_key, key, programs, SIZES)
-                elif self._may_keep(args, key):
-                    programs[:] = [program, *programs[: VARIANTS - 1]]
-                    remember(self._by_pattern, pattern, programs, VARIANTS)
-                    remember(self._by_key, key, programs, SIZES)
+                variants = self._by_pattern.get(pattern)
+                if is_first := variants is None:
+                    variants = remember(self._by_pattern, pattern, Variants(), VARIANTS)
+                assert variants
+                known = next((each for each in variants.programs if each not in tried), None)
+                if (
+                    is_first
+                    and self._state.traces >= _MANY_TRACES
+                    and notes is None
+                    and not self._strict
+                ):
+                    found: Program | Plain | Exception = self._plain
+                else:
+                    found = known or variants.plain_for(args) or self._trace(variants, args, key)
+                if isinstance(found, Plain) and found is not self._plain:
+                    self._keep(key, None, found)
+            if isinstance(found, Exception):
+                return self._run_untraceable(found, variants, args, key, notes)
+            if isinstance(found, Plain):
+                return found(args, notes)
             try:
-                return program(args, report)
+                is_kept = found in variants.programs
+                run = found.for_sizes(args, may_be_plain=is_kept)
+                if is_kept:
+                    self._keep(key, found, run)
+                return run(args, notes)
             except Mismatch as mismatch:
-                error = mismatch.__cause__
-            if error is not None and not known:  # another trace would fail in the same way
+                cause = mismatch.__cause__ or mismatch
+            if notes:
+                notes.clear()
+            if not known:  # another trace would fail in the same way
                 with self._state.lock:
-                    programs[:] = [each for each in programs if each is not program]
-                raise error
-            tried.append(program)
-            if report:
-                report.clear()
-        raise FusionError(
-            "a library's call gives another type or shape each time; "
-            "make that call outside the fused function"
-        )
+                    variants.programs = [each for each in variants.programs if each is not found]
+                    self._by_key.pop(key, None)
+                return self._run_untraceable(cause, None, args, key, notes)
+            tried.add(found)
+
+    def _keep(self, key: Key, program: Program | None, run: Run) -> None:
+        with self._state.lock:
+            others = {**self._by_key.get(key, _NO_RUNS)}
+            others.pop(program, None)
+            remember(
+                self._by_key,
+                key,
+                {program: run, **others} if program else {**others, None: run},
+                SIZES,
+            )
+
+    def _trace(
+        self, variants: Variants, args: Sequence[Any], key: Key
+    ) -> Program | Plain | Exception:
+        backend, self._state.traces = self._backend(), self._state.traces + 1
+        self._segments = self._segments or Segments(backend, self._state)
+        for arg in filter(is_other_array, args):
+            return FusionError(f"a kernel cannot take a {type(arg).__name__}; pass a NumPy array")
+        try:
+            trace = Trace(self._fn, self._adapt, args, backend.library)
+        except NoGain as error:
+            plain = replace(self._plain, reason=str(error), line=self._line_of(error))
+            return variants.give_up(plain, args, error.growth)
+        except Exception as error:
+            return error
+        program = Program(trace, args, self._segments, self._plain)
+        if not self._may_keep(args, key):
+            return program
+        if plain_instead := variants.add(program, args):
+            self._by_key.clear()
+        return plain_instead or program
+
+    def _run_untraceable(
+        self,
+        error: BaseException,
+        variants: Variants | None,
+        args: Sequence[Any],
+        key: Key,
+        notes: Any,
+    ) -> Any:
+        """Unless it is a refusal, only a plain call shows whether the error is the function's."""
+        if isinstance(error, OwnError) and error.__cause__:
+            raise error.__cause__
+        is_refusal = isinstance(error, FusionError)
+        reason = str(error) if is_refusal else f"its trace raised {error!r}"
+        if isinstance(error, Mismatch):
+            reason = (
+                "it writes into an array that is read-only or overlaps itself, or its results vary"
+            )
+        plain = replace(self._plain, reason=reason, line=self._line_of(error))
+        if self._strict:
+            if not is_refusal:
+                plain(list(map(_stand_in, args)))
+            raise FusionError(plain.explanation()) from error
+        result = None if is_refusal else plain(args, notes)
+        with self._state.lock:
+            self._keep(key, None, variants.give_up(plain, args) if variants else plain)
+            is_news, self._state.has_warned = not self._state.has_warned, True
+        if is_news:
+            name = getattr(self._fn, "__name__", "the function")
+            _warn(f"{name} {plain.describe()}\n  With fuse(strict=True) this is an error.")
+        return plain(args, notes) if is_refusal else result
+
+    def _line_of(self, error: BaseException) -> str | None:
+        frames = reversed(list(walk_tb(error.__traceback__)))
+        return user_code.first_line(frames, home_of(self._fn)) or self._plain.line
 
     def _may_keep(self, args: Sequence[Any], key: Key) -> bool:
         """Whether a new trace holds for later calls: not if its arguments' key has changed."""
-        unchanged = tuple(map(key_of, args)) == key
+        unchanged = _key(args) == key
         self._uncached = 0 if unchanged else self._uncached + 1
         if self._uncached == 2:  # once may be only a cached property being filled in
-            warnings.warn(
+            _warn(
                 "a fused function is traced and compiled again at every call, because it changes "
                 "an argument, or an argument holds an object whose state cannot be read; "
-                "pass it only the values that it needs",
-                RuntimeWarning,
-                stacklevel=_own_frames() + 1,
+                "pass it only the values that it needs"
             )
         return unchanged
 
 
-def _own_frames() -> int:
-    """How many of towline's frames lie above the user's, which depends on the dispatch keys."""
-    names = [frame.f_globals.get("__name__", "") for frame, _ in walk_stack(sys._getframe(1))]
-    return next((at for at, name in enumerate(names) if not name.startswith("towline.")), 0)
+def _key(args: Sequence[Any]) -> Key:
+    return (*[(a.shape, a.strides, a.dtype) if type(a) is ndarray else key_of(a) for a in args],)
+
+
+def _stand_in(arg: Any) -> Any:
+    """What a call that must change nothing gets in an argument's place."""
+    return arg.copy("K") if is_array(arg) and getattr(arg.flags, "writeable", True) else arg
+
+
+def _warn(message: str) -> None:
+    """At the user's line. The number of towline's frames depends on the dispatch keys."""
+    names = [frame.f_globals.get("__name__", "") for frame, _ in walk_stack(sys._getframe())]
+    own = next((at for at, name in enumerate(names) if not name.startswith("towline.")), 0)
+    warnings.warn(message, RuntimeWarning, stacklevel=own + 1)
 
 
 def _pattern(arg: Any, key: object, backend: Backend) -> object:

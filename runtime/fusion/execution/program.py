@@ -1,158 +1,161 @@
-"""`Program`: one trace's stages, run in order over a list of values."""
+"""`Program`: one trace, and the running of its stages.
+
+A call that a guard turns away must leave its arguments as they were. So most guards run before any
+stage. If one has to come after a write, the argument is saved first.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
-from towline.containers import leaves, map_leaves
-from towline.fusion.analysis import schedulers
-from towline.fusion.analysis.domain import Lowering
-from towline.fusion.analysis.partition import Stage, is_fused, partition
-from towline.fusion.execution.caches import CacheState
-from towline.fusion.execution.segment import Backend, Segment
-from towline.fusion.frontend.calls import Mismatch
-from towline.fusion.frontend.ir import Kind, Value
+from towline.fusion.errors import FusionError
+from towline.fusion.execution.arguments import WrittenArguments
+from towline.fusion.execution.batch import Batch
+from towline.fusion.execution.plain import Plain, elements
+from towline.fusion.execution.segment import Segments
+from towline.fusion.execution.stages import Stages, Step
+from towline.fusion.frontend.ir import Mismatch
 from towline.fusion.frontend.tracing import Trace
 
-Shortcut = Callable[[Any], Any]
+Run = Callable[..., Any]  # takes the arguments, and for `explain` a list of notes
+_SETS_OF_NUMBERS = 8  # that each size remembers
+_MOST_WASTED = 8  # calls that a late guard turns away, before the share of such calls counts
 
 
-class _KernelStage:
-    def __init__(self, outputs: Stage, stored: set[Value], backend: Backend, cache: CacheState):
-        lowering = Lowering(outputs, stored)
-        self.reads = [*lowering.arrays, *lowering.scalars]
-        self._arrays = [value.index for value in lowering.arrays]
-        kinds = zip(lowering.scalars, lowering.domain.scalars, strict=True)
-        self._scalars = [(value.index, dtype.type) for value, dtype in kinds]
-        self._outputs = [value.index for value in outputs]
-        scheduler = schedulers.choose(lowering.domain)
-        self._segment = Segment(lambda: Lowering(outputs, stored).domain, scheduler, backend, cache)
-        self._exprs = lowering.domain.exprs
-
-    def __call__(self, values: list[Any]) -> None:
-        arrays = [values[index] for index in self._arrays]
-        scalars = self._scalars and [convert(values[index]) for index, convert in self._scalars]
-        made = self._segment(arrays, scalars)
-        for index in reversed(self._outputs):
-            values[index] = made.pop()
-
-    def shortcut(self, values: list[Any], arguments: int) -> Shortcut | None:
-        indices = self._arrays
-        if max(indices) >= arguments:
-            return None
-        launch = self._segment.launch_for([values[index] for index in indices])
-        scalars = [convert(values[index]) for index, convert in self._scalars]
-        if indices == list(range(arguments)):
-            return lambda args: launch(args, scalars)[0]
-        return lambda args: launch([args[index] for index in indices], scalars)[0]
-
-    def explain(self, values: list[Any]) -> str:
-        names = [e.detail + "-reduce" if e.op == "reduce" else e.op for e in self._exprs]
-        ops = " ".join(op for op in names if op not in ("load", "constant", "scalar"))
-        details = self._segment.explain([values[index] for index in self._arrays])
-        return f"fused, {self._segment.scheduler.name} scheduler: {ops}\n{details}"
+def _check_all(steps: Sequence[Step], values: list[Any]) -> None:
+    try:
+        for step in steps:
+            step(values)
+    except Exception:  # the function might have caught it, or never have come here
+        raise Mismatch from None
 
 
-class _CallStage:
-    """A stage that Python or the arrays' own library runs."""
-
-    def __init__(self, value: Value, library: Any) -> None:
-        self.reads, self._value, self._library = list(value.operands), value, library
-        self._operands = [operand.index for operand in value.operands]
-        makers = {Kind.RESULT: self._result, Kind.VIEW: self._view}
-        self._fn: Callable[..., Any] = makers.get(value.kind, value.detail)
-
-    def __call__(self, values: list[Any]) -> None:
-        values[self._value.index] = self._fn(*[values[index] for index in self._operands])
-
-    def _result(self, results: list[Any]) -> Any:
-        value = self._value
-        array = self._library.asarray(results[value.detail])
-        ones = [size == 1 for size in array.shape]
-        if array.dtype != value.dtype or ones != [extent is None for extent in value.shape]:
-            raise Mismatch
-        return array
-
-    def _view(self, array: Any) -> Any:
-        axes = self._value.detail
-        array = array.transpose([axis for axis in axes if axis is not None])
-        return array[(*(None if axis is None else slice(None) for axis in axes), ...)]
-
-    def explain(self, values: list[Any]) -> str | None:
-        if self._value.kind is not Kind.LIBRARY:
-            return None
-        return f"not fused: {self._value.name} runs through {self._library.__name__}"
+def _mismatch(args: Sequence[Any], notes: object = None) -> Any:
+    raise Mismatch
 
 
 class Program:
-    def __init__(self, fn: Any, args: Sequence[Any], backend: Backend, cache: CacheState) -> None:
-        trace = Trace(fn, args, backend.library)
-        cache.traces += 1
-        self._result = trace.result
-        results = [leaf for leaf in leaves(trace.result) if type(leaf) is Value]
-        groups, stored = partition([*results, *trace.guards])
-        rest = trace.graph.values[len(args) :]
+    """`plain` is the function itself."""
+
+    def __init__(self, trace: Trace, args: Sequence[Any], segments: Segments, plain: Plain) -> None:
+        self._written = WrittenArguments(trace, args)
+        self._stages = stages = Stages(trace, self._written, segments)
+        self._checks, self._is_gpu = trace.checks, segments.backend.target.is_gpu
+        self._numbers = [
+            at for at, value in enumerate(trace.parameters) if value.example is not None
+        ]
+        self.takes_numbers, self.has_kernels = bool(self._numbers), stages.has_kernels
+        self._elements = max(elements(args), 1)
+        self._blank = [stages.captured.get(slot) for slot in range(len(args), stages.slots)]
         self._constants: list[tuple[int, Callable[[], Any]]] = []  # those that depend on the device
-        for value in rest:
-            if value.kind is Kind.INPUT and backend.constant:
-                self._constants.append((value.index, backend.constant(value.detail)))
-                value.detail = None
-        self._blank = [value.detail if value.kind is Kind.INPUT else None for value in rest]
-        self._stages: list[tuple[_KernelStage | _CallStage, list[int]]] = []
-        alive = set(results)
-        for group in reversed(groups):
-            stage: _KernelStage | _CallStage
-            if is_fused(group[0]):
-                stage = _KernelStage(group, stored, backend, cache)
-            else:
-                stage = _CallStage(group[0], backend.library)
-            done = [v.index for v in stage.reads if v not in alive and v.kind is not Kind.INPUT]
-            self._stages.insert(0, (stage, done))
-            alive.update(stage.reads)
-        # NumPy gives a scalar where the result has no dimensions; CuPy does not.
-        arrays = [value for value in results if value.kind not in (Kind.HOST, Kind.INPUT)]
-        self._scalars = {value for value in arrays if not (value.shape or backend.target.is_gpu)}
-        simple = type(self._result) is Value and not self._scalars
-        self._only = self._result.index if simple else -1
+        if on_any_device := segments.backend.constant:
+            self._constants = [
+                (slot, on_any_device(array)) for slot, array in stages.captured.items()
+            ]
+        self._calls = self._wasted = 0
+        notes = [
+            stage.note for stage, _ in stages.each_call if isinstance(stage, Step) and stage.note
+        ]
+        reason = "its library's calls and views leave too little to fuse, for arrays of this size"
+        self.unfused = replace(
+            plain,
+            reason=reason if stages.has_kernels else "it has no operation that could be fused",
+            line=next(iter(trace.lines.values()), plain.line),
+            notes=[] if stages.has_kernels else notes,
+        )
 
-    def shortcut(self, args: Sequence[Any]) -> Shortcut | None:
-        """For arrays of just these shapes and strides: the one kernel, with its numbers worked out.
+    def gains(self, args: Sequence[Any]) -> bool:
+        stages, growth = self._stages, max(elements(args), 1) / self._elements
+        return stages.has_kernels and (self._is_gpu or stages.gain.is_enough(growth))
 
-        That halves the cost of a small call.
-        """
-        if not self._stages or self._constants:
-            return None
-        *before, last = [stage for stage, _ in self._stages]
-        only_sizes = all(isinstance(s, _CallStage) and s._value.kind is Kind.HOST for s in before)
-        if not (only_sizes and isinstance(last, _KernelStage) and last._outputs == [self._only]):
-            return None
-        values: list[Any] = [*args, *self._blank]
-        for stage in before:
-            stage(values)
-        return last.shortcut(values, len(args))
+    def count_guards(self) -> int:
+        return len(self._stages.sizes) + len(self._stages.numbers)
 
-    def __call__(self, args: Sequence[Any], report: list[str] | None = None) -> Any:
-        values: list[Any] = [*args, *self._blank]
-        for index, on_this_device in self._constants:
-            values[index] = on_this_device()
+    def for_sizes(self, args: Sequence[Any], may_be_plain: bool = True) -> Run:
+        """What runs the calls whose arrays have these shapes and strides."""
+        stages, places = self._stages, self._numbers
+        known = [*args, *self._blank]
+        _check_all(stages.sizes, known)
+        self._written.check_layout(args)
+        del known[: len(args)]
+        is_plain = may_be_plain and not self.gains(args)
+        by_numbers: dict[object, Run] = {}
+
+        def prepare(args: Sequence[Any]) -> Run:
+            values = [*args, *known]
+            try:
+                _check_all(stages.numbers, values)
+            except Mismatch:
+                return _mismatch
+            return self.unfused if is_plain else self._runner(values, len(args))
+
+        def run(args: Sequence[Any], notes: list[str] | None = None) -> Any:
+            key = tuple([args[at] or repr(args[at]) for at in places])  # 0.0 equals -0.0
+            if (ready := by_numbers.get(key)) is None:
+                if len(by_numbers) >= _SETS_OF_NUMBERS:
+                    by_numbers.clear()
+                ready = by_numbers[key] = prepare(args)
+            return ready(args, notes)
+
+        return run if places else prepare(args)
+
+    def _runner(self, values: list[Any], count: int) -> Run:
+        stages, known = self._stages, values[count:]
+        check = self._written.check if self._written.places else None
+
+        def run(args: Sequence[Any], notes: list[str] | None = None) -> Any:
+            if check:
+                check(args)
+            return self._run_stages([*args, *known], args, notes)
+
+        batch = stages.each_call[0][0] if len(stages.each_call) == 1 else None
+        if not isinstance(batch, Batch) or self._is_gpu or self._checks:
+            return run
+        # Fast path for one batch, which saves finding its commands and its scalars at each call.
+        inputs, outputs = batch.input_slots, batch.output_slots
+        bound, table = batch.prepare(values, [values[slot] for slot in inputs])
+        takes_args, gives_one = inputs == list(range(count)), outputs == [stages.result_slot]
+
+        def run_batch(args: Sequence[Any], notes: list[str] | None = None) -> Any:
+            if notes is not None:
+                return run(args, notes)
+            if check:
+                check(args)
+            if takes_args and gives_one:
+                return bound(args, table)[0]
+            values = [*args, *known]
+            for slot, array in zip(
+                outputs, bound([values[slot] for slot in inputs], table), strict=True
+            ):
+                values[slot] = array
+            return stages.make_result(values)
+
+        return run_batch
+
+    def _run_stages(self, values: list[Any], args: Sequence[Any], notes: list[str] | None) -> Any:
+        if self._wasted > _MOST_WASTED and self._wasted > self._calls // 10:
+            reason = "the shapes or the errors of its library's calls change with the data"
+            return replace(self.unfused, reason=reason)(args, notes)
+        stages, at = self._stages, 0
+        for check in self._checks:
+            check()
+        for slot, on_this_device in self._constants:
+            values[slot] = on_this_device()
+        saved = self._written.save(args) if stages.must_save else ()
+        self._calls += 1
         try:
-            for stage, done in self._stages:
-                if report is not None and (text := stage.explain(values)):
-                    report.append(text)
-                stage(values)
-                for index in done:
-                    values[index] = None
-        except Mismatch:
-            raise
+            for stage, done in stages.each_call:
+                stage(values, notes)
+                at += 1
+                for slot in done:
+                    values[slot] = None
         except Exception as error:  # the function might have caught it, or never have come here
-            raise Mismatch from error
-        if self._only >= 0:
-            return values[self._only]
-
-        def fill(leaf: object) -> object:
-            if type(leaf) is not Value:
-                return leaf
-            return values[leaf.index][()] if leaf in self._scalars else values[leaf.index]
-
-        return map_leaves(self._result, fill, fresh=True)
+            if at > stages.first_write and not stages.must_save:
+                raise FusionError("a fused call failed after it had changed an argument") from error
+            for array, contents in saved:
+                array[...] = contents
+            self._wasted += 1
+            raise Mismatch from (None if isinstance(error, Mismatch) else error)
+        return stages.make_result(values)

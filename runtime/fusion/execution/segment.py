@@ -1,31 +1,45 @@
-"""`Segment`: one fused kernel, with its caches.
+"""`Segment`: one domain's kernels, which all the equal segments of a function share.
 
-shapes and strides -> a launch      made for each new size, from a summary
-stride order       -> a summary     the analysis
-heuristics         -> a kernel      the compilation
+sizes and strides -> a plan        made for each new size, from a summary
+stride order      -> a summary     the analysis
+heuristics        -> a kernel      the compilation
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from functools import partial
+import math
+import weakref
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol
 
-from towline.fusion.analysis.domain import Domain, Loops, Operand
+from towline.fusion.analysis import schedulers
+from towline.fusion.analysis.domain import Domain, Loops
 from towline.fusion.analysis.facts import Facts, Layout
-from towline.fusion.analysis.schedulers import Geometry, Heuristics, Launch, Plan, Target
+from towline.fusion.analysis.schedulers import Geometry, Heuristics, Plan, Target
 from towline.fusion.analysis.split_reduction import SplitReduction
 from towline.fusion.analysis.summary import HeuristicSummary
 from towline.fusion.execution.caches import SIZES, VARIANTS, CacheState, remember
+from towline.fusion.execution.memory import Address, Buffers, dense_strides
+from towline.fusion.frontend.ir import DType
 
 Lower = Callable[[], Domain]
+Launch = Callable[[Sequence[Any], Any], None]  # takes the buffers, and the table of scalars
 
 
-class Buffers(NamedTuple):
-    """How one size's arrays lie in memory."""
+class Command(NamedTuple):
+    """One launch of a kernel."""
 
-    numbers: list[int]  # the sizes of the plan's loops, then each operand's strides along them
-    makers: list[Callable[[], Any]]  # each allocates an output
+    kernel: Any
+    domain: Domain
+    plan: Plan
+    addresses: Sequence[Address]
+    scalars: Sequence[int]  # their places in the table
+
+    def numbers(self) -> list[int]:
+        """The sizes of the plan's loops, and then each operand's strides along them."""
+        inner = [loops[-1] for loops in self.plan.heuristics.nest if loops]
+        strides = [each.strides[loop] for each in self.addresses for loop in inner]
+        return [*self.plan.sizes, *(strides or [0] * len(self.addresses))]
 
 
 class Backend(Protocol):
@@ -39,7 +53,10 @@ class Backend(Protocol):
     def library(self) -> Any: ...
     def compile(self, source: str, domain: Domain) -> Any: ...
     def alignment(self, array: Any) -> int: ...
-    def launcher(self, kernel: Any, domain: Domain, plan: Plan, buffers: Buffers) -> Launch: ...
+    def table_maker(self, dtypes: Sequence[DType], constants: Sequence[Any]) -> Callable[..., Any]:
+        """A function of scalars of these types. It makes a table of them and then the constants."""
+
+    def launcher(self, commands: Sequence[Command]) -> Launch: ...
 
 
 class _Analysis(NamedTuple):
@@ -47,98 +64,133 @@ class _Analysis(NamedTuple):
     kernels: dict[Heuristics, Any]
 
 
+class Site(NamedTuple):
+    """What the commands of one batch share."""
+
+    buffers: Buffers
+    alignments: Sequence[int]  # of the buffers that are given, where the target cares
+    notes: list[str] | None  # for `explain`
+
+
 class Segment:
-    def __init__(self, lower: Lower, scheduler: Any, backend: Backend, cache: CacheState) -> None:
-        self._lower, self.scheduler, self._backend, self._state = lower, scheduler, backend, cache
-        self._is_gpu = backend.target.is_gpu
-        self._launches: dict[object, Launch] = {}
+    """The caller holds the function's lock."""
+
+    def __init__(self, domain: Domain, lower: Lower, backend: Backend, cache: CacheState) -> None:
+        self.domain, self._lower, self._backend, self._state = domain, lower, backend, cache
+        self.scheduler = schedulers.choose(domain)
+        self._plans: dict[object, Plan] = {}
         self._analysed: dict[Layout, _Analysis] = {}
         self._splits: dict[int, tuple[SplitReduction, Segment, Segment]] = {}
         self._may_split = True
 
-    def __call__(self, arrays: list[Any], scalars: list[Any]) -> list[Any]:
-        return self.launch_for(arrays)(arrays, scalars)
-
-    def launch_for(self, arrays: list[Any]) -> Launch:
-        key: Any = tuple([(array.shape, array.strides) for array in arrays])
-        if self._is_gpu:
-            key = key, tuple(map(self._backend.alignment, arrays))
-        launch = self._launches.get(key)
-        if launch is None:
-            with self._state.lock:
-                launch = self._launches.get(key) or self._bind(arrays)
-                remember(self._launches, key, launch, SIZES)
-        return launch
-
-    def _plan(self, arrays: list[Any]) -> tuple[_Analysis, Geometry, Plan]:
-        layout = tuple(map(_stride_order, arrays))
-        analysed = known = self._analysed.get(layout)
-        if analysed is None:
-            summary = HeuristicSummary(self.scheduler.entries)
-            analysed = _Analysis(Facts(self._lower, layout, summary), {})
-        geometry = self._measure(analysed.facts, arrays)
-        plan = self.scheduler.heuristics(analysed.facts, geometry, self._backend.target)
-        if known is None:
-            summary.validate()
+    def analysis(self, addresses: Sequence[Address | None]) -> _Analysis:
+        """`None` stands for an output that is to be laid out in the order of the loops."""
+        layout = tuple(map(_stride_order, self.domain.operands, addresses))
+        if (known := self._analysed.get(layout)) is None:
+            known = _Analysis(
+                Facts(self._lower, layout, HeuristicSummary(self.scheduler.entries)), {}
+            )
             self._state.analyses += 1
-            remember(self._analysed, layout, analysed, VARIANTS)
-        return analysed, geometry, plan if self._may_split else plan._replace(parts=1)
+            remember(self._analysed, layout, known, VARIANTS)
+        return known
 
-    def _measure(self, facts: Facts, arrays: list[Any]) -> Geometry:
-        domain, order = facts.domain_map(), facts.reference_order()
-        sizes = [-1] * domain.loops
-        strides = []
-        for operand in domain.operands:
-            along = [0] * domain.loops
-            array = arrays[operand.array] if operand.stored is None else None
-            given = ((), ()) if array is None else (array.shape, array.strides)
-            for loop, size, stride in zip(operand.axes, *given, strict=False):
-                if loop is not None:
-                    if sizes[loop] not in (-1, size):
-                        shapes = " ".join(str(array.shape) for array in arrays)
-                        raise ValueError(f"operands could not be broadcast together: {shapes}")
-                    sizes[loop], along[loop] = size, stride
-            if array is None or not array.size:  # an empty array's strides mean nothing
-                stride = operand.dtype.itemsize
-                for loop in reversed(order):
-                    if loop in operand.axes:
-                        along[loop], stride = stride, stride * max(sizes[loop], 1)
-            strides.append(along)
-        fresh = [256] * (len(domain.operands) - domain.inputs)
-        return Geometry(sizes, strides, [*map(self._backend.alignment, arrays), *fresh])
-
-    def _bind(self, arrays: list[Any]) -> Launch:
-        (facts, kernels), geometry, plan = self._plan(arrays)
-        domain, backend = facts.domain_map(), self._backend
-        if plan.parts > 1:
-            cut = max(domain.reduced, key=geometry.sizes.__getitem__)
-            if cut not in self._splits:
-                split = SplitReduction(domain, cut)
-                self._splits[cut] = split, self._unsplit(split.first), self._unsplit(split.second)
-            split, first, second = self._splits[cut]
-            return split.launcher(first, second, geometry.sizes[cut], plan.parts, backend.library)
-        kernel = kernels.get(plan.heuristics)
-        if kernel is None:
+    def commands(
+        self,
+        analysis: _Analysis,
+        sizes: Sequence[int],
+        addresses: Sequence[Address],
+        scalars: Sequence[int],
+        site: Site,
+    ) -> list[Command]:
+        (facts, kernels), domain, backend = analysis, self.domain, self._backend
+        alignments = (
+            [_alignment(each, site.alignments) for each in addresses]
+            if backend.target.is_gpu
+            else ()
+        )
+        geometry = Geometry(
+            tuple(sizes), tuple([each.strides for each in addresses]), tuple(alignments)
+        )
+        if (plan := self._plans.get((id(facts), geometry))) is None:
+            plan = self.scheduler.heuristics(facts, geometry, backend.target)
+            if facts.summary:
+                facts.summary.validate()
+            remember(self._plans, (id(facts), geometry), plan, SIZES)
+        if site.notes is not None and self._may_split:
+            site.notes.append(self._describe(plan))
+        if plan.parts > 1 and self._may_split:
+            return self._split(plan.parts, facts.reference_order(), sizes, addresses, scalars, site)
+        if (kernel := kernels.get(plan.heuristics)) is None:
             kernel = backend.compile(backend.emitter(domain, plan.heuristics).source(), domain)
             self._state.compilations += 1
             remember(kernels, plan.heuristics, kernel, VARIANTS)
-        nest, order = plan.heuristics.nest, facts.reference_order()
-        along = [each[loops[-1]] if loops else 0 for each in geometry.strides for loops in nest]
-        outputs = [operand for operand in domain.operands if operand.stored is not None]
-        makers = [_maker(backend.library, output, geometry.sizes, order) for output in outputs]
-        return backend.launcher(kernel, domain, plan, Buffers([*plan.sizes, *along], makers))
+        return [Command(kernel, domain, plan, addresses, scalars)]
+
+    def given_commands(
+        self, sizes: Sequence[int], addresses: Sequence[Address], scalars: Sequence[int], site: Site
+    ) -> list[Command]:
+        return self.commands(self.analysis(addresses), sizes, addresses, scalars, site)
+
+    def _split(
+        self,
+        parts: int,
+        order: Loops,
+        sizes: Sequence[int],
+        addresses: Sequence[Address],
+        scalars: Sequence[int],
+        site: Site,
+    ) -> list[Command]:
+        cut = max(self.domain.reduced, key=sizes.__getitem__)
+        if cut not in self._splits:
+            split = SplitReduction(self.domain, cut)
+            self._splits[cut] = split, self._unsplit(split.first), self._unsplit(split.second)
+        split, first, second = self._splits[cut]
+        length = sizes[cut] // parts
+        parts, rest = divmod(sizes[cut], length)
+        rows, last = [sizes[loop] for loop in split.rows], len(sizes)
+        partials = []
+        for dtype in split.partials:
+            strides = dense_strides(
+                [*sizes, 1], [last, *(o for o in order if o in split.rows)], dtype.itemsize
+            )
+            partials.append(
+                Address(site.buffers.temporary(strides[last] * (parts + 1)), 0, strides)
+            )
+        early = [addresses[operand] for operand in split.early.values()]
+        early = [
+            each._replace(strides=(*each.strides, each.strides[cut] * length)) for each in early
+        ]
+        commands = []
+        for start, count, size in [(0, parts, length), (parts, 1, rest)][: 1 + bool(rest)]:
+            moved = [
+                a._replace(offset=a.offset + start * a.strides[last]) for a in early + partials
+            ]
+            commands += first.given_commands(
+                [*sizes[:cut], size, *sizes[cut + 1 :], count], moved, scalars, site
+            )
+        late = [addresses[operand] for operand in (*split.late.values(), *self.domain.outputs)]
+        late = [each._replace(strides=(*each.strides, 0)) for each in late]
+        kept = [
+            a._replace(strides=tuple([a.strides[o] for o in (*split.rows, last)]))
+            for a in partials + late
+        ]
+        commands += second.given_commands([*rows, parts + bool(rest)], kept, scalars, site)
+        for each in partials:
+            site.buffers.release(each.buffer)
+        return commands
 
     def _unsplit(self, lower: Lower) -> Segment:
-        segment = Segment(lower, self.scheduler, self._backend, self._state)
+        segment = Segment(lower(), lower, self._backend, self._state)
         segment._may_split = False
         return segment
 
-    def explain(self, arrays: list[Any]) -> str:
-        with self._state.lock:
-            (facts, _), _, plan = self._plan(arrays)
-        domain, chosen = facts.domain_map(), plan.heuristics
+    def _describe(self, plan: Plan) -> str:
+        domain, chosen = self.domain, plan.heuristics
+        names = [e.detail + "-reduce" if e.op == "reduce" else e.op for e in domain.exprs]
+        ops = " ".join(op for op in names if op not in ("load", "constant", "scalar")) or "copy"
         loops = [f"{n}{' (reduced)' * r}" for n, r in zip(plan.sizes, chosen.reduced, strict=True)]
         lines = [
+            f"fused, {self.scheduler.name} scheduler: {ops}",
             f"  loops: {' x '.join(loops)}; passes: {len(domain.passes())}",
             f"  heuristics: {chosen.lanes} lanes, unrolled {chosen.unroll} times; "
             f"{len(chosen.wide)} of {len(domain.operands)} tensors wide; tile {plan.tile}; "
@@ -150,20 +202,30 @@ class Segment:
         return "\n".join([*lines, *(f"    {line}" for line in source.splitlines())])
 
 
-def _stride_order(array: Any) -> tuple[int, ...]:
+class Segments:
+    """One function's segments for one back end. Each lives as long as a program uses it."""
+
+    def __init__(self, backend: Backend, cache: CacheState) -> None:
+        self.backend, self.state = backend, cache
+        self._by_domain: weakref.WeakValueDictionary[object, Segment] = (
+            weakref.WeakValueDictionary()
+        )
+
+    def get(self, domain: Domain, lower: Lower) -> Segment:
+        if (segment := self._by_domain.get(key := domain.key())) is None:
+            segment = self._by_domain[key] = Segment(domain, lower, self.backend, self.state)
+        return segment
+
+
+def _alignment(address: Address, given: Sequence[int]) -> int:
+    return math.gcd(
+        address.offset, given[address.buffer] if 0 <= address.buffer < len(given) else 32
+    )
+
+
+def _stride_order(operand: Any, address: Address | None) -> Loops | None:
+    if address is None or operand.is_index:
+        return address and ()
     # A stride of zero is a broadcast, which says nothing about the order: put it outermost.
-    keys = [-abs(stride) or -(2**63) for stride in array.strides]
-    return tuple(sorted(range(len(keys)), key=keys.__getitem__))
-
-
-def _maker(library: Any, output: Operand, sizes: list[int], order: Loops) -> Callable[[], Any]:
-    """Makes an output that is contiguous in the order of the loops, as NumPy's would be."""
-    axes, dtype = output.axes, output.dtype
-    shape = tuple([1 if loop is None else sizes[loop] for loop in axes])
-    ranks = [order.index(loop) for loop in axes if loop is not None]
-    if ranks == sorted(ranks):
-        return partial(library.empty, shape, dtype)
-    places = [-1 if loop is None else order.index(loop) for loop in axes]
-    stored = sorted(range(len(axes)), key=places.__getitem__)
-    back = [stored.index(axis) for axis in range(len(axes))]
-    return lambda: library.empty([shape[axis] for axis in stored], dtype).transpose(back)
+    strides = address.strides
+    return tuple(sorted(sorted(operand.loops), key=lambda loop: -abs(strides[loop]) or -(2**63)))

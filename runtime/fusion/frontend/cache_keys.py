@@ -48,8 +48,8 @@ def key_of(arg: Any) -> object:
     if kind is FunctionType:
         return fingerprint(arg)
     if is_array(arg):
-        return arg.shape, arg.strides if kind is np.ndarray else kind, arg.dtype
-    if issubclass(kind, Proxy):
+        return arg.shape, arg.strides, arg.dtype, kind
+    if issubclass(kind, Proxy) or is_other_array(arg):
         return kind
     if issubclass(kind, (tuple, list)):
         refused = bool(arrays_in(arg))
@@ -63,6 +63,13 @@ def key_of(arg: Any) -> object:
             f"immutable settings, not a {kind.__module__}.{kind.__qualname__} like this"
         )
     return fingerprint(arg)
+
+
+def is_other_array(value: object) -> bool:
+    """Whether it is an array that no kernel can take, such as a Series or a tensor."""
+    kind = type(value)
+    is_like = hasattr(kind, "__array__") and not issubclass(kind, (Proxy, np.generic))
+    return is_like and not is_array(value) and kind.__name__ != "MaskedArray"
 
 
 def is_constant(value: object) -> bool:

@@ -8,11 +8,7 @@ from typing import Any
 import numpy as np
 
 from towline.containers import leaves, map_leaves
-from towline.fusion.frontend.ir import Value
-
-
-class Mismatch(Exception):
-    """A trace does not hold for this call. Its cause, if any, is an error that a stage raised."""
+from towline.fusion.frontend.ir import Mismatch, Value
 
 
 def is_array(value: object) -> bool:
@@ -29,22 +25,35 @@ class Call:
     """`fn(*args, **kwargs)`, where some of the arguments are a graph's values."""
 
     def __init__(self, fn: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> None:
-        self._fn, self._given = fn, (args, kwargs)
+        self.fn, self._given = fn, (args, kwargs)
         self.operands = tuple(leaf for leaf in leaves(self._given) if type(leaf) is Value)
         self._direct = not kwargs and len(args) == sum(type(arg) is Value for arg in args)
 
     def __call__(self, *operands: Any) -> Any:
         if self._direct:
-            return self._fn(*operands)
+            return self.fn(*operands)
         rest = iter(operands)
         args, kwargs = map_leaves(self._given, lambda x: next(rest) if type(x) is Value else x)
-        return self._fn(*args, **kwargs)
+        return self.fn(*args, **kwargs)
 
 
 def expect(convert: Callable[[Any], Any], expected: Any, number: Any) -> None:
     got = convert(number)
     # NaN and -0.0 go by their text.
     if got is not expected and (got != expected or not got) and repr(got) != repr(expected):
+        raise Mismatch
+
+
+def raises(convert: Callable[[Any], Any], number: Any) -> bool:
+    try:
+        convert(number)
+    except (OverflowError, ValueError):
+        return True
+    return False
+
+
+def expect_apart(library: Any, result: Any, operand: Any) -> None:
+    if (result is operand or result.base is not None) and library.may_share_memory(result, operand):
         raise Mismatch
 
 
@@ -65,7 +74,10 @@ def expect_error(call: Call, kind: type, message: str, *operands: Any) -> None:
 
 
 def expect_results(call: Call, count: int, *operands: Any) -> list[Any]:
-    results = leaves(call(*operands))
+    outcome = call(*operands)
+    if type(outcome) is np.ndarray and count == 1:
+        return [outcome]
+    results = leaves(outcome)
     if len(results) != count:
         raise Mismatch
     return results

@@ -12,40 +12,36 @@ import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
 
 from towline.containers import leaves
-from towline.fusion.errors import FusionError
-from towline.fusion.frontend.ir import DType, Extent, Value
+from towline.fusion.frontend.ir import Extent, Graph, Value, View
 
-_AS_FUNCTIONS = {"sum", "mean", "max", "min", "var", "std", "any", "all"}
-_IN_PLACE = {"fill", "sort", "partition", "put", "resize", "setflags", "setfield"}
-_NEED_VALUES = {"item", "tolist", "tobytes", "data", "strides", "flags", "ctypes", "flat"}
+# Methods that mean the same as NumPy's function of that name.
+_AS_FUNCTIONS = {"sum", "prod", "mean", "max", "min", "var", "std", "any", "all", "argmax"}
+_AS_FUNCTIONS |= {"argmin", "round", "swapaxes", "ravel"}
+_IN_PLACE = {"sort", "partition", "put"}
+_NEED_VALUES = {"item", "tolist", "tobytes", "data", "strides", "flags", "ctypes", "flat", "base"}
+_NEED_VALUES |= {"resize", "setflags", "setfield", "tofile", "dump", "dumps"}
 _NUMBERS = int, float, complex, np.generic
 
 
-class Recorder(Protocol):
+class Tracer(Protocol):
     """What proxies report their operations to: a `Trace`."""
 
+    graph: Graph
     is_active: bool
 
     def on_host(self, fn: Callable[..., Any], args: Any) -> Any: ...
     def pin(self, number: Number, convert: Callable[[Any], Any] = ...) -> Any: ...
     def size(self, extent: Extent | None) -> Number | int: ...
+    def contents(self, array: Array, use: str) -> Any: ...
     def ufunc(self, fn: np.ufunc, method: str, args: Any, kwargs: Any) -> Any: ...
     def function(self, fn: Any, args: Any, kwargs: Any) -> Any: ...
-    def library(self, name: str, fn: Callable[..., Any], args: Any, kwargs: Any) -> Any: ...
-    def astype(self, array: Array, dtype: DType, options: dict[str, Any]) -> Any: ...
-    def subscript(self, array: Array, index: Any) -> Any: ...
-
-
-def refuse_write() -> NoReturn:
-    raise FusionError(
-        "a fused function cannot write into an array; make a new one, as with "
-        "np.where(mask, new, x) or np.sort(x)"
-    )
+    def method(self, name: str, args: Any, kwargs: Any, writes: bool = False) -> Any: ...
+    def refuse(self, use: str) -> NoReturn: ...
+    def traceable(self, fn: Callable[..., Any]) -> Callable[..., Any]: ...
 
 
 class Proxy:
-    def __init__(self, recorder: Recorder, value: Value) -> None:
-        self.recorder, self.ir_value = recorder, value
+    recorder: Tracer
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, /, *args: Any, **kwargs: Any) -> Any:
         return self.recorder.ufunc(ufunc, method, args, kwargs)
@@ -84,9 +80,8 @@ def _pinning(fn: Callable[..., Any]) -> Any:
 class Number(Proxy):
     """A scalar argument or a size. Code that needs its value gets a trace for that value."""
 
-    def __init__(self, recorder: Recorder, value: Value, example: Any) -> None:
-        super().__init__(recorder, value)
-        self.example = example
+    def __init__(self, recorder: Tracer, value: Value) -> None:
+        self.recorder, self.ir_value, self.example = recorder, value, value.example
 
     __add__, __radd__ = _binary(operator.add)
     __sub__, __rsub__ = _binary(operator.sub)
@@ -94,7 +89,7 @@ class Number(Proxy):
     __truediv__, __rtruediv__ = _binary(operator.truediv)
     __floordiv__, __rfloordiv__ = _binary(operator.floordiv)
     __mod__, __rmod__ = _binary(operator.mod)
-    __pow__, __rpow__ = _binary(operator.pow)
+    _power, __rpow__ = _binary(operator.pow)
     __and__, __rand__ = _binary(operator.and_)
     __or__, __ror__ = _binary(operator.or_)
     __xor__, __rxor__ = _binary(operator.xor)
@@ -116,6 +111,16 @@ class Number(Proxy):
     def __class__(self) -> Any:
         return type(self.example)  # for the function's own `isinstance`
 
+    def __pow__(self, other: Any, modulus: Any = None) -> Any:
+        if modulus is None:
+            return self._power(other)
+        return self.recorder.on_host(pow, (self, other, modulus))
+
+    def __deepcopy__(self, memo: object = None) -> Number:
+        return self
+
+    __copy__ = __deepcopy__
+
     def __format__(self, spec: str) -> str:
         return format(self.recorder.pin(self), spec)
 
@@ -135,37 +140,120 @@ class Number(Proxy):
         return getattr(self.example if of_its_type else self.recorder.pin(self), name)
 
     def __repr__(self) -> str:
-        return repr(self.recorder.pin(self) if self.recorder.is_active else self.example)
+        return repr(self.recorder.pin(self))
+
+
+class Memory:
+    """What an array and its views share."""
+
+    __slots__ = ("example", "is_frozen", "is_known", "is_shared", "value")
+
+    def __init__(self, value: Value, is_known: bool) -> None:
+        self.value = value  # a write to all of it may replace this
+        self.is_known = is_known  # whether it is computed without the data of any argument
+        self.is_shared = False  # something other than those views refers to it
+        self.is_frozen = False  # code that is not traced holds it, and would miss a write
+        self.example: Any = None  # see `Examples`
+
+
+def _in_place(name: str) -> Any:
+    update = getattr(NDArrayOperatorsMixin, f"__i{name}__")
+    # Python then makes a new scalar, as it does for NumPy's.
+    return lambda self, other: NotImplemented if self.is_scalar else update(self, other)
+
+
+def _needing_contents(convert: Callable[[Any], Any], use: str) -> Any:
+    return lambda self: convert(self.recorder.contents(self, use))
+
+
+_AS_VALUE = "make a Python value of an array"
 
 
 class Array(Proxy, NDArrayOperatorsMixin):
-    """An array whose operations are recorded, not run."""
+    """An array, or a NumPy scalar, whose operations are recorded and not run."""
 
-    frozen = False  # something else refers to its memory, so `+=` cannot be a new value
+    def __init__(
+        self, recorder: Tracer, memory: Memory, part: View | None = None, is_scalar: bool = False
+    ) -> None:
+        # With `vars`, since `__setattr__` is for the function's own assignments.
+        vars(self).update(recorder=recorder, memory=memory, part=part, is_scalar=is_scalar)
+
+    memory: Memory
+    part: View | None  # of the memory, unless it is the whole
+    is_scalar: bool
+
+    @property
+    def ir_value(self) -> Value:
+        value = self.memory.value
+        return self.recorder.graph.view(value, self.part) if self.part else value
+
+    @property
+    def extents(self) -> tuple[Extent | None, ...]:
+        return (self.part or self.memory.value).shape
 
     @property  # type: ignore[misc]
     def __class__(self) -> Any:
-        return np.ndarray  # for the function's own `isinstance`
+        return self.dtype.type if self.is_scalar else np.ndarray  # for the function's `isinstance`
 
-    def __round__(self, digits: int = 0) -> Any:
-        return self.recorder.function(np.round, (self, digits), {})
+    __iadd__, __isub__, __imul__ = _in_place("add"), _in_place("sub"), _in_place("mul")
+    __itruediv__, __ifloordiv__ = _in_place("truediv"), _in_place("floordiv")
+    __imod__, __ipow__ = _in_place("mod"), _in_place("pow")
+    __iand__, __ior__, __ixor__ = _in_place("and"), _in_place("or"), _in_place("xor")
+    __ilshift__, __irshift__ = _in_place("lshift"), _in_place("rshift")
+
+    __bool__ = _needing_contents(bool, "branch on an array's value")
+    __int__, __float__ = _needing_contents(int, _AS_VALUE), _needing_contents(float, _AS_VALUE)
+    __index__ = _needing_contents(operator.index, _AS_VALUE)
+    __complex__, __hash__ = (
+        _needing_contents(complex, _AS_VALUE),
+        _needing_contents(hash, _AS_VALUE),
+    )
+    __str__ = _needing_contents(str, "make text of an array")
+
+    def __format__(self, spec: str) -> str:
+        return format(self.recorder.contents(self, "make text of an array"), spec)
+
+    def __repr__(self) -> str:
+        if self.recorder.is_active:
+            return repr(self.recorder.contents(self, "make text of an array"))
+        return f"<traced {self.dtype} array of {self.ndim} dimensions>"
+
+    def __contains__(self, item: object) -> bool:
+        return bool((self == item).any())
+
+    def __array__(self, dtype: Any = None, copy: Any = None) -> Any:
+        use = "give an array to code that needs its values, as much of SciPy does"
+        return np.array(self.recorder.contents(self, use), dtype, copy=copy)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self.recorder.contents(self, "pickle an array").__reduce_ex__(protocol)
+
+    def __deepcopy__(self, memo: object = None) -> Any:
+        return self.copy("K")
+
+    __copy__ = __deepcopy__
+
+    def __round__(self, digits: int | None = None) -> Any:
+        if digits is None:
+            return round(self.recorder.contents(self, _AS_VALUE))
+        return self.round(digits)
 
     def __pow__(self, other: Any) -> Any:
         if self.dtype == bool:  # the operator and the ufunc give different types
-            return self.recorder.library("power", operator.pow, (self, other), {})
+            return self.recorder.method("__pow__", (self, other), {})
         return self.recorder.ufunc(np.power, "__call__", (self, other), {})
 
     @property
     def dtype(self) -> Any:
-        return self.ir_value.dtype
+        return self.memory.value.dtype
 
     @property
     def ndim(self) -> int:
-        return len(self.ir_value.shape)
+        return len(self.extents)
 
     @property
     def shape(self) -> tuple[Any, ...]:
-        return tuple(self.recorder.size(extent) for extent in self.ir_value.shape)
+        return tuple(map(self.recorder.size, self.extents))
 
     @property
     def size(self) -> Any:
@@ -179,14 +267,17 @@ class Array(Proxy, NDArrayOperatorsMixin):
         given = axes[0] if len(axes) == 1 and not hasattr(axes[0], "__index__") else axes or None
         return self.recorder.function(np.transpose, (self, given), {})
 
-    def astype(self, dtype: Any, **options: Any) -> Any:
-        return self.recorder.astype(self, np.dtype(dtype), options)
+    def clip(self, min: Any = None, max: Any = None, *args: Any, **options: Any) -> Any:
+        return self.recorder.function(np.clip, (self, min, max, *args), options)
 
-    def clip(self, min: Any = None, max: Any = None, **options: Any) -> Any:
-        return self.recorder.function(np.clip, (self, min, max), options)
+    def fill(self, value: Any) -> None:
+        self[...] = value
 
     def __getitem__(self, index: Any) -> Any:
-        return self.recorder.subscript(self, index)
+        return self.recorder.method("__getitem__", (self, index), {})
+
+    def __setitem__(self, index: Any, value: Any) -> None:
+        self.recorder.method("__setitem__", (self, index, value), {}, writes=True)
 
     def __len__(self) -> int:
         if not self.ndim:
@@ -196,41 +287,24 @@ class Array(Proxy, NDArrayOperatorsMixin):
     def __iter__(self) -> Iterator[Any]:
         return (self[index] for index in range(len(self)))
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        self.recorder.refuse(f"set an array's {name}")
+
     def __getattr__(self, name: str) -> Any:
+        recorder = self.recorder
         if name in _AS_FUNCTIONS:
-            return lambda *a, **k: self.recorder.function(getattr(np, name), (self, *a), k)
-        if name in _IN_PLACE:
-            refuse_write()
+            return lambda *args, **kwargs: recorder.function(
+                getattr(np, name), (self, *args), kwargs
+            )
         if name in _NEED_VALUES:
-            self.__bool__()
-        if name.startswith("_") or not hasattr(np.ndarray, name):
+            return getattr(recorder.contents(self, f"use an array's {name}"), name)
+        if name.startswith("_") or not hasattr(self.__class__, name):
             raise AttributeError(f"an array has no attribute {name!r}")
         if name == "itemsize":
             return self.dtype.itemsize
-        if not callable(getattr(np.ndarray, name)):
-            return self.recorder.library(name, operator.attrgetter(name), (self,), {})
-
-        def method(array: Any, /, *args: Any, **kwargs: Any) -> Any:
-            return getattr(array, name)(*args, **kwargs)
-
-        return lambda *args, **kwargs: self.recorder.library(name, method, (self, *args), kwargs)
-
-    def __setitem__(self, index: object, value: object) -> NoReturn:
-        refuse_write()
-
-    def __bool__(self) -> NoReturn:
-        raise FusionError(
-            "a fused function cannot branch on an array's value, or make a Python value of it, "
-            "since it is traced once for all values; use np.where, or do that outside the function"
-        )
-
-    __int__ = __float__ = __index__ = __complex__ = __bool__
-
-    def __array__(self, dtype: Any = None, copy: Any = None) -> NoReturn:
-        raise FusionError(
-            "np.asarray, or code that calls it, needs the values of a traced array; make that "
-            "call outside the fused function. To index a table by it, make the table an argument"
-        )
-
-    def __repr__(self) -> str:
-        return f"<traced {self.dtype} array of {self.ndim} dimensions>"
+        if name == "nbytes":
+            return self.size * self.dtype.itemsize
+        if not callable(getattr(self.__class__, name)):
+            return recorder.method(name, (self,), None)
+        writes = name in _IN_PLACE
+        return lambda *args, **kwargs: recorder.method(name, (self, *args), kwargs, writes)

@@ -1,0 +1,173 @@
+"""The native code of a `Team`: running a list of kernels, with helpers that poll a mailbox.
+
+There is no lock. A caller owns the mailbox from when it sets `owner` until it clears it. For each
+kernel it writes the job, and then a new `ticket`, whose low bits hold the number of pieces. Any
+thread may take a piece, by raising the piece's `claim` to the ticket, and adds one to `done` when
+it has run it. The caller tries every piece itself, so it waits only for those that are running.
+
+A helper reads the job only once it has a piece. One that is late with an old ticket gets none,
+since the caller went on only after all of that ticket's pieces were claimed.
+"""
+
+from __future__ import annotations
+
+MOST_THREADS = 32
+_LINE = 16  # words between those that different threads write
+MAILBOX_WORDS = _LINE * (3 + MOST_THREADS)
+RECORD_WORDS = 4  # of a job: its kernel, the offset of its numbers, its units and its threads
+_SPINS, _YIELDS = 256, 400  # a helper's polls before it yields, and yields before it leaves
+_CALLS = 500  # after which a helper leaves anyway, in case the processors have become busy
+
+_JOB = "ptr %kernel", "ptr %numbers", "ptr %scalars", "ptr %arrays", "i64 %units"
+_PLACES = {"ticket": 0, **{field.partition("%")[2]: at for at, field in enumerate(_JOB, 1)}}
+_PLACES |= {"owner": _LINE, "calls": _LINE + 1, "done": 2 * _LINE, "claims": 3 * _LINE}
+_FIELDS = "\n  ".join(
+    f"%{n}.at = getelementptr i64, ptr %mailbox, i64 {at}" for n, at in _PLACES.items()
+)
+
+
+def _each(instruction: str) -> str:
+    return "\n  ".join(instruction.format(*field.split()) for field in _JOB)
+
+
+SOURCE = f"""
+declare i32 @sched_yield()
+
+; Runs every piece that it can claim. It starts at its own, whose data its cache has.
+define internal void @take(ptr %mailbox, i64 %ticket, i64 %seat) nounwind {{
+entry:
+  {_FIELDS}
+  %pieces = and i64 %ticket, 63
+  br label %look
+look:
+  %turn = phi i64 [0, %entry], [%turn.next, %next]
+  %unwrapped = add i64 %seat, %turn
+  %piece = urem i64 %unwrapped, %pieces
+  %claim.at = getelementptr [{_LINE} x i64], ptr %claims.at, i64 %piece
+  %seen = load atomic i64, ptr %claim.at monotonic, align 8
+  %is_free = icmp ult i64 %seen, %ticket
+  br i1 %is_free, label %claim, label %next
+claim:
+  %before = atomicrmw umax ptr %claim.at, i64 %ticket acq_rel
+  %is_mine = icmp ult i64 %before, %ticket
+  br i1 %is_mine, label %work, label %next
+work:
+  {_each("{1} = load {0}, ptr {1}.at")}
+  %low = mul i64 %units, %piece
+  %high = add i64 %low, %units
+  %begin = udiv i64 %low, %pieces
+  %end = udiv i64 %high, %pieces
+  call void %kernel(ptr %numbers, ptr %scalars, ptr %arrays, i64 %begin, i64 %end)
+  atomicrmw add ptr %done.at, i64 1 release
+  br label %next
+next:
+  %turn.next = add i64 %turn, 1
+  %more = icmp ult i64 %turn.next, %pieces
+  br i1 %more, label %look, label %exit
+exit:
+  ret void
+}}
+
+define void @run(ptr %mailbox, ptr %jobs, ptr %scalars, ptr %arrays, i64 %threads) nounwind {{
+entry:
+  {_FIELDS}
+  %count = load i64, ptr %jobs, align 1
+  %wants = icmp ugt i64 %threads, 1
+  br i1 %wants, label %own, label %start
+own:
+  %owner = atomicrmw xchg ptr %owner.at, i64 1 acquire
+  %was_free = icmp eq i64 %owner, 0
+  br label %start
+start:
+  %owns = phi i1 [false, %entry], [%was_free, %own]
+  %first = getelementptr i64, ptr %jobs, i64 1
+  br label %job
+job:
+  %index = phi i64 [0, %start], [%index.next, %next]
+  %record.at = getelementptr [{RECORD_WORDS} x i64], ptr %first, i64 %index
+  %record = load [{RECORD_WORDS} x i64], ptr %record.at, align 1
+  %address = extractvalue [{RECORD_WORDS} x i64] %record, 0
+  %offset = extractvalue [{RECORD_WORDS} x i64] %record, 1
+  %units = extractvalue [{RECORD_WORDS} x i64] %record, 2
+  %most = extractvalue [{RECORD_WORDS} x i64] %record, 3
+  %kernel = inttoptr i64 %address to ptr
+  %numbers = getelementptr i8, ptr %jobs, i64 %offset
+  %is_large = icmp ugt i64 %most, 1
+  %shares = and i1 %owns, %is_large
+  br i1 %shares, label %offer, label %alone
+alone:
+  call void %kernel(ptr %numbers, ptr %scalars, ptr %arrays, i64 0, i64 %units)
+  br label %next
+offer:
+  %has_enough = icmp ult i64 %most, %threads
+  %pieces = select i1 %has_enough, i64 %most, i64 %threads
+  {_each("store {0} {1}, ptr {1}.at")}
+  store atomic i64 0, ptr %done.at monotonic, align 8
+  %old = load atomic i64, ptr %ticket.at monotonic, align 8
+  %filled = or i64 %old, 63
+  %base = add i64 %filled, 1
+  %ticket = or i64 %base, %pieces
+  store atomic i64 %ticket, ptr %ticket.at release, align 8
+  call void @take(ptr %mailbox, i64 %ticket, i64 0)
+  br label %wait
+wait:
+  %spins = phi i64 [0, %offer], [%spins.next, %waiting], [0, %yield]
+  %done = load atomic i64, ptr %done.at acquire, align 8
+  %is_done = icmp eq i64 %done, %pieces
+  br i1 %is_done, label %next, label %waiting
+waiting:
+  %spins.next = add i64 %spins, 1
+  %is_soon = icmp ult i64 %spins, {16 * _SPINS}
+  br i1 %is_soon, label %wait, label %yield
+yield:
+  call i32 @sched_yield()
+  br label %wait
+next:
+  %index.next = add i64 %index, 1
+  %more = icmp ult i64 %index.next, %count
+  br i1 %more, label %job, label %finish
+finish:
+  br i1 %owns, label %release, label %exit
+release:
+  atomicrmw add ptr %calls.at, i64 1 monotonic
+  store atomic i64 0, ptr %owner.at release, align 8
+  br label %exit
+exit:
+  ret void
+}}
+
+define void @help(ptr %mailbox, i64 %seat) nounwind {{
+entry:
+  {_FIELDS}
+  %first_call = load atomic i64, ptr %calls.at monotonic, align 8
+  br label %poll
+poll:
+  %last = phi i64 [0, %entry], [%ticket, %work], [%last, %idle], [%last, %yield], [%last, %check]
+  %polls = phi i64 [0, %entry], [0, %work], [%polls.next, %idle], [0, %yield], [%polls.next, %check]
+  %ticket = load atomic i64, ptr %ticket.at acquire, align 8
+  %is_new = icmp ne i64 %ticket, %last
+  br i1 %is_new, label %work, label %idle
+work:
+  call void @take(ptr %mailbox, i64 %ticket, i64 %seat)
+  br label %poll
+idle:
+  %polls.next = add i64 %polls, 1
+  %spins = urem i64 %polls.next, {_SPINS}
+  %is_soon = icmp ne i64 %spins, 0
+  br i1 %is_soon, label %poll, label %yield
+yield:
+  call i32 @sched_yield()
+  %owner = load atomic i64, ptr %owner.at monotonic, align 8
+  %is_owned = icmp ne i64 %owner, 0
+  br i1 %is_owned, label %poll, label %check
+check:
+  %call = load atomic i64, ptr %calls.at monotonic, align 8
+  %calls = sub i64 %call, %first_call
+  %is_tired = icmp uge i64 %calls, {_CALLS}
+  %is_unused = icmp uge i64 %polls, {_SPINS * _YIELDS}
+  %leaves = or i1 %is_tired, %is_unused
+  br i1 %leaves, label %exit, label %poll
+exit:
+  ret void
+}}
+"""

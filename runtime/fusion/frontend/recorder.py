@@ -1,0 +1,351 @@
+"""`Recorder`: putting a function's numbers, fused operations and library calls into a graph.
+
+The function's Python code takes one path, which may depend on numbers, on sizes, and on which
+operations raise. Each such fact gets a *guard*: a value that every call computes, in the function's
+order, and that raises if the fact no longer holds. The call then needs another trace.
+"""
+
+from __future__ import annotations
+
+import operator
+import sys
+from collections.abc import Callable, Sequence
+from functools import partial
+from traceback import walk_stack
+from typing import Any, NoReturn
+
+import numpy as np
+
+from towline.containers import CONTAINERS, leaves, map_leaves
+from towline.fusion.errors import FusionError
+from towline.fusion.frontend import calls, orders, user_code, views
+from towline.fusion.frontend.budget import Budget
+from towline.fusion.frontend.cache_keys import fingerprint, is_constant
+from towline.fusion.frontend.calls import Call, is_array
+from towline.fusion.frontend.examples import Examples, read_only
+from towline.fusion.frontend.ir import DType, Extent, Graph, Kind, Value, View
+from towline.fusion.frontend.operations import Unfusable, supported
+from towline.fusion.frontend.proxies import Array, Memory, Number, Tracer
+
+# A fused form gives up with one of these. The library then makes the call, or raises its own error.
+NOT_FUSED = Unfusable, ValueError, TypeError, IndexError, ArithmeticError
+
+
+def _itself(number: Any) -> Any:
+    return number
+
+
+def _as_scalar(array: Any) -> Any:
+    return array[()]
+
+
+class Recorder(Tracer):
+    def __init__(self, library: Any, home: str) -> None:
+        self.graph, self.examples = Graph(), Examples(library)
+        self.library, self.home = library, home
+        self.is_active = True
+        self.failure: Exception | None = None  # kept here too, since the function may catch it
+        self.own_error: Exception | None = None  # the last that the plain function would raise too
+        self.arguments: dict[Value, Any] = {}  # those that are arrays
+        self.lines: dict[Value, str | None] = {}  # of the library's calls
+        self.keeps_objects = False  # in its result, or as arguments of a library's call
+        self.changes_arrays = False
+        self.given_out: list[Value] = []  # what a library might make a view of
+        self.if_changed: list[Value] = []  # guards that matter only if some array is changed
+        self.unless_written: dict[Value, Value] = {}  # a reshape, and a value that can replace it
+        self.subscripts: dict[object, tuple[View, bool]] = {}
+        self._errstate, self._budget = np.geterr(), Budget()
+        self._captured: dict[object, tuple[bytes, Array]] = {}
+        self._unpinned: list[Number] = []  # those that known arrays are computed from
+
+    def fail(self, error: Exception) -> NoReturn:
+        self.failure = self.failure or error
+        raise error
+
+    def refuse(self, use: str) -> NoReturn:
+        if not self.is_active:
+            raise FusionError("a traced array has outlived its call; pass it on as an argument")
+        remedy = "use np.where, or do" if use.startswith("branch") else "do"
+        self.fail(
+            FusionError(
+                f"a fused function cannot {use}, since it is traced once for all values; "
+                f"{remedy} that outside the function"
+            )
+        )
+
+    def spend(self, elements: int) -> None:
+        if error := self.failure or self._budget.spend(elements):
+            self.fail(error)
+
+    # Operands.
+
+    def adopt(self, args: Any, kwargs: Any) -> tuple[Any, Any, bool]:
+        """With this trace's proxies for all arrays. Also, whether they are all known."""
+        found: list[Any] = []
+
+        def adopted(leaf: Any) -> Any:
+            kind = type(leaf)
+            if kind is Array or kind is Number:
+                if leaf.recorder is not self:
+                    return adopted(unwrapped(leaf))
+            elif kind is int or kind is float or not is_array(leaf):
+                return leaf
+            else:
+                leaf = self._capture(leaf)
+            found.append(leaf)
+            return leaf
+
+        args = [
+            map_leaves(x, adopted, True) if isinstance(x, CONTAINERS) else adopted(x) for x in args
+        ]
+        kwargs = kwargs and map_leaves(kwargs, adopted, fresh=True)
+        for leaf in found:
+            if type(leaf) is Array and not leaf.memory.is_known:
+                return args, kwargs, False
+        self._unpinned += [leaf for leaf in found if type(leaf) is Number]
+        return args, kwargs, True
+
+    def _capture(self, array: Any) -> Array:
+        """A copy, since the function may go on to change the array."""
+        place = array.ctypes.data if isinstance(array, np.ndarray) else array.data.ptr
+        key, bits = (place, array.shape, array.strides, array.dtype), array.tobytes()
+        if key not in self._captured or self._captured[key][0] != bits:
+            if error := self._budget.capture(len(bits)):
+                self.fail(error)
+            here = self.library.array(array)
+            value = self.graph.array(Kind.INPUT, here, detail=here)
+            self.note_sharing(value, array)
+            self._captured[key] = bits, self.given(value, here, is_known=True)
+        return self._captured[key][1]
+
+    def note_sharing(self, value: Value, array: Any) -> None:
+        for other, argument in self.arguments.items():
+            is_alike = isinstance(array, np.ndarray) == isinstance(argument, np.ndarray)
+            if is_alike and self.library.may_share_memory(array, argument):
+                self.graph.may_alias(value, other)
+
+    def given(self, value: Value, array: Any, is_known: bool) -> Array:
+        memory = Memory(value, is_known)
+        memory.is_shared = True
+        self.examples.give(memory, array)
+        return Array(self, memory)
+
+    def real(self, leaf: Any) -> Any:
+        """What the trace stores for a leaf of its result, or of a call's arguments."""
+        if type(leaf) is Number:
+            return leaf.ir_value
+        if type(leaf) is not Array:
+            self.keeps_objects |= not is_constant(leaf)
+            return leaf
+        value = views.real(self.graph, leaf.ir_value)
+        if leaf.is_scalar and self.library is np:  # CuPy has no scalars
+            return self.graph.add(Kind.ALIAS, "scalar", value.dtype, (), (value,), _as_scalar)
+        return value
+
+    def operand(self, given: Any, dtype: DType, convert: Any = None) -> Value:
+        """A kernel's operand. A number goes through `convert`, by default the type itself."""
+        if type(given) is Array:
+            value = given.ir_value
+            supported(value.dtype, dtype)
+            return self.graph.cast(value, dtype)
+        convert = convert or dtype.type
+        if type(given) is Number:
+            try:
+                number = self.graph.derive(convert, given.ir_value)
+            except (OverflowError, ValueError):  # NumPy decides what such a number does
+                self.pin(given, partial(calls.raises, convert))
+                raise Unfusable from None
+            return self.graph.add(Kind.SCALAR, dtype=dtype, operands=(number,))
+        if not isinstance(given, int | float | np.generic):
+            raise Unfusable
+        return self.graph.add(Kind.SCALAR, dtype=dtype, detail=convert(given))
+
+    def integer(self, given: Any) -> Value:
+        """A size or an index, as a host value."""
+        if type(given) is Number:
+            if type(given.example) is int:
+                return given.ir_value
+            if isinstance(given.example, np.integer):
+                return self.graph.derive(operator.index, given.ir_value)
+        elif type(given) is Array:
+            if given.is_scalar and given.memory.is_known and given.dtype.kind in "iu":
+                return self.graph.literal(operator.index(given))
+        elif type(given) is int or isinstance(given, np.integer):
+            return self.graph.literal(int(given))
+        raise Unfusable
+
+    def contents(self, array: Array, use: str) -> Any:
+        """Only an array that no argument's data goes into has contents while it is traced."""
+        if not array.memory.is_known:
+            self.refuse(use)
+        self.examples.catch_up()
+        if not self.is_active:
+            return self.examples.of(array)
+        while self._unpinned:
+            self.pin(self._unpinned.pop())
+        array.memory.is_frozen |= bool(array.ndim)
+        return read_only(self.examples.of(array))
+
+    def pin_orders(self) -> None:
+        """The trace then holds only for arguments whose axes lie in the same order in memory."""
+        for value in self.arguments:
+            if len(value.shape) > 1:
+                check = partial(calls.expect, orders.of_array, value.order)
+                self.graph.host(orders.of_array, check, [value], None)
+
+    # Numbers.
+
+    def _make_call(
+        self, kind: Kind, name: str, call: Call, examples: Any, target: Any = None
+    ) -> Any:
+        """If it raises, the trace holds only for calls in which it does again."""
+        try:
+            return call(*examples)
+        except Exception as error:  # which the function may go on to catch
+            if "read-only" in str(error) and kind is Kind.LIBRARY:
+                self.refuse(f"let {name} write into an array")
+            self.own_error = error
+            check = partial(calls.expect_error, call, type(error), str(error))
+            guard = self.graph.add(kind, name, operands=call.operands, detail=check)
+            self.graph.mark_write(guard, target) if target else self.graph.guards.append(guard)
+            raise
+
+    def _call(self, fn: Callable[..., Any], args: Any, kwargs: Any) -> Call:
+        """It keeps any `np.errstate` that the function has entered, which may make it raise."""
+        changed: Any = dict(np.geterr().items() - self._errstate.items())
+        fn = np.errstate(**changed)(fn) if changed else fn
+        return Call(fn, *map_leaves((tuple(args), kwargs), self.real, fresh=True))
+
+    def on_host(self, fn: Callable[..., Any], args: Sequence[Any], kwargs: Any = None) -> Any:
+        """An operation on numbers. Even if its result is unused, it may raise, so it is a guard."""
+        if not self.is_active:
+            return plainly(fn, args, kwargs or {}, self)
+        self.spend(1)
+        args = [unwrapped(x) if type(x) is Number and x.recorder is not self else x for x in args]
+        call = self._call(fn, args, kwargs or {})
+        example = self._make_call(Kind.HOST, "", call, [o.example for o in call.operands])
+        constants = map_leaves((args, kwargs), lambda x: Number if type(x) is Number else x)
+        checked = partial(calls.expect_type, call, type(example))
+        key = call.fn, fingerprint(constants)
+        return self.number(self.graph.host(key, checked, call.operands, example))
+
+    def compute(self, fn: Callable[..., Any], *args: Any) -> Any:
+        """`fn` of some numbers, which may or may not be traced."""
+        return self.on_host(fn, args) if Number in map(type, args) else fn(*args)
+
+    def number(self, value: Value) -> Any:
+        number, example = Number(self, value), value.example
+        # `math.log` takes an int that no float can hold, but not a proxy of one.
+        return self.pin(number) if type(example) is int and example.bit_length() > 1023 else number
+
+    def pin(self, number: Number, convert: Callable[[Any], Any] = _itself) -> Any:
+        """`convert(number)`. The trace then holds only for calls in which that is the same."""
+        if not self.is_active:
+            return convert(number.example)
+        call = Call(convert, (number.ir_value,), {})
+        expected = self._make_call(Kind.HOST, "", call, [number.example])
+        self.graph.host((convert,), partial(calls.expect, convert, expected), call.operands, None)
+        return expected
+
+    def size(self, extent: Extent | None) -> Number | int:
+        if extent is None or not self.is_active:
+            return extent.example if extent else 1
+        return Number(self, extent.root.size)
+
+    # Arrays.
+
+    def made(self, value: Value, is_known: bool, step: Any, may_be_scalar: bool = True) -> Array:
+        """The proxy of a new array. `step` is the function and arguments that would make it."""
+        self.spend(
+            self.graph.elements(
+                value.operands[0].shape if value.kind is Kind.REDUCE else value.shape
+            )
+        )
+        memory = Memory(value, is_known)
+        self.examples.queue(memory, False, *step)
+        return Array(self, memory, None, may_be_scalar and not value.shape)
+
+    def changed(self, target: Array, is_known: bool) -> None:
+        memory, self.changes_arrays = target.memory, True
+        if memory.is_frozen:
+            self.refuse("write into an array whose values it has already used")
+        memory.is_known &= is_known
+
+    def call_library(
+        self, name: str, step: Any, is_known: bool, target: Array | None = None
+    ) -> Any:
+        """Record a call that is not fused. `target` is the array that it writes into."""
+        graph, (fn, args, kwargs) = self.graph, step
+        self.examples.catch_up()
+        if target is not None:
+            self.changed(target, is_known)
+            self.examples.make_writable(target.memory)
+        call = self._call(fn, args, kwargs)
+        proxies = [leaf for leaf in leaves((args, kwargs)) if type(leaf) in (Array, Number)]
+        examples = [self.examples.of(proxy) for proxy in proxies]
+        examples = [
+            x if p is target else read_only(x) for p, x in zip(proxies, examples, strict=True)
+        ]
+        self.spend(max([np.size(example) for example in examples], default=1))
+        written = None if target is None else target.ir_value
+        outcome = self._make_call(Kind.LIBRARY, name, call, examples, written)
+        checked = partial(calls.expect_results, call, len(leaves(outcome)))
+        whole = graph.add(Kind.LIBRARY, name, operands=call.operands, detail=checked)
+        self.lines[whole] = user_code.first_line(walk_stack(sys._getframe()), self.home)
+        if written:
+            graph.mark_write(whole, written)
+            return None if outcome is None else target
+        graph.guards.append(whole)
+        sources = zip(proxies, call.operands, examples, strict=True)
+        arrays = [source for source in sources if is_array(source[2])]
+        self.given_out += [proxy.memory.value for proxy, _, _ in arrays]
+        members = iter(range(len(leaves(outcome))))
+        return map_leaves(
+            outcome, lambda x: self._result(whole, next(members), x, arrays, is_known)
+        )
+
+    def _result(self, whole: Value, index: int, leaf: Any, arrays: Any, is_known: bool) -> Any:
+        if not is_array(leaf) and not isinstance(leaf, bool | int | float | np.generic):
+            if not is_constant(leaf):
+                self.refuse(f"use the {type(leaf).__name__} that {whole.name} returns")
+            return leaf
+        graph, example = self.graph, self.library.asarray(leaf)
+        value = graph.array(Kind.RESULT, example, whole, detail=index)
+        graph.guards.append(value)  # the function may use only its type or shape
+        made = Array(self, Memory(value, is_known), None, not is_array(leaf))
+        made.memory.example = example
+        for proxy, operand, given in arrays if is_array(leaf) else ():
+            if self.library.may_share_memory(example, given):
+                self.share(made, proxy)
+            else:
+                apart = partial(calls.expect_apart, self.library)
+                self.if_changed.append(graph.add(Kind.HOST, "", None, (), (value, operand), apart))
+        return made
+
+    def share(self, one: Array, other: Array) -> None:
+        self.graph.may_alias(one.memory.value, other.memory.value)
+        for memory in (one.memory, other.memory):
+            memory.is_shared, memory.is_known = True, False
+
+    def close(self) -> None:
+        self.is_active = False
+        self.examples.keep_only_known()
+        self.arguments, self._captured, self._unpinned = {}, {}, []
+
+
+def unwrapped(leaf: Any) -> Any:
+    """For a proxy that the function kept after its trace, as in a cache: the real thing."""
+    if type(leaf) is Array:
+        return leaf.recorder.contents(leaf, "use an array of another trace")
+    return leaf.recorder.pin(leaf) if type(leaf) is Number else leaf
+
+
+def plainly(fn: Callable[..., Any], args: Any, kwargs: Any, recorder: Tracer) -> Any:
+    """Make a call with the real things for one recorder's proxies."""
+
+    def real(leaf: Any) -> Any:
+        is_own = type(leaf) in (Array, Number) and leaf.recorder is recorder
+        return unwrapped(leaf) if is_own else leaf
+
+    args, kwargs = map_leaves((args, kwargs), real)
+    return fn(*args, **kwargs)
