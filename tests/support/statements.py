@@ -1,6 +1,5 @@
 """Random programs that slice, write in place and loop, on arguments that may share memory."""
 
-import copy
 import operator
 import random
 
@@ -63,7 +62,7 @@ def expression(rng, values, shape, depth=2):
 
 
 def statement(rng, values):
-    """It changes some values, or returns a new one."""
+    """It changes some values, or returns a new one, or the arguments of `np.full`."""
     target = part(rng, values)
     whole = rng.randrange(1, len(values))
     target = rng.choice([target, target, lambda v: v[whole]])
@@ -99,7 +98,7 @@ def statement(rng, values):
         target,
         lambda v: make(target(v)),
         lambda v: target(v).copy(),
-        lambda v: np.full(target(v).shape, v[0], dtype),
+        lambda v: (target(v).shape, v[0], dtype),
         lambda v: target(v).reshape(-1),
         lambda v: fn(a(v), b(v)).reshape(2, -1),
         lambda v: target(v).ravel(),
@@ -128,23 +127,23 @@ def arguments(seed, grow=0):
     return args, owners
 
 
+def run(steps, v):
+    for step, times in steps:
+        for _ in range(times):
+            made = step(v)
+        if made is not None:
+            v.append(np.full(*made) if type(made) is tuple else made)
+    return v
+
+
 def case(seed):
-    """The function, and `arguments(grow)`."""
     rng, steps = random.Random(f"program {seed}"), []
 
     def fn(k, x, y, z):
-        v = [k, x, y, z]
-        for step, times in steps:
-            for _ in range(times):
-                made = step(v)
-            v += [] if made is None else [made]
-        return v[4:][-3:]
+        return run(steps, [k, x, y, z])[4:][-3:]
 
     while len(steps) < 8:
-        values = arguments(seed)[0]
-        for step, times in steps:
-            made = [step(values) for _ in range(times)][-1]
-            values += [] if made is None else [made]
+        values = run(steps, arguments(seed)[0])
         try:
             steps.append((statement(rng, values), rng.choice([1, 1, 1, 3])))
         except (ValueError, IndexError):
@@ -158,7 +157,7 @@ def outcome(fn, seed, grow=0):
     """The results or the error's type, and then all the memory of the arguments."""
     args, owners = arguments(seed, grow)
     try:
-        return copy.copy(fn(*args)), owners
+        return fn(*args), owners
     except (ValueError, TypeError, IndexError, OverflowError, AttributeError) as error:
         return type(error), owners
 

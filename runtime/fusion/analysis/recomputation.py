@@ -25,7 +25,7 @@ def store_reused_in_kernel(live: list[Value], stored: set[Value]) -> dict[Value,
         if value.kind is Kind.VIEW:
             if any(value.detail.windows):
                 sliced.add(value.base)
-            if _long_axes(value) > len(value.detail.axes) - value.detail.axes.count(None):
+            if value.detail.broadcasts:
                 broadcast.add(value.base)
         elif value.kind is Kind.OP or value.kind is Kind.REDUCE:
             for operand in value.operands:

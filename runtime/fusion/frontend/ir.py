@@ -74,6 +74,10 @@ class View(NamedTuple):
     axes: tuple[int | None, ...]  # for each of the base's axes: the view's, unless it has size 1
     windows: tuple[Value | None, ...]  # and a host range or index, unless the axis is whole
 
+    @property
+    def broadcasts(self) -> bool:
+        return len(self.shape) - self.shape.count(None) > len(self.axes) - self.axes.count(None)
+
 
 class Value:
     __slots__ = (

@@ -153,6 +153,7 @@ def reshaped_operands(graph: Graph, value: Value, shape: Shape, most: int = 32) 
     while stack and len(ops) < most:
         op = stack.pop()
         are_alike = all(list(map(bool, o.shape)) == long or not o.shape for o in op.operands)
+        are_alike &= not any(o.kind is Kind.VIEW and o.detail.broadcasts for o in op.operands)
         if op.kind is Kind.OP and op.index > since and are_alike and op not in ops:
             ops.append(op)
             stack += [operand for operand in op.operands if operand.shape]
