@@ -175,6 +175,8 @@ def check(fused, seed):
             for a, b in zip([*got, *ours], [*wanted, *theirs], strict=True):
                 assert type(a) is type(b), f"seed {seed}"
                 np.testing.assert_array_equal(a, b, err_msg=f"seed {seed}", strict=True)
-                shared = [[np.shares_memory(x, o) for o in all] for x, all in [(a, ours), (b, theirs)]]
+                shared = [
+                    [np.shares_memory(x, o) for o in all] for x, all in [(a, ours), (b, theirs)]
+                ]
                 assert shared[0] == shared[1], f"seed {seed}"
     return compiled

@@ -50,11 +50,10 @@ class Domain:
         self.exprs: list[Expr] = []
         self.operands: list[Operand] = []
         self.scalars: list[DType] = []
-        self.is_in_place = False  # whether its output may be memory that it also reads
         self._known: dict[object, int] = {}
 
     def key(self) -> object:
-        return self.loops, self.reduced, self.is_in_place, tuple(self._known), tuple(self.operands)
+        return self.loops, self.reduced, tuple(self._known), tuple(self.operands)
 
     def add(self, op: str, dtype: DType, args: Sequence[int] = (), detail: Any = None) -> int:
         exprs, args = self.exprs, tuple(args)

@@ -9,13 +9,13 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from towline.fusion.analysis.costs import cost_of
 from towline.fusion.analysis.lowering import Lowering
-from towline.fusion.analysis.partition import Stage
 from towline.fusion.frontend.ir import Graph, Kind, Value
 
 _PASS = 0.0003  # over one element
-_NUMPY_CALL, _BATCH, _ALLOWED = 0.6, 4.0, 8.0
-_ADDED = {Kind.LIBRARY: 1.0, Kind.RESULT: 1.0, Kind.ALIAS: 0.3, Kind.HOST: 0.5}
+_NUMPY_CALL, _BATCH, _ALLOWED = 0.6, 2.6, 7.5
+_ADDED = {Kind.LIBRARY: 0.9, Kind.RESULT: 0.5, Kind.ALIAS: 0.2, Kind.HOST: 0.4}
 
 
 class Gain(NamedTuple):
@@ -26,14 +26,19 @@ class Gain(NamedTuple):
         return self.fixed + self.per_size * growth > -_ALLOWED
 
 
-def estimate(graph: Graph, stages: Sequence[Stage], batches: int, copied: Sequence[Value]) -> Gain:
-    """`stages` are those that every call runs, and `copied` the arguments that it saves."""
-    calls, passes = 0, -2 * sum(graph.elements(value.shape) for value in copied)
-    fixed = -_BATCH * batches
+def estimate(
+    graph: Graph, stages: Sequence[Value | list[Lowering]], copied: Sequence[Value]
+) -> Gain:
+    """`stages` are the values and batches of every call, and `copied` the arguments it saves."""
+    fixed, passes = -_BATCH * len(copied), -2.0 * sum(graph.elements(v.shape) for v in copied)
+    # A library reads a kernel's result from the caches of several processors, which is slower.
+    handover = 0.25 * any(isinstance(s, Value) and s.kind is Kind.LIBRARY for s in stages)
     for stage in stages:
-        if isinstance(stage, Lowering):
-            sizes = [graph.elements(v.shape) for v in stage.computed if v.name not in ("", "copy")]
-            calls, passes = calls + max(len(sizes), 1), passes + sum(sizes) - max(sizes, default=0)
-        else:
-            fixed -= _ADDED.get(stage.kind, 0)
-    return Gain(fixed + _NUMPY_CALL * calls, _PASS * passes)
+        fixed -= _ADDED[stage.kind] if isinstance(stage, Value) else _BATCH
+        for kernel in () if isinstance(stage, Value) else stage:
+            ops = [value for value in kernel.computed if value.name not in ("", "copy")]
+            largest = max([graph.elements(value.shape) for value in ops], default=0)
+            fixed += _NUMPY_CALL * max(len(ops), 1)
+            passes += sum(graph.elements(v.shape) * (1 + cost_of(v.name) // 10) for v in ops)
+            passes -= largest * (1 + handover)
+    return Gain(fixed, _PASS * passes)

@@ -59,7 +59,6 @@ class Lowering:
         largest = max(outputs, key=lambda value: sum(map(bool, value.shape)))
         self.extents = [extent for extent in largest.shape if extent]  # one for each loop
         self.domain = domain = Domain(len(self.extents))
-        domain.is_in_place = outputs[0].kind is Kind.WRITE
         whole = frozenset(range(domain.loops))
         mapped = list(map(self._match, outputs))
         exprs = list(map(self._lower, outputs, mapped))

@@ -23,6 +23,7 @@ class Geometry(NamedTuple):
     sizes: Sequence[int]  # of each loop
     strides: Sequence[Sequence[int]]  # in bytes, of each operand along each loop
     alignments: Sequence[int]  # of each operand's address, where the target cares
+    is_in_place: bool  # whether each element of the output is also read
 
 
 class Heuristics(NamedTuple):
@@ -33,6 +34,7 @@ class Heuristics(NamedTuple):
     wide: tuple[int, ...]  # operands that are contiguous along the innermost
     lanes: int
     unroll: int
+    is_in_place: bool
     split: int = 0  # on a GPU, the loops before this one are rows of the grid
     kept: tuple[tuple[int, int, int], ...] = ()  # see `KeptValues`
     kept_bytes: int = 0
@@ -56,7 +58,7 @@ COLUMNS = 1024  # of a reduction down columns, whose accumulators are in memory
 
 
 def _base(facts: Facts, geometry: Geometry, target: Target, order: Sequence[int]) -> Plan:
-    domain, (sizes, strides, alignments) = facts.domain_map(), geometry
+    domain, (sizes, strides, alignments, is_in_place) = facts.domain_map(), geometry
     nest: list[tuple[int, ...]] = []
     for loop in order:
         outer = nest[-1][-1] if nest else loop
@@ -81,9 +83,14 @@ def _base(facts: Facts, geometry: Geometry, target: Target, order: Sequence[int]
     load = unrollable.cost * max(len(unrollable.tensors), 2)
     unroll = 1 if gathers or load > 240 else 2 if load > 120 else 4
     reduced = tuple([loops[0] in domain.reduced for loops in nest]) or (False,)
-    heuristics = Heuristics(tuple(nest) or ((),), reduced, tuple(wide), lanes, unroll)
+    heuristics = Heuristics(tuple(nest) or ((),), reduced, tuple(wide), lanes, unroll, is_in_place)
     work = math.prod(merged) * (unrollable.cost + 8) // lanes
     return Plan(heuristics, merged, (1, COLUMNS), work)
+
+
+def _side(size: int, most: int, tiles: int, multiple: int) -> int:
+    """Of a tile, so that there are enough tiles for threads to share them evenly."""
+    return min(most, max(-(-size // (tiles * multiple)), 1) * multiple)
 
 
 class Pointwise:
@@ -99,11 +106,12 @@ class Pointwise:
             moved = [*(other for other in order[:-1] if other != loop), loop, order[-1]]
             plan = _base(facts, geometry, target, moved)
             split = len(plan.sizes) - 1 if target.is_gpu else 0
-            return plan.with_heuristics(split=split)._replace(tile=(256, 32))
+            tile = _side(plan.sizes[-2], 256, target.workers, 32), 32
+            return plan.with_heuristics(split=split)._replace(tile=tile)
         plan = _base(facts, geometry, target, order)
         nest, total = plan.heuristics.nest, multiples[0][1]
         if len(nest) == 1:
-            return plan._replace(tile=(1, _TILE))
+            return plan._replace(tile=(1, _side(plan.sizes[0], _TILE, target.workers, 128)))
         splits = {at: multiples[order.index(nest[at][0])] for at in range(1, len(nest))}
         if target.is_gpu:  # Split where most bytes are the same along a side.
             roomy = [at for at in splits if math.prod(plan.sizes[at:]) >= 128]
@@ -112,7 +120,9 @@ class Pointwise:
         # What is the same in every row should stay in the cache from one to the next.
         reused = total - splits[len(nest) - 1][0]
         columns = max(min(plan.sizes[-1], _NEAR // reused if reused else _TILE), 1)
-        return plan._replace(tile=(max(4 * _TILE // columns, 1), columns))
+        wanted = -(-target.workers // max(math.prod(plan.sizes[:-2]), 1))
+        rows = _side(plan.sizes[-2], max(4 * _TILE // columns, 1), wanted, 1)
+        return plan._replace(tile=(rows, columns))
 
 
 class Reduction:

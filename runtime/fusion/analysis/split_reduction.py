@@ -55,7 +55,7 @@ class SplitReduction:
         """Its operands are the partial results, the late loads, and the whole domain's outputs."""
         whole, renamed = self.whole, self.rows.index
         domain, known = Domain(len(self.rows) + 1, (len(self.rows),)), {}
-        domain.scalars, domain.is_in_place = whole.scalars, whole.is_in_place
+        domain.scalars = whole.scalars
         for index in self._sweep.reductions:
             expr = whole.exprs[index]
             partial = domain.load(range(domain.loops), expr.dtype)

@@ -136,7 +136,7 @@ class Emitter(Nest):
                     self._evaluate(domain.needed(map(domain.stored, outputs)), "p", [])
                     for o in outputs:
                         self._line(f"*({self._type(domain.stored(o))}*)p{o} = v{domain.stored(o)};")
-        restrict = "" if domain.is_in_place else " __restrict__"
+        restrict = "" if self.chosen.is_in_place else " __restrict__"
         parameters = [
             *(f"Index n{d}" for d in self.dimensions),
             *(f"Index s{o}_{d}" for o in operands for d in self.dimensions),

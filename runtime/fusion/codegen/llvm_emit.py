@@ -147,13 +147,14 @@ class Emitter(Nest):
                 for term in terms:
                     cell = cells[index, term.width] if self.along else self._column(index, at)
                     so_far = code.load(cell, expr.dtype, term.width)
-                    code.store(apply(expr.detail, so_far, term.cast(expr.dtype)), cell)
+                    code.store(apply(expr.detail, term.cast(expr.dtype), so_far), cell)
             self._store(sweep.stores, known, at)
             for index in keep:
                 code.store(known[index], self._slot(index, at))
 
         with self._loops(middle):
-            self._innermost([*self.domain.roots(sweep), *keep], found, body)
+            may_repeat = not (sweep.reductions or keep or self.chosen.is_in_place)
+            self._innermost([*self.domain.roots(sweep), *keep], found, body, may_repeat)
         for index in sweep.reductions if self.along else ():
             expr = exprs[index]
             total = _fold(expr.detail, code.load(cells[index, lanes], expr.dtype, lanes), 1)
@@ -169,16 +170,24 @@ class Emitter(Nest):
         start = code.offset(self.scratch, self.length, self.slots[index])
         return code.offset(start, code.math("add", self.position, at), size)
 
-    def _innermost(self, roots: list[int], found: list[int], body: Body) -> None:
-        """Unrolled, then by single vectors, then by single elements."""
+    def _innermost(
+        self, roots: list[int], found: list[int], body: Body, may_repeat: bool = False
+    ) -> None:
+        """Unrolled, then by single vectors, then by single elements.
+
+        If an element `may_repeat`, the last vector overlaps the one before, and so ends the row.
+        """
         code, (start, stop) = self.code, self.ranges[self.inner]
         invariant = [i for i in self.domain.needed(roots, found) if not self.varies(i)]
         outside = self._evaluate(invariant, {}, [])
         lanes = self.chosen.lanes
         for width in sorted({lanes * self.chosen.unroll, lanes, 1}, reverse=True):
-            end = code.math("and", stop, -width)
+            end, overlaps = code.math("and", stop, -width), may_repeat and width == lanes > 1
+            if overlaps:
+                end = code.value(f"select i1 {code.math('icmp eq', end, 0)}, i64 0, i64 {stop}")
             known = {index: value.splat(width) for index, value in outside.items()}
             with code.loop(start, end, width) as at:
+                at = code.math("min", at, code.math("sub", stop, width)) if overlaps else at
                 body(self._evaluate(roots, known, found, width, at), at)
             start = end
 

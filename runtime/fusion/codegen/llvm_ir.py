@@ -111,6 +111,8 @@ class Vector:
         return self._made(f"shufflevector {self}, {self.type} poison, {mask}", width=len(indices))
 
     def splat(self, width: int) -> Vector:
+        if self.text.startswith("splat"):  # it stays a constant, which the compiler can use
+            return Vector(self.code, self.text, self.dtype, width)
         return self if width == self.width else self.lanes([0] * width)
 
     def unless(self, rare: Vector, careful: Callable[[], Vector]) -> Vector:

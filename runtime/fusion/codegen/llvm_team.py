@@ -1,7 +1,7 @@
 """The native code of a `Team`: running a list of kernels, with helpers that poll a mailbox.
 
 There is no lock. A caller owns the mailbox from when it sets `owner` until it clears it. For each
-kernel it writes the job, and then a new `ticket`, whose low bits hold the number of pieces. Any
+kernel it writes the job, and then a new `ticket`, whose low bytes hold the numbers of pieces. Any
 thread may take a piece, by raising the piece's `claim` to the ticket, and adds one to `done` when
 it has run it. The caller tries every piece itself, so it waits only for those that are running.
 
@@ -11,16 +11,17 @@ since the caller went on only after all of that ticket's pieces were claimed.
 
 from __future__ import annotations
 
-MOST_THREADS = 32
+MOST_THREADS, MOST_PIECES = 63, 4  # the pieces are those of one thread
 _LINE = 16  # words between those that different threads write
-MAILBOX_WORDS = _LINE * (3 + MOST_THREADS)
-RECORD_WORDS = 4  # of a job: its kernel, the offset of its numbers, its units and its threads
+MAILBOX_WORDS = _LINE * (3 + MOST_THREADS * MOST_PIECES)
+RECORD_WORDS = 5  # of a job: its kernel, the offset of its numbers, its units, threads and pieces
 _SPINS, _YIELDS = 256, 400  # a helper's polls before it yields, and yields before it leaves
 _CALLS = 500  # after which a helper leaves anyway, in case the processors have become busy
 
 _JOB = "ptr %kernel", "ptr %numbers", "ptr %scalars", "ptr %arrays", "i64 %units"
 _PLACES = {"ticket": 0, **{field.partition("%")[2]: at for at, field in enumerate(_JOB, 1)}}
 _PLACES |= {"owner": _LINE, "calls": _LINE + 1, "done": 2 * _LINE, "claims": 3 * _LINE}
+OWNER = _PLACES["owner"]
 _FIELDS = "\n  ".join(
     f"%{n}.at = getelementptr i64, ptr %mailbox, i64 {at}" for n, at in _PLACES.items()
 )
@@ -37,11 +38,14 @@ declare i32 @sched_yield()
 define internal void @take(ptr %mailbox, i64 %ticket, i64 %seat) nounwind {{
 entry:
   {_FIELDS}
-  %pieces = and i64 %ticket, 63
+  %pieces = and i64 %ticket, 255
+  %shifted = lshr i64 %ticket, 8
+  %each = and i64 %shifted, 7
+  %own = mul i64 %seat, %each
   br label %look
 look:
   %turn = phi i64 [0, %entry], [%turn.next, %next]
-  %unwrapped = add i64 %seat, %turn
+  %unwrapped = add i64 %own, %turn
   %piece = urem i64 %unwrapped, %pieces
   %claim.at = getelementptr [{_LINE} x i64], ptr %claims.at, i64 %piece
   %seen = load atomic i64, ptr %claim.at monotonic, align 8
@@ -90,6 +94,7 @@ job:
   %offset = extractvalue [{RECORD_WORDS} x i64] %record, 1
   %units = extractvalue [{RECORD_WORDS} x i64] %record, 2
   %most = extractvalue [{RECORD_WORDS} x i64] %record, 3
+  %each = extractvalue [{RECORD_WORDS} x i64] %record, 4
   %kernel = inttoptr i64 %address to ptr
   %numbers = getelementptr i8, ptr %jobs, i64 %offset
   %is_large = icmp ugt i64 %most, 1
@@ -100,13 +105,16 @@ alone:
   br label %next
 offer:
   %has_enough = icmp ult i64 %most, %threads
-  %pieces = select i1 %has_enough, i64 %most, i64 %threads
+  %used = select i1 %has_enough, i64 %most, i64 %threads
+  %pieces = mul i64 %used, %each
   {_each("store {0} {1}, ptr {1}.at")}
   store atomic i64 0, ptr %done.at monotonic, align 8
   %old = load atomic i64, ptr %ticket.at monotonic, align 8
-  %filled = or i64 %old, 63
+  %filled = or i64 %old, 2047
   %base = add i64 %filled, 1
-  %ticket = or i64 %base, %pieces
+  %shifted = shl i64 %each, 8
+  %counts = or i64 %shifted, %pieces
+  %ticket = or i64 %base, %counts
   store atomic i64 %ticket, ptr %ticket.at release, align 8
   call void @take(ptr %mailbox, i64 %ticket, i64 0)
   br label %wait

@@ -8,9 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from towline.fusion.execution.batch import check_writable
-from towline.fusion.execution.memory import overlaps_itself
-from towline.fusion.frontend.ir import Kind, Mismatch
+from towline.fusion.execution.memory import check_writable, overlaps_itself
+from towline.fusion.frontend.ir import Kind, Mismatch, Value
 from towline.fusion.frontend.tracing import Trace
 
 
@@ -21,8 +20,9 @@ class WrittenArguments:
             at: graph.group(v) for at, v in enumerate(trace.parameters) if v.kind is Kind.INPUT
         }
         targets = {write.target.base for write in graph.writes if write.target}
-        self.groups = set(map(graph.group, targets)) & set(groups.values())
-        self.places = [at for at, group in groups.items() if group in self.groups]
+        self._graph = graph
+        self._groups = set(map(graph.group, targets)) & set(groups.values())
+        self.places = [at for at, group in groups.items() if group in self._groups]
         # An argument that only shares memory with a target may be read-only.
         through = {graph.group(target) for target in targets if target.kind is not Kind.INPUT}
         self._targets = [
@@ -36,6 +36,9 @@ class WrittenArguments:
                     self._pairs.append((one, other, shared))
         are_apart = not any(shared for _, _, shared in self._pairs)
         self._is_quick = are_apart and len(self._pairs) > 2 and trace.library is np
+
+    def are_changed_by(self, values: Sequence[Value]) -> bool:
+        return any(v.target and self._graph.group(v.target) in self._groups for v in values)
 
     def check_layout(self, args: Sequence[Any]) -> None:
         """Once for each size."""

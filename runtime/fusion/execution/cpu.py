@@ -1,4 +1,7 @@
-"""The CPU back end: compiling with llvmlite, and running on this thread and the pool's."""
+"""The CPU back end: compiling with llvmlite, and sharing kernels among threads.
+
+A call's kernels run on the `Team`. If another caller has that, large ones use the thread pool.
+"""
 
 from __future__ import annotations
 
@@ -20,6 +23,7 @@ from towline.executors.core.cpus import usable_cpus
 from towline.fusion.analysis.domain import Domain
 from towline.fusion.analysis.schedulers import Plan, Target
 from towline.fusion.codegen.llvm_emit import Emitter
+from towline.fusion.codegen.llvm_team import MOST_PIECES
 from towline.fusion.execution.caches import llvm_lock
 from towline.fusion.execution.segment import Command, Launch
 from towline.fusion.execution.team import Job, Team
@@ -29,7 +33,6 @@ from towline.fusion.frontend.ir import DType
 # Work, in instructions.
 _PIECE = 2**13  # worth sharing with a thread that is awake
 _SHARE = 2**20  # worth waking one of the pool's for
-_LONG = 2**25  # the same, among other kernels, for which a team's threads stay awake
 _LIST = 2**29  # of one native call
 # A `CFUNCTYPE` call releases the GIL.
 _KERNEL = ctypes.CFUNCTYPE(None, *[ctypes.c_char_p] * 2, ctypes.py_object, *[ctypes.c_int64] * 2)
@@ -89,34 +92,39 @@ class CPUBackend:
         formats = "".join([f"{dtype.char}{8 - dtype.itemsize}x" for dtype in dtypes])
         pack = struct.Struct(formats).pack
         rest = b"".join([constant.tobytes().ljust(8) for constant in constants])
-        return lambda *scalars: pack(*scalars) + rest
+        return (lambda *scalars: pack(*scalars) + rest) if dtypes else rest.__bytes__
 
     def launcher(self, commands: Sequence[Command]) -> Launch:
-        """A long kernel uses the pool. The others run in lists, between which Ctrl-C is seen."""
+        """Commands run in lists of a bounded length, between which Ctrl-C is noticed."""
         launches, jobs, work = [], list[Job](), 0
-        for command in commands:
+        for at, command in enumerate(commands, 1):
             units, own = _units(command.plan), command.plan.work
             threads = max(min(self._cpus, units, own // _PIECE), 1)
-            job = Job(command.kernel, numbers_of(command), units, threads)
-            is_long = threads > 1 and own >= (_LONG if len(commands) > 1 else 2 * _SHARE)
-            if jobs and (is_long or work > _LIST):
-                launches.append(self._team.launcher(jobs, work))
+            pieces = max(min(MOST_PIECES, units // threads, own // (threads * _SHARE)), 1)
+            jobs.append(Job(command.kernel, numbers_of(command), units, threads, pieces))
+            work += own
+            if work > _LIST or at == len(commands):
+                launches.append(self._list_launcher(jobs, work))
                 jobs, work = [], 0
-            if is_long:
-                launches.append(
-                    partial(_run_in_parallel, job._replace(threads=min(threads, own // _SHARE)))
-                )
-            else:
-                jobs.append(job)
-                work += own
-        if jobs:
-            launches.append(self._team.launcher(jobs, work))
 
         def launch(arrays: Sequence[Any], table: bytes) -> None:
             for each in launches:
                 each(arrays, table)
 
         return launches[0] if len(launches) == 1 else launch
+
+    def _list_launcher(self, jobs: list[Job], work: int) -> Launch:
+        with_team, threads = self._team.launcher(jobs, work), work // (len(jobs) * _SHARE)
+        if min(threads, self._cpus) < 2:
+            return with_team
+
+        def launch(arrays: Sequence[Any], table: bytes) -> None:
+            if not self._team.is_taken():
+                return with_team(arrays, table)
+            for job in jobs:
+                _run_with_pool(job, min(job.threads, threads), arrays, table)
+
+        return launch
 
 
 def numbers_of(command: Command) -> bytes:
@@ -131,9 +139,9 @@ def _units(plan: Plan) -> int:
     return math.prod([-(-size // tile) for size, tile, reduced in loops if not reduced])
 
 
-def _run_in_parallel(job: Job, arrays: Sequence[Any], table: bytes) -> None:
+def _run_with_pool(job: Job, count: int, arrays: Sequence[Any], table: bytes) -> None:
     """Share a kernel's units between this thread and the pool's."""
-    kernel, numbers, units, count = job
+    kernel, numbers, units, _, _ = job
     pieces = min(units, 8 * count)
     todo = deque(itertools.pairwise([units * i // pieces for i in range(pieces + 1)]))
 

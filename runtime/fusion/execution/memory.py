@@ -74,6 +74,11 @@ def _are_apart(a: range, b: range) -> bool:
     return bool((a.start - b.start) % math.gcd(a.step, b.step))  # as the even and the odd ones are
 
 
+def check_writable(array: Any) -> None:
+    if not getattr(array.flags, "writeable", True):  # CuPy has no such flag
+        raise Mismatch
+
+
 def overlaps_itself(array: Any) -> bool:
     """Whether two of its elements might be one in memory, as after `as_strided`."""
     reach = array.itemsize

@@ -6,16 +6,16 @@ stage. If one has to come after a write, the argument is saved first.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
-from towline.fusion.errors import FusionError
 from towline.fusion.execution.arguments import WrittenArguments
 from towline.fusion.execution.batch import Batch
 from towline.fusion.execution.plain import Plain, elements
 from towline.fusion.execution.segment import Segments
-from towline.fusion.execution.stages import Stages, Step
+from towline.fusion.execution.stages import NO_SLOT, Stages, Step
 from towline.fusion.frontend.ir import Mismatch
 from towline.fusion.frontend.tracing import Trace
 
@@ -26,8 +26,8 @@ _MOST_WASTED = 8  # calls that a late guard turns away, before the share of such
 
 def _check_all(steps: Sequence[Step], values: list[Any]) -> None:
     try:
-        for step in steps:
-            step(values)
+        for slot, fn, operands, _, _ in steps:
+            values[slot] = fn(*operands(values))
     except Exception:  # the function might have caught it, or never have come here
         raise Mismatch from None
 
@@ -55,9 +55,7 @@ class Program:
                 (slot, on_any_device(array)) for slot, array in stages.captured.items()
             ]
         self._calls = self._wasted = 0
-        notes = [
-            stage.note for stage, _ in stages.each_call if isinstance(stage, Step) and stage.note
-        ]
+        notes = [step.note for step in stages.each_call if step.note]
         reason = "its library's calls and views leave too little to fuse, for arrays of this size"
         self.unfused = replace(
             plain,
@@ -81,7 +79,7 @@ class Program:
         self._written.check_layout(args)
         del known[: len(args)]
         is_plain = may_be_plain and not self.gains(args)
-        by_numbers: dict[object, Run] = {}
+        by_numbers: dict[object, Run | None] = {}
 
         def prepare(args: Sequence[Any]) -> Run:
             values = [*args, *known]
@@ -93,52 +91,73 @@ class Program:
 
         def run(args: Sequence[Any], notes: list[str] | None = None) -> Any:
             key = tuple([args[at] or repr(args[at]) for at in places])  # 0.0 equals -0.0
-            if (ready := by_numbers.get(key)) is None:
-                if len(by_numbers) >= _SETS_OF_NUMBERS:
-                    by_numbers.clear()
-                ready = by_numbers[key] = prepare(args)
-            return ready(args, notes)
+            if ready := by_numbers.get(key):
+                return ready(args, notes)
+            if key in by_numbers:  # at their second call, since many numbers come only once
+                by_numbers[key] = ready = prepare(args)
+                return ready(args, notes)
+            if len(by_numbers) >= _SETS_OF_NUMBERS:
+                by_numbers.clear()
+            by_numbers[key], values = None, [*args, *known]
+            _check_all(stages.numbers, values)
+            if is_plain:
+                return self.unfused(args, notes)
+            return self._run_steps(stages.each_call, args, values, notes)
 
         return run if places else prepare(args)
 
     def _runner(self, values: list[Any], count: int) -> Run:
-        stages, known = self._stages, values[count:]
+        """For one set of sizes and numbers."""
+        stages, known, steps = self._stages, values[count:], self._stages.each_call
         check = self._written.check if self._written.places else None
+        if not self._is_gpu:  # where a batch also depends on the addresses
+            early = [
+                step._replace(fn=step.fn.bound_once()) if isinstance(step.fn, Batch) else step
+                for step in steps[: stages.first_call]
+            ]
+            steps = [*early, *steps[stages.first_call :]]
 
         def run(args: Sequence[Any], notes: list[str] | None = None) -> Any:
-            if check:
-                check(args)
-            return self._run_stages([*args, *known], args, notes)
+            return self._run_steps(steps, args, [*args, *known], notes)
 
-        batch = stages.each_call[0][0] if len(stages.each_call) == 1 else None
+        batch = stages.each_call[0].fn if len(steps) == 1 else None
         if not isinstance(batch, Batch) or self._is_gpu or self._checks:
             return run
-        # Fast path for one batch, which saves finding its commands and its scalars at each call.
-        inputs, outputs = batch.input_slots, batch.output_slots
-        bound, table = batch.prepare(values, [values[slot] for slot in inputs])
-        takes_args, gives_one = inputs == list(range(count)), outputs == [stages.result_slot]
+        if batch.input_slots != list(range(len(batch.input_slots))) or batch.output_slots not in (
+            [],
+            [stages.result_slot],
+        ):
+            return run
+        # Fast path for one batch of the arguments, which saves the list of values.
+        arrays, gives_one = len(batch.input_slots), bool(batch.output_slots)
+        bound, table = batch.prepare(values, values[:arrays])
 
         def run_batch(args: Sequence[Any], notes: list[str] | None = None) -> Any:
             if notes is not None:
                 return run(args, notes)
             if check:
                 check(args)
-            if takes_args and gives_one:
-                return bound(args, table)[0]
-            values = [*args, *known]
-            for slot, array in zip(
-                outputs, bound([values[slot] for slot in inputs], table), strict=True
-            ):
-                values[slot] = array
-            return stages.make_result(values)
+            made = bound(args[:arrays], table)
+            return made[0] if gives_one else stages.make_result([*args, *known])
 
-        return run_batch
+        return run_batch if arrays <= count else run
 
-    def _run_stages(self, values: list[Any], args: Sequence[Any], notes: list[str] | None) -> Any:
+    def _noting(self, notes: list[str]) -> Iterator[Step]:
+        for step in self._stages.each_call:
+            notes += [step.note] if step.note else []
+            yield step._replace(fn=partial(step.fn, notes=notes)) if step.slot == NO_SLOT else step
+
+    def _run_steps(
+        self, steps: Iterable[Step], args: Sequence[Any], values: list[Any], notes: Any
+    ) -> Any:
         if self._wasted > _MOST_WASTED and self._wasted > self._calls // 10:
             reason = "the shapes or the errors of its library's calls change with the data"
             return replace(self.unfused, reason=reason)(args, notes)
-        stages, at = self._stages, 0
+        stages, finished = self._stages, 0
+        if notes is not None:
+            steps = self._noting(notes)
+        if self._written.places:
+            self._written.check(args)
         for check in self._checks:
             check()
         for slot, on_this_device in self._constants:
@@ -146,14 +165,16 @@ class Program:
         saved = self._written.save(args) if stages.must_save else ()
         self._calls += 1
         try:
-            for stage, done in stages.each_call:
-                stage(values, notes)
-                at += 1
+            for slot, fn, operands, done, _ in steps:
+                values[slot] = fn(*operands(values))
+                finished += 1
                 for slot in done:
                     values[slot] = None
         except Exception as error:  # the function might have caught it, or never have come here
-            if at > stages.first_write and not stages.must_save:
-                raise FusionError("a fused call failed after it had changed an argument") from error
+            # A batch checks and allocates before it writes, so one that fails has written nothing.
+            if finished > stages.first_write and not stages.must_save:
+                assert not isinstance(error, Mismatch), "only a call can change a shape"
+                raise
             for array, contents in saved:
                 array[...] = contents
             self._wasted += 1

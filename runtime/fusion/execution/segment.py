@@ -103,13 +103,12 @@ class Segment:
         site: Site,
     ) -> list[Command]:
         (facts, kernels), domain, backend = analysis, self.domain, self._backend
-        alignments = (
-            [_alignment(each, site.alignments) for each in addresses]
-            if backend.target.is_gpu
-            else ()
-        )
+        given = site.alignments if backend.target.is_gpu else None
         geometry = Geometry(
-            tuple(sizes), tuple([each.strides for each in addresses]), tuple(alignments)
+            tuple(sizes),
+            tuple([each.strides for each in addresses]),
+            () if given is None else tuple([_alignment(each, given) for each in addresses]),
+            is_in_place=addresses[-1][:2] in [each[:2] for each in addresses[:-1]],
         )
         if (plan := self._plans.get((id(facts), geometry))) is None:
             plan = self.scheduler.heuristics(facts, geometry, backend.target)

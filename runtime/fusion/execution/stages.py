@@ -11,7 +11,7 @@ import itertools
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from towline.containers import leaves, map_leaves
 from towline.fusion.analysis import gain
@@ -19,36 +19,44 @@ from towline.fusion.analysis.lowering import Lowering
 from towline.fusion.analysis.partition import Stage, partition
 from towline.fusion.execution.arguments import WrittenArguments
 from towline.fusion.execution.batch import Batch
+from towline.fusion.execution.binding import picker
 from towline.fusion.execution.segment import Segments
 from towline.fusion.frontend.ir import Kind, Mismatch, Value
 from towline.fusion.frontend.tracing import Trace
 
 Group = Value | list[Lowering]
+NO_SLOT = -1
 
 
-class Step:
-    """A value that Python or the arrays' own library computes."""
+class Step(NamedTuple):
+    """`values[slot] = fn(*operands(values))`. The slots in `done` can then be freed."""
 
-    def __init__(self, value: Value, slots: dict[Value, int], library: Any) -> None:
-        self._slot, self._operands = slots[value], [slots[operand] for operand in value.operands]
-        self._fn, self.note = value.detail, ""
-        if value.kind is Kind.LIBRARY:
-            self.note = f"not fused: {value.name} runs through {library.__name__}"
-        if value.kind is Kind.RESULT:
-            ones = [axis for axis, extent in enumerate(value.shape) if extent is None]
-            self._fn = partial(
-                _result, library, value.detail, (value.dtype, len(value.shape)), ones
-            )
-
-    def __call__(self, values: list[Any], notes: list[str] | None = None) -> None:
-        if notes is not None and self.note:
-            notes.append(self.note)
-        values[self._slot] = self._fn(*[values[slot] for slot in self._operands])
+    slot: int
+    fn: Callable[..., Any]
+    operands: Callable[[list[Any]], Sequence[Any]]
+    done: Sequence[int] = ()
+    note: str = ""
 
 
-def _result(library: Any, index: int, kind: object, ones: list[int], results: list[Any]) -> Any:
+def _step(value: Value, slots: dict[Value, int], trace: Trace) -> Step:
+    """One that Python or the arrays' own library computes."""
+    fn, note = value.detail, ""
+    if value.kind is Kind.LIBRARY:
+        note = f"not fused: {value.name} runs through {trace.library.__name__}"
+        note += f"\n  at {line}" if (line := trace.lines.get(value)) else ""
+    elif value.kind is Kind.RESULT:
+        ones = [axis for axis, extent in enumerate(value.shape) if extent is None]
+        fn = partial(_result, trace.library, value.detail, value.dtype, len(value.shape), ones)
+    return Step(slots[value], fn, picker([slots[operand] for operand in value.operands]), (), note)
+
+
+def _result(library: Any, index: int, dtype: Any, rank: int, ones: list[int], results: Any) -> Any:
     array = library.asarray(results[index])
-    if (array.dtype, array.ndim) != kind or (ones and {array.shape[at] for at in ones} != {1}):
+    if (
+        array.dtype != dtype
+        or array.ndim != rank
+        or (ones and {array.shape[at] for at in ones} != {1})
+    ):
         raise Mismatch
     return array
 
@@ -80,9 +88,8 @@ def _grouped(stages: Sequence[Stage]) -> list[Group]:
         if isinstance(stage, Lowering):
             batch.append(stage)
             continue
-        if batch and not (
-            stage.kind is Kind.HOST and all(not o.is_fusable for o in stage.operands)
-        ):
+        needs_kernel = any(operand.is_fusable for operand in stage.operands)
+        if batch and (stage.kind is not Kind.HOST or needs_kernel):
             groups.append(batch)
             batch = []
         groups.append(stage)
@@ -90,64 +97,52 @@ def _grouped(stages: Sequence[Stage]) -> list[Group]:
 
 
 class Stages:
+    """A batch's step has no slot of its own: its `fn`, the `Batch`, takes all the values."""
+
     def __init__(self, trace: Trace, written: WrittenArguments, segments: Segments) -> None:
-        graph, library = trace.graph, trace.library
+        graph = trace.graph
         results = [leaf for leaf in leaves(trace.result) if type(leaf) is Value]
         stages, stored = partition(graph, results)
         slots: dict[Value, int] = defaultdict(itertools.count(len(trace.parameters)).__next__)
         slots.update(zip(trace.parameters, itertools.count()))
         sizes, numbers, rest = _by_frequency(stages, trace.parameters)
-        self.sizes = [Step(value, slots, library) for value in sizes]
-        self.numbers = [Step(value, slots, library) for value in numbers]
-        self.each_call: list[tuple[Batch | Step, list[int]]] = []  # each, and what is then freed
-        groups, alive = list[Group](), set(results)
+        self.sizes = [_step(value, slots, trace) for value in sizes]
+        self.numbers = [_step(value, slots, trace) for value in numbers]
+        steps, groups, alive = list[Step](), list[Group](), set(results)
         for group in reversed(_grouped(rest)):
-            stage: Batch | Step
             if isinstance(group, list):
-                stage = Batch(group, alive, graph, stored, slots, segments)
-                reads = [*stage.inputs, *stage.hosts]
+                batch = Batch(group, alive, graph, stored, slots, segments)
+                step, reads = (
+                    Step(NO_SLOT, batch, lambda values: (values,)),
+                    batch.reads,
+                )
             elif group.name != "size" or group in alive:
-                stage, reads = Step(group, slots, library), list(group.operands)
-                stage.note += f"\n  at {line}" if (line := trace.lines.get(group)) else ""
+                step, reads = _step(group, slots, trace), list(group.operands)
             else:
                 continue
-            done = [
-                slots[v] for v in reads if v not in alive and v.kind not in (Kind.INPUT, Kind.HOST)
-            ]
-            self.each_call.append((stage, done))
+            done = [v for v in reads if v not in alive and v.kind not in (Kind.INPUT, Kind.HOST)]
+            steps.append(step._replace(done=[slots[value] for value in done]))
             groups.append(group)
             alive.update(reads)
-        self.each_call.reverse()
-        groups.reverse()
+        self.each_call, groups = steps[::-1], groups[::-1]
         self.make_result = _result_maker(trace.result, slots)
         self.result_slot = slots[trace.result] if type(trace.result) is Value else None
-        self.captured = {
-            slots[v]: v.detail
-            for v in graph.values
-            if v.kind is Kind.INPUT and v.detail is not None
-        }
-        self.slots = len(slots)
+        inputs = [value for value in graph.values if value.kind is Kind.INPUT]
+        self.captured = {slots[value]: value.detail for value in inputs if value.detail is not None}
+        self.slots = len(slots) + 1  # the last is `NO_SLOT`
 
-        def writes(group: Group) -> bool:
-            values = [kernel.outputs[0] for kernel in group] if isinstance(group, list) else [group]
-            return any(v.target and graph.group(v.target) in written.groups for v in values)
-
-        self.first_write = next(
-            (at for at, group in enumerate(groups) if writes(group)), len(groups)
-        )
-        # Whether a guard may fail after an argument has been changed.
-        self.must_save = any(
-            type(g) is Value and g.kind is not Kind.ALIAS for g in groups[self.first_write :]
-        )
-        batches = [group for group in groups if isinstance(group, list)]
-        self.has_kernels = bool(batches)
+        calls = [at for at, g in enumerate(groups) if type(g) is Value and g.kind is not Kind.ALIAS]
+        writes = [at for at, group in enumerate(groups) if written.are_changed_by(_values(group))]
+        # Before the first call, the arguments' sizes settle those of every array.
+        self.first_call, self.first_write = min([*calls, len(groups)]), min([*writes, len(groups)])
+        self.must_save = max([-1, *calls]) >= self.first_write  # a guard may fail after a write
+        self.has_kernels = any(isinstance(group, list) for group in groups)
         saved = [trace.parameters[at] for at in written.places if self.must_save]
-        timed: list[Any] = [
-            *numbers,
-            *(g for g in groups if type(g) is Value),
-            *itertools.chain(*batches),
-        ]
-        self.gain = gain.estimate(graph, timed, len(batches), saved)
+        self.gain = gain.estimate(graph, [*numbers, *groups], saved)
+
+
+def _values(group: Group) -> list[Value]:
+    return [kernel.outputs[0] for kernel in group] if isinstance(group, list) else [group]
 
 
 def _by_frequency(

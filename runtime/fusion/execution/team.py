@@ -1,6 +1,6 @@
-"""`Team`: running a list of short kernels in one native call, on several threads.
+"""`Team`: running a list of kernels in one native call, on several threads.
 
-Waking a thread takes longer than such a kernel does. So while they follow one another, *helpers*
+Waking a thread takes longer than a short kernel. So while kernels follow one another, *helpers*
 poll for work in native code, and yield their processors between polls. A helper leaves after about
 0.2 ms without a call, so an idle process uses no CPU. `codegen/llvm_team.py` has the protocol.
 """
@@ -15,7 +15,13 @@ from functools import partial
 from time import monotonic
 from typing import Any, NamedTuple
 
-from towline.fusion.codegen.llvm_team import MAILBOX_WORDS, MOST_THREADS, RECORD_WORDS, SOURCE
+from towline.fusion.codegen.llvm_team import (
+    MAILBOX_WORDS,
+    MOST_THREADS,
+    OWNER,
+    RECORD_WORDS,
+    SOURCE,
+)
 from towline.fusion.execution.caches import llvm_lock
 from towline.fusion.execution.segment import Launch
 from towline.fusion.execution.threads import in_background, unfinished_tasks
@@ -30,6 +36,7 @@ class Job(NamedTuple):
     numbers: bytes
     units: int
     threads: int  # the most that it can use well
+    pieces: int  # for each thread: several, if that is worth it to even out their loads
 
 
 class Team:
@@ -46,14 +53,18 @@ class Team:
         self._seats = list(range(1, self._cpus))  # whoever pops one starts a helper for it
         self._last = 0.0
 
+    def is_taken(self) -> bool:
+        """Whether some caller has the helpers now. Any other would run alone."""
+        return bool(self._mailbox[OWNER])
+
     def launcher(self, jobs: Sequence[Job], work: int) -> Launch:
-        kernel, numbers, units, _ = jobs[0]
+        kernel, numbers, units, _, _ = jobs[0]
         wanted = max(job.threads for job in jobs) if work >= _MEDIUM else 1
         if len(jobs) == wanted == 1:
             return lambda arrays, table: kernel(numbers, table, arrays, 0, units)
         words, offset = [len(jobs)], 8 * (1 + RECORD_WORDS * len(jobs))
         for job in jobs:
-            words += job.kernel.address, offset, job.units, job.threads
+            words += job.kernel.address, offset, job.units, job.threads, job.pieces
             offset += len(job.numbers)
         packed = b"".join([array("q", words).tobytes(), *(job.numbers for job in jobs)])
         kernels = {job.kernel.address: job.kernel for job in jobs}  # which must stay alive

@@ -9,6 +9,7 @@ import math
 
 MOST_OPERATIONS = 200_000
 _LEAST_MEAN = {1000: 16, 30_000: 500}  # elements for each operation, after that many operations
+_MANY_CALLS, _LEAST_PER_CALL = 100, 20_000  # of libraries, and the elements for each of them
 _MOST_CAPTURED = 2**28  # bytes, once there are more arrays than a function would name
 
 
@@ -22,7 +23,7 @@ class NoGain(Exception):
 
 class Budget:
     def __init__(self) -> None:
-        self._operations = self._elements = self._arrays = self._bytes = 0
+        self._operations = self._elements = self._calls = self._arrays = self._bytes = 0
 
     def spend(self, elements: int) -> NoGain | None:
         self._operations += 1
@@ -33,6 +34,12 @@ class Budget:
             least := _LEAST_MEAN.get(self._operations)
         ) and self._elements < least * self._operations:
             return NoGain("it loops over single elements or very small arrays", growth=4)
+        return None
+
+    def call_library(self) -> NoGain | None:
+        self._calls += 1
+        if self._calls == _MANY_CALLS and self._elements < _LEAST_PER_CALL * self._calls:
+            return NoGain("it loops over library calls on small arrays", growth=4)
         return None
 
     def capture(self, size: int) -> NoGain | None:

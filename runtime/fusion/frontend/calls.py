@@ -25,16 +25,24 @@ class Call:
     """`fn(*args, **kwargs)`, where some of the arguments are a graph's values."""
 
     def __init__(self, fn: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> None:
-        self.fn, self._given = fn, (args, kwargs)
-        self.operands = tuple(leaf for leaf in leaves(self._given) if type(leaf) is Value)
-        self._direct = not kwargs and len(args) == sum(type(arg) is Value for arg in args)
+        self.fn, self._args, self._kwargs = fn, args, kwargs
+        self.operands = tuple(leaf for leaf in leaves((args, kwargs)) if type(leaf) is Value)
+        self._places = [at for at, arg in enumerate(args) if type(arg) is Value]
 
     def __call__(self, *operands: Any) -> Any:
-        if self._direct:
-            return self.fn(*operands)
+        if len(operands) == len(self._places):  # none is in a container, which saves a search
+            args = [*self._args]
+            for at, operand in zip(self._places, operands, strict=False):
+                args[at] = operand
+            return self.fn(*args, **self._kwargs)
         rest = iter(operands)
-        args, kwargs = map_leaves(self._given, lambda x: next(rest) if type(x) is Value else x)
+        args, kwargs = map_leaves(
+            (self._args, self._kwargs), lambda x: next(rest) if type(x) is Value else x
+        )
         return self.fn(*args, **kwargs)
+
+    def quickest(self) -> Callable[..., Any]:
+        return self.fn if len(self._args) == len(self._places) and not self._kwargs else self
 
 
 def expect(convert: Callable[[Any], Any], expected: Any, number: Any) -> None:
@@ -57,7 +65,7 @@ def expect_apart(library: Any, result: Any, operand: Any) -> None:
         raise Mismatch
 
 
-def expect_type(call: Call, kind: type, *operands: Any) -> Any:
+def expect_type(call: Any, kind: type, *operands: Any) -> Any:
     result = call(*operands)
     if type(result) is not kind:  # as `2 ** n` is, for a negative n
         raise Mismatch
@@ -73,7 +81,7 @@ def expect_error(call: Call, kind: type, message: str, *operands: Any) -> None:
     raise Mismatch
 
 
-def expect_results(call: Call, count: int, *operands: Any) -> list[Any]:
+def expect_results(call: Any, count: int, *operands: Any) -> list[Any]:
     outcome = call(*operands)
     if type(outcome) is np.ndarray and count == 1:
         return [outcome]

@@ -53,7 +53,7 @@ def _filled(recorder: Recorder, name: str, shape: Shape, fill: Any, dtype: Any) 
     return value
 
 
-def _new(name: str, recorder: Recorder, shape: Any, dtype: Any = None, order: str = "C") -> Value:
+def new(name: str, recorder: Recorder, shape: Any, dtype: Any = None, order: str = "C") -> Value:
     value = _filled(recorder, name, _shape(recorder, shape), _FILLS[name], dtype)
     return in_order(recorder, value, order)
 
@@ -154,11 +154,11 @@ def _linspace(
 
 # NumPy tells no proxy about a call of these, so `namespace` has to replace them.
 FROM_SIZES: dict[Any, Callable[..., Value] | None] = {
-    **{getattr(np, name): partial(_new, name) for name in _FILLS},
+    **{getattr(np, name): partial(new, name) for name in _FILLS},
     np.full: _full,
     np.arange: _arange,
     np.linspace: _linspace,
-    np.ndarray: partial(_new, "empty"),
+    np.ndarray: partial(new, "empty"),
     np.eye: None,
     np.identity: None,
 }

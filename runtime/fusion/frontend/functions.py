@@ -22,7 +22,7 @@ from towline.fusion.frontend.operations import Unfusable, supported
 from towline.fusion.frontend.proxies import Array, Memory, Number
 from towline.fusion.frontend.recorder import Recorder
 
-_FEW = 4096  # elements, up to which a kernel is quicker than a call of the library
+_MANY, _LONG = 2**13, 512  # elements, and those of a row, beyond which NumPy searches quicker
 
 
 class EmptyAxis(Unfusable):
@@ -61,6 +61,8 @@ def elementwise(recorder: Recorder, fn: np.ufunc, *args: Any) -> Value:
     if fn.nout != 1 or fn.signature or getattr(np, fn.__name__, fn) is not fn:
         raise Unfusable
     loop, name = _loop(fn, *map(_kind_of, args)), fn.__name__
+    if name == "floor_divide" and loop[0].kind in "iu" and type(args[1]) is not Array:
+        _leave_division_to_library(recorder, args[0], args[1])
     try:
         operands = list(map(recorder.operand, args, loop))
     except (Unfusable, OverflowError):
@@ -73,6 +75,13 @@ def elementwise(recorder: Recorder, fn: np.ufunc, *args: Any) -> Value:
     return operations.ufunc(recorder.graph, name, operands)
 
 
+def _leave_division_to_library(recorder: Recorder, a: Any, divisor: Any) -> None:
+    """NumPy divides by any one integer in vectors. A kernel does only by a narrow constant."""
+    is_alone = type(a) is Array and recorder.library is np and not a.memory.value.is_fusable
+    if is_alone and (type(divisor) is Number or a.dtype.itemsize == 8) and a.size > _MANY:
+        raise Unfusable
+
+
 def outer(recorder: Recorder, fn: np.ufunc, a: Any, b: Any) -> Value:
     if type(a) is not Array or type(b) is not Array:
         raise Unfusable
@@ -83,7 +92,9 @@ def outer(recorder: Recorder, fn: np.ufunc, a: Any, b: Any) -> Value:
 def _outer(recorder: Recorder, a: Array, b: Array) -> Value:
     if type(b) is not Array:
         raise Unfusable
-    return creation.in_order(recorder, outer(recorder, np.multiply, a.ravel(), b.ravel()), "C")
+    return creation.in_order(
+        recorder, outer(recorder, np.multiply, a.reshape(-1), b.reshape(-1)), "C"
+    )
 
 
 def where(recorder: Recorder, condition: Any, x: Any, y: Any) -> Value:
@@ -157,9 +168,10 @@ def _axes(a: Array, axis: Any, extreme: str = "") -> tuple[int, ...]:
     return axes
 
 
-def _leave_to_library(recorder: Recorder, a: Array) -> None:
-    """With no operation to fuse, NumPy's own search of a large array is quicker than a kernel's."""
-    if not a.memory.value.is_fusable and recorder.library is np and a.size > _FEW:
+def _leave_search_to_library(recorder: Recorder, a: Array, axes: tuple[int, ...]) -> None:
+    """Along long rows NumPy searches in one pass, and can stop early. A kernel does neither."""
+    is_along_rows = recorder.library is np and axes[-1:] == (a.ndim - 1,)
+    if is_along_rows and a.size > _MANY and math.prod([a.shape[axis] for axis in axes]) >= _LONG:
         raise Unfusable
 
 
@@ -175,8 +187,8 @@ def _reduce(
 ) -> Value:
     graph, x = recorder.graph, a.ir_value
     axes = _axes(a, axis, name)
-    if name in ("any", "all"):
-        _leave_to_library(recorder, a)
+    if name in ("any", "all") and not a.memory.value.is_fusable:
+        _leave_search_to_library(recorder, a, axes)
     if dtype is not None and name not in ("sum", "prod", "mean"):
         raise Unfusable
 
@@ -201,7 +213,7 @@ def _position(
     name: str, recorder: Recorder, a: Array, axis: Any = None, *, keepdims: Any = False
 ) -> Value:
     axes = _axes(a, axis if axis is None else [axis], name)
-    _leave_to_library(recorder, a)
+    _leave_search_to_library(recorder, a, axes)
     value = operations.position_of(recorder.graph, name, a.ir_value, axes)
     return value if keepdims else views.without_axes(recorder.graph, value, axes)
 

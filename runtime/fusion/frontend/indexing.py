@@ -18,9 +18,8 @@ def view_of(array: Array) -> View:
 def viewing(array: Array, view: View) -> Array:
     if array.is_scalar:
         raise Unfusable
-    return Array(
-        array.recorder, array.memory, None if view == whole_view(array.memory.value.shape) else view
-    )
+    is_whole = not any(view.windows) and view == whole_view(array.memory.value.shape)
+    return Array(array.recorder, array.memory, None if is_whole else view)
 
 
 def _view(recorder: Recorder, array: Array, index: Any) -> tuple[View, bool]:

@@ -43,6 +43,8 @@ class Kind(Enum):
     REDUCE = auto()  # over the axes in `detail`, which stay with size 1
     WRITE = auto()  # stores its operand in `target`
 
+    __hash__ = object.__hash__  # the default is written in Python
+
 
 IN_PYTHON = frozenset({Kind.INPUT, Kind.HOST, Kind.LIBRARY, Kind.RESULT, Kind.ALIAS})
 

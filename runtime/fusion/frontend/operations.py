@@ -16,6 +16,7 @@ import numpy as np
 from towline.fusion.frontend import ir
 from towline.fusion.frontend.ir import (
     BOOL,
+    FLOAT32,
     FLOAT64,
     INT64,
     UINT8,
@@ -173,8 +174,21 @@ def _rounded_up(graph: Graph, rest: Value, y: Value) -> Value:
 
 def _int_divmod(graph: Graph, x: Value, y: Value) -> tuple[Value, Value]:
     op, number = graph.op, partial(graph.constant, dtype=x.dtype)
-    if not math.isnan(_known(y)):  # a compiler divides by a constant without dividing
+    if _known(y) > 0 and not (divisor := int(y.detail)) & (divisor - 1):
+        return op("shr", x, number(divisor.bit_length() - 1)), op("and", x, number(divisor - 1))
+    if _known(y) > 0:  # a compiler divides by a constant without dividing
         y = number(y.detail)
+        quotient, rest = op("quot", x, y), op("rem", x, y)
+        down = op("lt", rest, number(0))
+        return op("sub", quotient, graph.cast(down, x.dtype)), op(
+            "where", down, op("add", rest, y), rest
+        )
+    if x.dtype.itemsize < 8:  # floats divide these exactly, and in vectors
+        wide, by_zero = FLOAT32 if x.dtype.itemsize < 4 else FLOAT64, op("eq", y, number(0))
+        ratio = op("floor", op("div", graph.cast(x, wide), graph.cast(y, wide)))
+        ratio = op("where", by_zero, graph.constant(0, wide), ratio)
+        quotient = graph.cast(graph.cast(ratio, INT64) if x.dtype == "i4" else ratio, x.dtype)
+        return quotient, op("where", by_zero, number(0), op("sub", x, op("mul", quotient, y)))
     # The processor traps on both of these divisors; NumPy gives 0, and wraps round.
     by_zero = op("eq", y, number(0))
     by_minus_one = op("eq", y, number(-1 if x.dtype.kind == "i" else 0))

@@ -85,19 +85,23 @@ class Recorder(Tracer):
 
         def adopted(leaf: Any) -> Any:
             kind = type(leaf)
+            if kind is tuple:  # these two are most of a trace, and `map_leaves` is slow
+                return tuple(map(adopted, leaf))
+            if kind is slice:
+                return slice(adopted(leaf.start), adopted(leaf.stop), adopted(leaf.step))
             if kind is Array or kind is Number:
                 if leaf.recorder is not self:
                     return adopted(unwrapped(leaf))
-            elif kind is int or kind is float or not is_array(leaf):
+            elif leaf is None or kind is int or kind is float:
                 return leaf
+            elif not is_array(leaf):
+                return map_leaves(leaf, adopted, True) if isinstance(leaf, CONTAINERS) else leaf
             else:
                 leaf = self._capture(leaf)
             found.append(leaf)
             return leaf
 
-        args = [
-            map_leaves(x, adopted, True) if isinstance(x, CONTAINERS) else adopted(x) for x in args
-        ]
+        args = list(map(adopted, args))
         kwargs = kwargs and map_leaves(kwargs, adopted, fresh=True)
         for leaf in found:
             if type(leaf) is Array and not leaf.memory.is_known:
@@ -225,7 +229,7 @@ class Recorder(Tracer):
         call = self._call(fn, args, kwargs or {})
         example = self._make_call(Kind.HOST, "", call, [o.example for o in call.operands])
         constants = map_leaves((args, kwargs), lambda x: Number if type(x) is Number else x)
-        checked = partial(calls.expect_type, call, type(example))
+        checked = partial(calls.expect_type, call.quickest(), type(example))
         key = call.fn, fingerprint(constants)
         return self.number(self.graph.host(key, checked, call.operands, example))
 
@@ -289,9 +293,11 @@ class Recorder(Tracer):
         self.spend(max([np.size(example) for example in examples], default=1))
         written = None if target is None else target.ir_value
         outcome = self._make_call(Kind.LIBRARY, name, call, examples, written)
-        checked = partial(calls.expect_results, call, len(leaves(outcome)))
+        checked = partial(calls.expect_results, call.quickest(), len(leaves(outcome)))
         whole = graph.add(Kind.LIBRARY, name, operands=call.operands, detail=checked)
         self.lines[whole] = user_code.first_line(walk_stack(sys._getframe()), self.home)
+        if error := self._budget.call_library():
+            self.fail(error)
         if written:
             graph.mark_write(whole, written)
             return None if outcome is None else target

@@ -12,7 +12,7 @@ import numpy as np
 
 from towline.containers import leaves, map_leaves
 from towline.fusion.errors import FusionError
-from towline.fusion.frontend import calls, creation, functions, indexing, user_code, writes
+from towline.fusion.frontend import calls, creation, functions, indexing, joining, user_code, writes
 from towline.fusion.frontend.cache_keys import fingerprint, is_constant
 from towline.fusion.frontend.calls import is_array, is_number
 from towline.fusion.frontend.ir import TYPES, Kind, Value
@@ -25,6 +25,8 @@ Form = Callable[..., Any]  # takes a recorder, and then the call's own arguments
 
 _WRITERS = {"copyto", "put", "place", "putmask", "put_along_axis", "fill_diagonal"}
 _REDUCERS = {"add": np.sum, "multiply": np.prod, "maximum": np.max, "minimum": np.min}
+_OF_ANYTHING: dict[str, Form] = {"where": functions.where, "roll": joining.roll}
+_OF_ANYTHING |= {"concatenate": joining.concatenate, "stack": joining.stack}
 _CONVERTERS = np.array, np.asarray, np.asanyarray, np.ascontiguousarray
 _MATH = "sqrt exp expm1 log log2 log10 log1p pow sin cos tan tanh asin acos atan atan2 hypot erf"
 _MATH += " fabs floor ceil radians degrees"
@@ -214,7 +216,7 @@ class Trace(Recorder):
         if name in _WRITERS:
             self._write(name, _copyto if name == "copyto" else None, fn, args, kwargs, args[0])
             return None
-        form = functions.where if name == "where" else _of_an_array(functions.FUNCTIONS.get(name))
+        form = _OF_ANYTHING.get(name) or _of_an_array(functions.FUNCTIONS.get(name))
         if kwargs.get("out") is not None:
             return self._into(name, form, fn, args, kwargs, kwargs["out"])
         return self._record(name, form, fn, args, kwargs, name not in functions.NEVER_SCALARS)
