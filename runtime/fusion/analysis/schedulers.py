@@ -83,6 +83,8 @@ def _base(facts: Facts, geometry: Geometry, target: Target, order: Sequence[int]
     load = unrollable.cost * max(len(unrollable.tensors), 2)
     unroll = 1 if gathers or load > 240 else 2 if load > 120 else 4
     reduced = tuple([loops[0] in domain.reduced for loops in nest]) or (False,)
+    if reduced[-1] and unroll == 4 and load <= 48 and not target.is_gpu:
+        unroll = 8  # a sum is widened once for each turn of the loop
     heuristics = Heuristics(tuple(nest) or ((),), reduced, tuple(wide), lanes, unroll, is_in_place)
     work = math.prod(merged) * (unrollable.cost + 8) // lanes
     return Plan(heuristics, merged, (1, COLUMNS), work)

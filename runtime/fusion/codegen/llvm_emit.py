@@ -9,6 +9,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from typing import Any
 
 from towline.fusion.analysis.domain import Domain, Operand, Pass, is_ordered
 from towline.fusion.analysis.schedulers import COLUMNS, Heuristics
@@ -19,6 +20,7 @@ from towline.fusion.codegen.loop_nest import Nest, identity, number
 # The kernel gets a tuple of NumPy arrays, and reads their addresses itself, which saves a
 # microsecond for each. These are the places of a tuple's items, and of an array's address.
 _ITEMS, _DATA = tuple.__basicsize__, object.__basicsize__
+_LONGEST_PREFETCHED = 8192  # elements of a row, of which the cache must hold two
 PARAMETERS = "ptr %numbers, ptr %scalars, ptr %arrays, i64 %begin, i64 %end"
 
 Known = dict[int, Vector]  # the values of expressions
@@ -151,10 +153,13 @@ class Emitter(Nest):
             self._store(sweep.stores, known, at)
             for index in keep:
                 code.store(known[index], self._slot(index, at))
+            if self.along and self.rows and sweep in self.domain.passes()[1:][-1:]:
+                self._prefetch_next_row(at, max(value.width for value in known.values()))
 
         with self._loops(middle):
             may_repeat = not (sweep.reductions or keep or self.chosen.is_in_place)
-            self._innermost([*self.domain.roots(sweep), *keep], found, body, may_repeat)
+            written = sweep.stores[0] if may_repeat else None
+            self._innermost([*self.domain.roots(sweep), *keep], found, body, written)
         for index in sweep.reductions if self.along else ():
             expr = exprs[index]
             total = _fold(expr.detail, code.load(cells[index, lanes], expr.dtype, lanes), 1)
@@ -171,25 +176,63 @@ class Emitter(Nest):
         return code.offset(start, code.math("add", self.position, at), size)
 
     def _innermost(
-        self, roots: list[int], found: list[int], body: Body, may_repeat: bool = False
+        self, roots: list[int], found: list[int], body: Body, written: int | None = None
     ) -> None:
         """Unrolled, then by single vectors, then by single elements.
 
-        If an element `may_repeat`, the last vector overlaps the one before, and so ends the row.
+        With `written`, an operand, an element may be done twice. Vectors can then overlap: one at
+        the row's start lets the rest be stored aligned, and one at its end leaves no element over.
         """
-        code, (start, stop) = self.code, self.ranges[self.inner]
+        code, (start, stop), lanes = self.code, self.ranges[self.inner], self.chosen.lanes
         invariant = [i for i in self.domain.needed(roots, found) if not self.varies(i)]
         outside = self._evaluate(invariant, {}, [])
-        lanes = self.chosen.lanes
-        for width in sorted({lanes * self.chosen.unroll, lanes, 1}, reverse=True):
-            end, overlaps = code.math("and", stop, -width), may_repeat and width == lanes > 1
-            if overlaps:
-                end = code.value(f"select i1 {code.math('icmp eq', end, 0)}, i64 0, i64 {stop}")
+
+        def loop(width: int, start: str, end: str, place: Callable[[str], str] = str) -> str:
             known = {index: value.splat(width) for index, value in outside.items()}
-            with code.loop(start, end, width) as at:
-                at = code.math("min", at, code.math("sub", stop, width)) if overlaps else at
-                body(self._evaluate(roots, known, found, width, at), at)
-            start = end
+            with code.loop(start, end, width) as index:
+                body(self._evaluate(roots, known, found, width, at := place(index)), at)
+            return end
+
+        def overlapping(index: str) -> str:
+            return code.choose(
+                "sge", index, stop, 0, code.math("min", index, code.math("sub", stop, lanes))
+            )
+
+        overlaps = written is not None and lanes > 1
+        head = start = self._unaligned(written, stop) if overlaps else start
+        if (unrolled := lanes * self.chosen.unroll) > lanes:
+            whole = code.math("and", code.math("sub", stop, head), -unrolled)
+            start = loop(unrolled, head, code.math("add", head, whole))
+        if overlaps:
+            end = code.math("add", stop, code.choose("eq", head, 0, 0, lanes))
+            start = loop(lanes, start, code.choose("slt", stop, lanes, 0, end), overlapping)
+        elif lanes > 1:
+            start = loop(lanes, start, code.math("and", stop, -lanes))
+        loop(1, start, stop)
+
+    def _unaligned(self, operand: Any, length: str) -> str:
+        """The elements before the first aligned vector, if the row is long enough to care."""
+        if operand not in self.chosen.wide:
+            return "0"
+        code, lanes, size = (
+            self.code,
+            self.chosen.lanes,
+            self.domain.operands[operand].dtype.itemsize,
+        )
+        address = code.value(f"ptrtoint ptr {self.pointers[operand]} to i64")
+        count = code.math("and", code.math("sub", 0, code.math("udiv", address, size)), lanes - 1)
+        return code.choose("slt", length, 32 * lanes, 0, count)
+
+    def _prefetch_next_row(self, at: str, width: int) -> None:
+        """The last of a row's passes finds all it reads in the cache, so memory is idle."""
+        code = self.code
+        for index, (loops, dtype, stored, _) in enumerate(self.domain.operands):
+            if stored is None and index in self.chosen.wide and len(loops) == self.domain.loops:
+                ahead = code.choose(
+                    "sgt", self.length, _LONGEST_PREFETCHED, 0, self.strides[index][self.rows[-1]]
+                )
+                for offset in range(0, width * dtype.itemsize - 63, 64):
+                    code.prefetch(code.offset(code.offset(self._address(index, at), ahead), offset))
 
     def _evaluate(
         self, roots: list[int], known: Known, found: list[int], width: int = 1, at: str = ""

@@ -162,7 +162,14 @@ class Code:
         """On 64-bit indices."""
         if op != "min":
             return self.value(f"{op} i64 {a}, {b}")
-        return self.value(f"select i1 {self.math('icmp slt', a, b)}, i64 {a}, i64 {b}")
+        return self.choose("slt", a, b, a, b)
+
+    def choose(self, test: str, a: str | int, b: str | int, yes: str | int, no: str | int) -> str:
+        return self.value(f"select i1 {self.math(f'icmp {test}', a, b)}, i64 {yes}, i64 {no}")
+
+    def prefetch(self, pointer: str) -> None:
+        self.declarations.add("declare void @llvm.prefetch.p0(ptr, i32, i32, i32)")
+        self.line(f"call void @llvm.prefetch.p0(ptr {pointer}, i32 0, i32 3, i32 1)")
 
     def offset(self, pointer: str, index: str | int, stride: str | int = 1) -> str:
         return self.value(f"getelementptr i8, ptr {pointer}, i64 {self.math('mul', index, stride)}")

@@ -7,24 +7,44 @@ it has run it. The caller tries every piece itself, so it waits only for those t
 
 A helper reads the job only once it has a piece. One that is late with an old ticket gets none,
 since the caller went on only after all of that ticket's pieces were claimed.
+
+Each helper has a *seat*, with a state and a semaphore (one of Python's C locks, which need no GIL).
+
+    ABSENT -> POLLING <-> ASLEEP -> ABSENT
+
+A helper sets ASLEEP and then looks at `owner` again. A caller sets `owner` and then looks at the
+seats. So one of them sees the other. Whoever changes ASLEEP to POLLING posts the semaphore.
 """
 
 from __future__ import annotations
 
 MOST_THREADS, MOST_PIECES = 63, 4  # the pieces are those of one thread
 _LINE = 16  # words between those that different threads write
-MAILBOX_WORDS = _LINE * (3 + MOST_THREADS * MOST_PIECES)
+MAILBOX_WORDS = _LINE * (3 + MOST_THREADS * (1 + MOST_PIECES))
+ABSENT, POLLING, _ASLEEP = range(3)
 RECORD_WORDS = 5  # of a job: its kernel, the offset of its numbers, its units, threads and pieces
-_SPINS, _YIELDS = 256, 400  # a helper's polls before it yields, and yields before it leaves
-_CALLS = 500  # after which a helper leaves anyway, in case the processors have become busy
+_SPINS, _YIELDS = 256, 400  # a helper's polls before it yields, and yields before it sleeps
+_CALLS = 500  # after which it sleeps anyway, in case the processors have become busy
+_SLEEP = 1_000_000  # microseconds, after which it leaves
 
 _JOB = "ptr %kernel", "ptr %numbers", "ptr %scalars", "ptr %arrays", "i64 %units"
 _PLACES = {"ticket": 0, **{field.partition("%")[2]: at for at, field in enumerate(_JOB, 1)}}
-_PLACES |= {"owner": _LINE, "calls": _LINE + 1, "done": 2 * _LINE, "claims": 3 * _LINE}
+_PLACES |= {"owner": _LINE, "calls": _LINE + 1, "done": 2 * _LINE, "seats": 3 * _LINE}
+_PLACES["claims"] = _LINE * (3 + MOST_THREADS)
 OWNER = _PLACES["owner"]
 _FIELDS = "\n  ".join(
     f"%{n}.at = getelementptr i64, ptr %mailbox, i64 {at}" for n, at in _PLACES.items()
 )
+
+
+def seat_words(seat: int) -> tuple[int, int]:
+    """The places of its state and of its semaphore."""
+    return _PLACES["seats"] + _LINE * seat, _PLACES["seats"] + _LINE * seat + 1
+
+
+_SEAT = f"""%state.at = getelementptr [{_LINE} x i64], ptr %seats.at, i64 %seat
+  %semaphore.at = getelementptr i64, ptr %state.at, i64 1
+  %semaphore = load ptr, ptr %semaphore.at"""
 
 
 def _each(instruction: str) -> str:
@@ -33,6 +53,25 @@ def _each(instruction: str) -> str:
 
 SOURCE = f"""
 declare i32 @sched_yield()
+declare i32 @PyThread_acquire_lock_timed(ptr, i64, i32)
+declare void @PyThread_release_lock(ptr)
+
+define internal void @wake(ptr %mailbox, i64 %seat) nounwind {{
+  {_FIELDS}
+  {_SEAT}
+  %state = load atomic i64, ptr %state.at seq_cst, align 8
+  %is_asleep = icmp eq i64 %state, {_ASLEEP}
+  br i1 %is_asleep, label %try, label %exit
+try:
+  %pair = cmpxchg ptr %state.at, i64 {_ASLEEP}, i64 {POLLING} seq_cst seq_cst
+  %is_mine = extractvalue {{i64, i1}} %pair, 1
+  br i1 %is_mine, label %post, label %exit
+post:
+  call void @PyThread_release_lock(ptr %semaphore)
+  br label %exit
+exit:
+  ret void
+}}
 
 ; Runs every piece that it can claim. It starts at its own, whose data its cache has.
 define internal void @take(ptr %mailbox, i64 %ticket, i64 %seat) nounwind {{
@@ -79,11 +118,17 @@ entry:
   %wants = icmp ugt i64 %threads, 1
   br i1 %wants, label %own, label %start
 own:
-  %owner = atomicrmw xchg ptr %owner.at, i64 1 acquire
+  %owner = atomicrmw xchg ptr %owner.at, i64 1 seq_cst
   %was_free = icmp eq i64 %owner, 0
-  br label %start
+  br i1 %was_free, label %gather, label %start
+gather:
+  %seat = phi i64 [1, %own], [%seat.next, %gather]
+  call void @wake(ptr %mailbox, i64 %seat)
+  %seat.next = add i64 %seat, 1
+  %has_more = icmp ult i64 %seat.next, %threads
+  br i1 %has_more, label %gather, label %start
 start:
-  %owns = phi i1 [false, %entry], [%was_free, %own]
+  %owns = phi i1 [false, %entry], [false, %own], [true, %gather]
   %first = getelementptr i64, ptr %jobs, i64 1
   br label %job
 job:
@@ -147,11 +192,15 @@ exit:
 define void @help(ptr %mailbox, i64 %seat) nounwind {{
 entry:
   {_FIELDS}
+  {_SEAT}
+  store atomic i64 {POLLING}, ptr %state.at seq_cst, align 8
+  br label %awake
+awake:
   %first_call = load atomic i64, ptr %calls.at monotonic, align 8
   br label %poll
 poll:
-  %last = phi i64 [0, %entry], [%ticket, %work], [%last, %idle], [%last, %yield], [%last, %check]
-  %polls = phi i64 [0, %entry], [0, %work], [%polls.next, %idle], [0, %yield], [%polls.next, %check]
+  %last = phi i64 [0, %awake], [%ticket, %work], [%last, %idle], [%last, %yield], [%last, %check]
+  %polls = phi i64 [0, %awake], [0, %work], [%polls.next, %idle], [0, %yield], [%polls.next, %check]
   %ticket = load atomic i64, ptr %ticket.at acquire, align 8
   %is_new = icmp ne i64 %ticket, %last
   br i1 %is_new, label %work, label %idle
@@ -173,8 +222,24 @@ check:
   %calls = sub i64 %call, %first_call
   %is_tired = icmp uge i64 %calls, {_CALLS}
   %is_unused = icmp uge i64 %polls, {_SPINS * _YIELDS}
-  %leaves = or i1 %is_tired, %is_unused
-  br i1 %leaves, label %exit, label %poll
+  %sleeps = or i1 %is_tired, %is_unused
+  br i1 %sleeps, label %announce, label %poll
+announce:
+  store atomic i64 {_ASLEEP}, ptr %state.at seq_cst, align 8
+  %new_owner = load atomic i64, ptr %owner.at seq_cst, align 8
+  %is_wanted = icmp ne i64 %new_owner, 0
+  br i1 %is_wanted, label %wake_itself, label %sleep
+wake_itself:
+  call void @wake(ptr %mailbox, i64 %seat)
+  br label %sleep
+sleep:
+  %status = call i32 @PyThread_acquire_lock_timed(ptr %semaphore, i64 {_SLEEP}, i32 0)
+  %was_woken = icmp eq i32 %status, 1
+  br i1 %was_woken, label %awake, label %leave
+leave:
+  %pair = cmpxchg ptr %state.at, i64 {_ASLEEP}, i64 {ABSENT} seq_cst seq_cst
+  %has_left = extractvalue {{i64, i1}} %pair, 1
+  br i1 %has_left, label %exit, label %sleep
 exit:
   ret void
 }}

@@ -40,9 +40,13 @@ def unfinished_tasks() -> int:
     return len(pool_for("thread").counts.unfinished)
 
 
-def in_background(fn: Callable[[], None]) -> None:
-    """Start `fn` on a thread that takes none of the pool's slots."""
-    background.submit(fn)
+def start_helper(fn: Callable[[], None]) -> bool:
+    """Start `fn` on a thread that takes none of the pool's slots, if one can be started."""
+    try:
+        background.start_thread("towline-fusion", fn)
+    except RuntimeError:
+        return False
+    return True
 
 
 _SITE = run_with_pool.__code__, 0
