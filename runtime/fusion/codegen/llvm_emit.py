@@ -251,6 +251,15 @@ class Emitter(Nest):
             elif op == "load" and self.domain.operands[detail].is_index:
                 stride = self.strides[detail][self.inner]
                 value = code.indices(self._address(detail, at), width, stride)
+            elif (
+                op == "load"
+                and self.along
+                and detail in self.chosen.wide
+                and width > self.chosen.lanes
+            ):
+                value = code.load_in_order(
+                    self._address(detail, at), dtype, width, self.chosen.lanes
+                )
             elif op == "load":
                 value = code.load(self._address(detail, at), dtype, width, self._gap(detail))
             elif op == "scalar":

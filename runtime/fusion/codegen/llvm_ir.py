@@ -106,9 +106,10 @@ class Vector:
             name = "trunc" if new.itemsize < old.itemsize else "sext" if old.kind == "i" else "zext"
         return self._made(f"{name} {self} to {to.type}", new)
 
-    def lanes(self, indices: range | list[int]) -> Vector:
+    def lanes(self, indices: range | list[int], following: Vector | None = None) -> Vector:
+        other = following or f"{self.type} poison"
         mask = f"<{len(indices)} x i32> <{', '.join(f'i32 {i}' for i in indices)}>"
-        return self._made(f"shufflevector {self}, {self.type} poison, {mask}", width=len(indices))
+        return self._made(f"shufflevector {self}, {other}, {mask}", width=len(indices))
 
     def splat(self, width: int) -> Vector:
         if self.text.startswith("splat"):  # it stays a constant, which the compiler can use
@@ -185,6 +186,15 @@ class Code:
                 one = self.value(f"load {kind}, ptr {self.offset(pointer, lane, stride)}, align 1")
                 made = made._made(f"insertelement {made}, {kind} {one}, i32 {lane}")
         return made.cast(dtype)
+
+    def load_in_order(self, pointer: str, dtype: DType, width: int, lanes: int) -> Vector:
+        """Contiguous vectors by rising address, which the processor's prefetcher follows best."""
+        if width == lanes:
+            made = Vector(self, "", UINT8 if dtype == BOOL else dtype, width)
+            return made._made(f"load volatile {made.type}, ptr {pointer}, align 1").cast(dtype)
+        places = pointer, self.offset(pointer, width // 2, dtype.itemsize)
+        low, high = [self.load_in_order(place, dtype, width // 2, lanes) for place in places]
+        return low.lanes(range(width), high)
 
     def store(self, value: Vector, pointer: str, stride: str | None = None) -> None:
         stored = value.cast(UINT8) if value.dtype == BOOL else value

@@ -23,7 +23,7 @@ _LINE = 16  # words between those that different threads write
 MAILBOX_WORDS = _LINE * (3 + MOST_THREADS * (1 + MOST_PIECES))
 ABSENT, POLLING, _ASLEEP = range(3)
 RECORD_WORDS = 5  # of a job: its kernel, the offset of its numbers, its units, threads and pieces
-_SPINS, _YIELDS = 256, 400  # a helper's polls before it yields, and yields before it sleeps
+_SPINS, _YIELDS = 2**14, 16  # a helper's polls before it yields, and yields before it sleeps
 _CALLS = 500  # after which it sleeps anyway, in case the processors have become busy
 _SLEEP = 1_000_000  # microseconds, after which it leaves
 
@@ -170,7 +170,7 @@ wait:
   br i1 %is_done, label %next, label %waiting
 waiting:
   %spins.next = add i64 %spins, 1
-  %is_soon = icmp ult i64 %spins, {16 * _SPINS}
+  %is_soon = icmp ult i64 %spins, {_SPINS}
   br i1 %is_soon, label %wait, label %yield
 yield:
   call i32 @sched_yield()
