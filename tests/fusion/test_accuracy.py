@@ -6,7 +6,7 @@ import math
 import numpy as np
 import pytest
 from scipy.special import erf
-from support import expressions, workloads
+from support import expressions, statements, workloads
 from support.expressions import samples, ulps
 
 from towline import fuse
@@ -16,6 +16,12 @@ from towline import fuse
 def test_random_programs_agree_with_numpy(batch):
     for seed in range(batch * 25, batch * 25 + 25):
         expressions.check(fuse, seed)
+
+
+@pytest.mark.parametrize("batch", range(8))
+def test_random_programs_that_write_agree_with_numpy(batch, always_fused):
+    checked = [statements.check(always_fused, seed) for seed in range(batch * 20, batch * 20 + 20)]
+    assert sum(fused.cache_info().compilations > 0 for fused in checked) >= 18
 
 
 @pytest.mark.parametrize("name", workloads.CASES)

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from support import expressions, workloads
+from support import expressions, statements, workloads
 from support.cuda import real_cupy
 from support.cuda_on_cpu import Emulated, emulated
 
@@ -92,6 +92,20 @@ def test_random_programs_agree_with_numpy_when_emulated():
         expressions.check(emulated, seed)
 
 
+@needs_compiler
+@pytest.mark.parametrize("seed", range(12))
+def test_random_programs_that_write_agree_with_numpy_when_emulated(seed):
+    statements.check(emulated, seed)
+
+
+def test_nvrtc_compiles_the_kernels_of_programs_that_write(nvrtc):
+    programs = [(statements.case(seed), statements.arguments(seed)[0]) for seed in range(8)]
+    programs += [(workloads.every_function, [np.ones(8, dtype)] * 2) for dtype in "fd"]
+    programs += [(workloads.every_integer_function, [np.ones(8, dtype)] * 2) for dtype in "bHIl"]
+    sources = {source for fn, args in programs for source in sources_of(fn, args)}
+    assert len(sources) > 30 and all(".entry kernel" in nvrtc(source) for source in sources)
+
+
 def sending(cupy):
     """Copies an array with its strides, which `cupy.asarray` would not keep."""
 
@@ -113,6 +127,18 @@ def test_random_programs_and_every_schedule_are_right_on_a_gpu():
         workloads.check_case(fuse, name, **transfers)
     for seed in range(150):
         expressions.check(fuse, seed, **transfers)
+
+
+@pytest.mark.gpu
+@pytest.mark.kernels
+def test_programs_that_write_are_right_on_a_gpu():
+    cupy = real_cupy()
+    for fn in workloads.SIMULATIONS:
+        expected = workloads.random(40, 70, dtype="f8")
+        there = cupy.asarray(expected)
+        fuse(fn, strict=True)(there, 5)
+        fn(expected, 5)
+        np.testing.assert_array_equal(there.get(), expected)
 
 
 @pytest.mark.gpu

@@ -1,7 +1,6 @@
 """What `fuse` traces, cuts, caches and refuses."""
 
 import collections
-import math
 import re
 import threading
 import weakref
@@ -45,7 +44,12 @@ def segments(fn, *args):
         (lambda x: x - x.mean(), ["reduction", "pointwise"]),
         (lambda x: (x - x.mean(0)).max(1), ["reduction", "reduction"]),
         (lambda x: np.tanh(abs(x) @ x.T) + 1, ["pointwise", "matmul", "pointwise"]),
-        (lambda x: np.sort(-x)[:, 1:] * 2, ["pointwise", "sort", "indexing", "pointwise"]),
+        (lambda x: np.sort(-x)[:, 1:] * 2, ["pointwise", "sort", "pointwise"]),
+        (lambda x: x[1:-1, 2:] + x[1:-1, :-2], ["pointwise"]),
+        (lambda x: (x * 2)[::-2, 1] + 1, ["pointwise"]),
+        (lambda x: abs(x).reshape(3, 2, -1, 2).max((1, 3)), ["reduction"]),
+        (lambda x: np.exp(x[0]) * x, ["pointwise", "pointwise"]),
+        (lambda x: np.diff(np.exp(x)), ["pointwise", "pointwise"]),
         (lambda x: x.astype("f2").cumsum(0), ["astype", "cumsum"]),
         (lambda x: np.linalg.qr(x).R * 2, ["numpy.linalg.qr", "pointwise"]),
     ],
@@ -71,7 +75,7 @@ def test_new_sizes_and_numbers_need_no_new_trace_analysis_or_compilation():
 
 def test_code_that_needs_a_numbers_value_gets_a_trace_for_each():
     def fn(x, axis, scale, *, mode="sum"):
-        x = x * math.sqrt(scale) if scale > 1 else x + np.zeros(x.shape[1])
+        x = x * {4: 2, 9: 3}[scale] if scale > 1 else x + np.array([0] * x.shape[1])
         return {"value": getattr(x, mode)(axis), "rows": x.shape[0] * 2, "mode": mode}
 
     fused = fuse(fn)
@@ -112,38 +116,6 @@ def test_each_call_returns_its_own_containers_of_the_functions_types():
         got["notes"].append("changed")
 
 
-def add_in_place(x):
-    x += 1
-
-
-def write(x):
-    (x * 2)[0] = 1
-
-
-def change_through_a_view(x):
-    y = x * 2
-    row = y[0]
-    row += 1
-    return y
-
-
-@pytest.mark.parametrize(
-    ("fn", "message"),
-    [
-        (lambda x: x if x.sum() > 0 else -x, "cannot branch on an array's value"),
-        (lambda x: x * float(x.max()), "make a Python value"),
-        (lambda x: np.allclose(x, 0) and x, "cannot branch"),
-        (lambda x: np.asarray(x), "needs the values of a traced array"),
-        (add_in_place, "write `x = x \\+ y`"),
-        (change_through_a_view, "cannot change its arguments, views"),
-        (write, "cannot write into an array"),
-    ],
-)
-def test_what_cannot_be_traced_is_a_clear_error(fn, message):
-    with pytest.raises((towline.TowlineError, TypeError, ValueError), match=message):
-        fuse(fn)(X)
-
-
 def test_bad_arguments_are_refused_even_when_a_kernel_is_cached():
     fused = fuse(lambda x, y: x + y)
     fused(X, X)
@@ -182,7 +154,8 @@ def test_caches_are_bounded_and_keep_no_array():
     assert len(fused._engines[0]._by_pattern) == caches.VARIANTS
 
 
-def test_large_inputs_use_the_pool_but_do_not_depend_on_it(gate, monkeypatch):
+def test_a_second_large_call_uses_the_pool_but_does_not_depend_on_it(gate, monkeypatch):
+    monkeypatch.setattr(engine.cpu_backend()._team, "is_taken", lambda: True)
     monkeypatch.setattr(engine.cpu_backend(), "_cpus", 2)
     fused, x = fuse(workloads.gelu), random(1500, 1500)
     with towline.Runtime({"thread": towline.ThreadPool(1)}) as runtime:
@@ -224,7 +197,8 @@ def test_a_summary_records_once_validates_and_is_then_read_only():
     with pytest.raises(AssertionError, match="read-only"):
         known.unrollable()
     every = {name for name, method in vars(facts.Facts).items() if hasattr(method, "__wrapped__")}
-    required = {*schedulers.Pointwise.entries, *schedulers.Persistent.entries}
+    kinds = schedulers.Pointwise, schedulers.Reduction, schedulers.Persistent
+    required = {entry for kind in kinds for entry in kind.entries}
     assert required == every - {"__repr__"} and len(required) == 9
 
 
@@ -247,9 +221,9 @@ def test_each_entry_drives_a_decision(entry, monkeypatch):
     fn, args = workloads.CASES.get(name) or (lambda x, v: x * v, [random(2, 9000), random(9000)])
     chosen = []
 
-    def record(self, kernel, domain, plan, buffers):
-        chosen.append(plan)
-        return lambda arrays, scalars: [make() for make in buffers.makers]
+    def record(self, commands):
+        chosen.append([command.plan for command in commands])
+        return lambda arrays, table: None
 
     monkeypatch.setattr(type(engine.cpu_backend()), "launcher", record)
     fuse(fn)(*args)
@@ -286,29 +260,3 @@ def test_python_around_the_arrays_means_what_it_would_without_fuse(fn):
 def test_an_argument_that_could_change_unnoticed_is_refused():
     with pytest.raises(TypeError, match="immutable settings"):
         fuse(lambda x, rng: x + rng.random())(X, np.random.default_rng())
-
-
-def test_medium_calls_in_a_row_are_shared_with_a_spinning_worker_that_then_stops(script):
-    script("""
-        import towline
-        from support import workloads
-        from support.sync import until
-        from towline.fusion.execution import engine
-
-        backend = engine.cpu_backend()
-        backend._cpus = backend._spin_worker._cpus = 2
-        x, shared = workloads.random(128, 1024), []
-        expected = workloads.fused_softmax(x)
-
-        def call_until_shared():
-            while len(shared) < 300:
-                assert (workloads.fused_softmax(x) == expected).all()
-                shared.extend([1] * bool(backend._spin_worker._mailbox[0]))
-                assert (workloads.fused_softmax(x)[-1] == expected[-1]).all()
-                shared.extend([1] * bool(backend._spin_worker._mailbox[0]))
-            return True
-
-        other = towline.launch(call_until_shared)
-        assert call_until_shared() and other.result()
-        until(lambda: backend._spin_worker._tokens and not backend._spin_worker._mailbox[0])
-    """)

@@ -5,13 +5,11 @@ import itertools
 import math
 import operator
 import random
-import shutil
 from decimal import Decimal
 from fractions import Fraction
 
 import numpy as np
 import pytest
-from support.cuda_on_cpu import emulated
 
 from towline import fuse
 
@@ -19,13 +17,6 @@ X = np.array([200, 1], "u1")
 COMPARISONS = [operator.lt, operator.le, operator.gt, operator.ge, operator.eq, operator.ne]
 EDGES = [-(2**63), -(2**31), -1, 0, 7, 255, 256, 2**53, 2**53 + 1, 2**63 - 1, 2**63, 2**64 - 1]
 OUT_OF_RANGE = [-(2**63) - 1, 2**64, 10**30]
-
-
-@pytest.fixture(params=["cpu", "emulated CUDA"])
-def compiler(request):
-    if request.param != "cpu" and not shutil.which("g++"):
-        pytest.skip("g++ is not installed")
-    return fuse if request.param == "cpu" else emulated
 
 
 def outcome(fn, *args):
@@ -108,6 +99,12 @@ def under_errstate(x, n):
         return x * np.divide(1.0, n)
 
 
+def assigned(x, n):
+    y = x.copy()
+    y[1:] = n
+    return y
+
+
 FOLDS = {
     "reciprocal": lambda x, n: x * (1 / n),
     "conditional": lambda x, n: x * (1 / n if n else 0),
@@ -130,6 +127,11 @@ FOLDS = {
     "added": lambda x, n: x + n,
     "index": lambda x, n: x[n][None],
     "errstate": under_errstate,
+    "modulus": lambda x, n: x * pow(n, 2, 5),
+    "exact type": lambda x, n: x * (type(n) is int),
+    "clip": lambda x, n: np.clip(x, -n, n),
+    "assigned": assigned,
+    "sizes": lambda x, n: [x + 1, np.ones(min(n, 5)), np.arange(min(n, 5)), x[: min(n, 5)] * 2],
 }
 NUMBERS = [0, 2, -1, 3, 300, 2**60 + 1, 10**400, 0.0, -0.0, 2.0, -2.5, 400.0, math.inf, math.nan]
 NUMBERS += [np.int64(0), np.int64(-2), np.float32(0), np.float32(4)]

@@ -108,6 +108,20 @@ def test_every_kind_of_schedule_compiles_and_is_within_a_devices_limits():
             assert stand_in.last_kernel() == (0, gpu.handle()), name
 
 
+@needs_fusion
+@pytest.mark.stand_in
+def test_a_simulation_makes_its_arrays_on_the_device_and_launches_on_the_current_stream():
+    from support import workloads
+
+    gpu = kit("cupy")
+    for fn in workloads.SIMULATIONS:
+        with gpu.stream():
+            fused = fuse(fn, strict=True)
+            fused(gpu.cupy.ones((40, 70)), 3)
+            assert stand_in.last_kernel() == (0, gpu.handle())
+        assert fused.cache_info().compilations
+
+
 def many_means(x):
     return [x - np.mean(x * (n + 1), axis=-1, keepdims=True) for n in range(18)]
 

@@ -23,6 +23,32 @@ def distance(x, v):
     return np.sqrt(((x - v) ** 2).sum(1))
 
 
+def heat(u, steps):
+    for _ in range(steps):
+        u[1:-1, 1:-1] += 0.2 * (u[2:, 1:-1] + u[:-2, 1:-1] + u[1:-1, 2:] + u[1:-1, :-2])
+        u[1:-1, 1:-1] *= 0.5
+
+
+def drift(u, steps):
+    field = np.zeros(u.shape)
+    for step in range(steps):
+        field[:, 0] = np.linspace(0, step + 1, len(u))
+        field = 0.5 * (field + np.roll(field, 1, axis=1))
+    u -= field
+
+
+SIMULATIONS = [heat, drift]
+
+
+def every_function(x, y):
+    unary = [np.sign, np.rint, np.trunc, np.arcsin, np.arccos, np.arctan, np.expm1, np.log2]
+    return [*(fn(x) for fn in unary), np.hypot(x, y), np.arctan2(x, y), x.prod(), x.argmax()]
+
+
+def every_integer_function(x, y):
+    return [x << y, x >> y, *divmod(x, y), x // 7, x % 7, x // 4, x % 4, np.sign(x), x * y, -x]
+
+
 def random(*shape, dtype="f4"):
     return np.random.default_rng(sum(shape)).normal(size=shape).astype(dtype)
 

@@ -45,6 +45,13 @@ def _through(view: View, axes: Axes) -> Axes:
     return tuple(found)
 
 
+def scalar_of(value: Value) -> tuple[object, Any]:
+    """A key that equal scalars share, and the host value or the number."""
+    if value.operands:
+        return (value.operands[0], value.dtype), value.operands[0]
+    return (value.detail.tobytes(), value.dtype), value.detail
+
+
 class Lowering:
     """Maps some outputs, which are computed from values that are `stored`, to a domain."""
 
@@ -75,6 +82,12 @@ class Lowering:
                     array.base, _through(array.detail, axes) if array.kind is Kind.VIEW else axes
                 )
             )
+
+    def repeated(self, output: Value, computed: set[Value], scalars: list[Any]) -> Lowering:
+        """The same loops over the same arrays, at another time."""
+        made = object.__new__(Lowering)
+        vars(made).update(vars(self), outputs=[output], computed=computed, scalars=scalars)
+        return made
 
     def _match(self, output: Value) -> Axes:
         loops: list[int | None] = []
@@ -128,8 +141,7 @@ class Lowering:
         return domain.add(value.name, value.dtype, args)
 
     def _scalar(self, value: Value) -> int:
-        given: Any = value.operands[0] if value.operands else value.detail
-        key = given if value.operands else given.tobytes(), value.dtype
+        key, given = scalar_of(value)
         if key not in self._scalar_exprs:
             self._scalar_exprs[key] = self.domain.add("scalar", value.dtype, (), len(self.scalars))
             self.scalars.append(given)

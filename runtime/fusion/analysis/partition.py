@@ -10,6 +10,7 @@ from collections.abc import Iterable
 
 from towline.fusion.analysis import chunks, recomputation, write_order
 from towline.fusion.analysis.lowering import Conflict, Lowering
+from towline.fusion.analysis.repeats import Repeats
 from towline.fusion.frontend.ir import Graph, Kind, Value
 
 Stage = Lowering | Value
@@ -63,6 +64,8 @@ def _needing_arrays(live: list[Value], results: list[Value]) -> set[Value]:
 def _lower_each(live: list[Value], stored: set[Value], lowered: dict[Value, Lowering]) -> None:
     """Lower each stored value alone, and store those whose loops do not fit their users'."""
 
+    repeats = Repeats(stored)
+
     def is_due(value: Value) -> bool:
         return value not in lowered or len(stored.intersection(lowered[value].computed)) > 1
 
@@ -71,7 +74,7 @@ def _lower_each(live: list[Value], stored: set[Value], lowered: dict[Value, Lowe
     ]:
         while todo:
             try:
-                lowered[todo[-1]] = Lowering(todo[-1:], stored)
+                lowered[todo[-1]] = repeats.lower(todo[-1])
                 todo.pop()
             except Conflict as conflict:
                 stored.add(conflict.value)

@@ -16,7 +16,7 @@ from towline.fusion.analysis.lowering import Lowering
 from towline.fusion.execution.binding import Binding, Bound, Kernel, picker
 from towline.fusion.execution.caches import SIZES, remember
 from towline.fusion.execution.memory import Buffers, check_writable, overlaps_itself
-from towline.fusion.execution.segment import Segments, Site
+from towline.fusion.execution.segment import Segment, Segments, Site
 from towline.fusion.frontend.ir import Graph, Kind, Mismatch, Value
 
 _layout = attrgetter("shape", "strides")
@@ -58,9 +58,13 @@ class Batch:
     ) -> None:
         self._segments, self._is_gpu = segments, segments.backend.target.is_gpu
         scalars, self._kernels = _Scalars(lowerings), list[Kernel]()
+        found: dict[Domain, Segment] = {}  # a repeated write has the very same domain
         for each in lowerings:
-            segment = segments.get(each.domain, partial(_domain, each.outputs, stored))
-            self._kernels.append(Kernel(each, segment, scalars.places(each), graph))
+            if each.domain not in found:
+                found[each.domain] = segments.get(
+                    each.domain, partial(_domain, each.outputs, stored)
+                )
+            self._kernels.append(Kernel(each, found[each.domain], scalars.places(each), graph))
         accesses = [(access, kernel) for kernel in self._kernels for access in kernel.accesses]
         last = {a.array: kernel for a, kernel in accesses if a.array in stored}
         made = [value for each in lowerings for value in each.outputs if not value.target]

@@ -197,9 +197,7 @@ class Engine:
                 "it writes into an array that is read-only or overlaps itself, or its results vary"
             )
         plain = replace(self._plain, reason=reason, line=self._line_of(error))
-        if self._strict:
-            if not is_refusal:
-                plain(list(map(_stand_in, args)))
+        if self._strict and (is_refusal or _succeeds_on_copies(plain, args)):
             raise FusionError(plain.explanation()) from error
         result = None if is_refusal else plain(args, notes)
         with self._state.lock:
@@ -231,9 +229,15 @@ def _key(args: Sequence[Any]) -> Key:
     return (*[(a.shape, a.strides, a.dtype) if type(a) is ndarray else key_of(a) for a in args],)
 
 
-def _stand_in(arg: Any) -> Any:
-    """What a call that must change nothing gets in an argument's place."""
-    return arg.copy("K") if is_array(arg) and getattr(arg.flags, "writeable", True) else arg
+def _succeeds_on_copies(plain: Plain, args: Sequence[Any]) -> bool:
+    def copy(arg: Any) -> Any:
+        return arg.copy("K") if is_array(arg) and getattr(arg.flags, "writeable", True) else arg
+
+    try:
+        plain(list(map(copy, args)))
+    except Exception:
+        return False
+    return True
 
 
 def _warn(message: str) -> None:

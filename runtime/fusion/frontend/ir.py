@@ -165,7 +165,7 @@ class Graph:
 
     def literal(self, number: int | None) -> Value:
         """A host value that is the same in every call."""
-        return self.host((Graph.literal, number), lambda: number, (), number)
+        return self._hosts.get((number,)) or self.host(number, lambda: number, (), number)
 
     def extent(self, size: Value) -> Extent | None:
         if size.example == 1:

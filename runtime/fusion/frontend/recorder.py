@@ -166,6 +166,8 @@ class Recorder(Tracer):
 
     def integer(self, given: Any) -> Value:
         """A size or an index, as a host value."""
+        if type(given) is int:
+            return self.graph.literal(given)
         if type(given) is Number:
             if type(given.example) is int:
                 return given.ir_value
@@ -174,7 +176,7 @@ class Recorder(Tracer):
         elif type(given) is Array:
             if given.is_scalar and given.memory.is_known and given.dtype.kind in "iu":
                 return self.graph.literal(operator.index(given))
-        elif type(given) is int or isinstance(given, np.integer):
+        elif isinstance(given, np.integer):
             return self.graph.literal(int(given))
         raise Unfusable
 

@@ -1,0 +1,241 @@
+"""What cannot be traced, or would not gain, runs as plain NumPy."""
+
+import dataclasses
+import inspect
+import math
+import pickle
+import warnings
+
+import cloudpickle
+import numpy as np
+import pytest
+import scipy.stats
+from support.compared_calls import assert_same_call
+from support.workloads import random
+
+import towline
+from towline import fuse
+from towline.fusion.execution import caches
+from towline.fusion.frontend import budget
+
+X = random(6, 40)
+TOTAL = np.zeros(40)
+
+
+@dataclasses.dataclass
+class Result:
+    values: object
+
+
+def branches(x):
+    x += 1
+    if x.sum() > 0:  # here
+        x *= 2
+
+
+def calls_scipy(x):
+    x[0] = 0
+    return scipy.stats.norm.cdf(x)  # here
+
+
+def converts(x):
+    return x * float(x.max())  # here
+
+
+def hides_the_refusal(x):
+    try:
+        return x + bool(x.any())  # here
+    except Exception:
+        return x
+
+
+def writes_a_global(x):
+    np.add(x[0], 1, out=TOTAL)  # here
+    return TOTAL
+
+
+def lets_a_library_write(x):
+    x[0, 0] = np.nan
+    np.nan_to_num(x, copy=False)  # here
+    return x + 1
+
+
+def needs_a_buffer(x):
+    return x * len(memoryview(x))  # here
+
+
+UNTRACEABLE = {
+    branches: "cannot branch on an array's value",
+    calls_scipy: "code that needs its values",
+    converts: "cannot make a Python value",
+    hides_the_refusal: "cannot branch",
+    writes_a_global: "neither its argument nor its own",
+    lets_a_library_write: "let nan_to_num write",
+    needs_a_buffer: "its trace raised TypeError",
+}
+
+
+def marked_line(fn):
+    lines, first = inspect.getsourcelines(fn)
+    at = next(at for at, line in enumerate(lines) if "# here" in line)
+    return f"{__file__}, line {first + at}: {lines[at].strip()}"
+
+
+@pytest.mark.parametrize("fn", UNTRACEABLE)
+def test_an_untraceable_function_warns_once_and_has_the_plain_answer(fn):
+    fused = fuse(fn)
+    with pytest.warns(RuntimeWarning, match=UNTRACEABLE[fn]) as caught:
+        for x in (X, -X, X[1:], X):
+            assert_same_call(fused, fn, x)
+    assert len(caught) == 1 and fused.cache_info() == (1, 0, 0)
+    text = fused.explain(X.copy())
+    assert UNTRACEABLE[fn] in text and marked_line(fn) in text
+
+
+@pytest.mark.parametrize("fn", UNTRACEABLE)
+def test_a_strict_function_raises_instead_and_changes_nothing(fn):
+    fused, x = pickle.loads(cloudpickle.dumps(fuse(strict=True)(fn))), X.copy()
+    with pytest.raises(towline.FusionError, match=UNTRACEABLE[fn]) as caught:
+        fused(x)
+    assert marked_line(fn) in str(caught.value)
+    np.testing.assert_array_equal(x, X)
+
+
+def test_arrays_may_be_returned_in_any_object():
+    with pytest.warns(RuntimeWarning, match="not a Result") as caught:
+        np.testing.assert_array_equal(fuse(lambda x: Result(x + 1))(X).values, X + 1)
+    assert caught[0].filename == __file__
+
+
+@pytest.mark.parametrize("strict", [False, True])
+def test_the_functions_own_error_is_not_a_reason_to_stop_fusing(strict):
+    def fn(x):
+        if len(x) < 3:
+            raise KeyError("too short")
+        return x * 2 + 1
+
+    fused = fuse(fn, strict=strict)
+    for _ in range(2 * caches.VARIANTS):
+        with pytest.raises(KeyError):
+            fused(X[:2])
+    assert fused.explain(X).startswith("segment 1: fused")
+
+
+def over_elements(x):
+    for row in range(1, len(x)):
+        for column in range(1, x.shape[1]):
+            x[row, column] += 0.5 * x[row - 1, column - 1]  # here
+
+
+def only_products(x):
+    return x @ x.T @ x  # here
+
+
+def mostly_products(x):
+    state = x[0]
+    for _ in range(30):
+        state = (x @ state) / 99  # here
+    return state
+
+
+@pytest.mark.parametrize(
+    ("fn", "reason"),
+    [
+        (over_elements, "single elements"),
+        (only_products, "no operation that could be fused"),
+        (mostly_products, "too little to fuse"),
+    ],
+)
+def test_a_function_that_would_not_gain_runs_unfused_without_a_warning(fn, reason):
+    fused, x = fuse(fn, strict=True), random(40, 40)
+    with warnings.catch_warnings(action="error"):
+        for each in (x, x, x[1:, 1:]):
+            assert_same_call(fused, fn, each)
+    assert fused.cache_info() == (1, 0, 0)
+    assert reason in (text := fused.explain(x)) and marked_line(fn) in text
+
+
+def test_a_function_that_gains_only_on_large_arrays_is_fused_for_those():
+    def fn(x):
+        for _ in range(9):
+            x = np.tanh(x[:, [1, 0]] + 1)
+        return x
+
+    fused = fuse(fn)
+    for rows in (4, 50_000, 4):
+        assert fused.explain(random(rows, 2)).startswith("runs unfused") == (rows == 4)
+
+
+def test_a_trace_has_a_limit(monkeypatch):
+    def fn(x):
+        for _ in range(200):
+            x += 1
+
+    monkeypatch.setattr(budget, "MOST_OPERATIONS", 100)
+    assert_same_call(fused := fuse(fn), fn, X)
+    assert "more than 100 operations" in fused.explain(X.copy())
+
+
+def test_a_function_that_needs_a_trace_for_every_number_stops_being_traced():
+    def fn(x, n):
+        return x * len(str(n)) + 0.5
+
+    fused = fuse(fn)
+    for n in range(3 * caches.VARIANTS):
+        assert_same_call(fused, fn, X, n)
+    assert fused.cache_info() == (caches.VARIANTS + 1, 1, 1)
+    assert "traces, for other values" in fused.explain(X, -1)
+
+
+def test_settings_that_come_only_once_stop_being_traced():
+    fused = fuse(lambda x, tag: x + 1)
+    for n in range(4 * caches.VARIANTS):
+        fused(X, str(n))
+    assert fused.cache_info().traces == 2 * caches.VARIANTS
+    assert fused(X, "again")[0, 0] == fused(X, "again")[0, 0]
+    assert fused.cache_info().traces == 2 * caches.VARIANTS + 1
+
+
+def test_a_program_whose_guards_keep_failing_late_gives_way(always_fused):
+    fused = always_fused(lambda x: x * len(list(x[x > 0])))
+    for count in [*range(8)] * 4:
+        x = (np.arange(9) < count) * 1.0
+        np.testing.assert_array_equal(fused(x), x * count)
+    assert "change with the data" in fused.explain(x)
+
+
+def test_math_on_numbers_needs_no_new_trace():
+    def fn(x, rate, years):
+        return x * math.exp(-rate * years) / math.sqrt(len(x)) + np.float32(rate) * float(years)
+
+    fused = fuse(fn)
+    for args in [(X, 0.5, 2), (X[1:], 0.25, 3)]:
+        assert_same_call(fused, fn, *args)
+    assert fused.cache_info() == (1, 1, 1)
+
+
+def scaled(x, y):
+    x += 1
+    return (x - x.mean()) * y
+
+
+def test_a_series_gives_what_the_plain_function_gives():
+    pandas = pytest.importorskip("pandas")
+    ours, theirs = (pandas.Series([1.0, None, 4.0], list("abc")) for _ in "ab")
+    other = pandas.Series([1, 2, 3], list("cba"))
+    with pytest.warns(RuntimeWarning, match="cannot take a Series"):
+        got = fuse(scaled)(ours, other)
+    assert got.equals(scaled(theirs, other)) and ours.equals(theirs)
+
+
+@pytest.mark.parametrize("needs_gradient", [False, True])
+def test_a_tensor_gives_what_the_plain_function_gives(needs_gradient):
+    torch = pytest.importorskip("torch")
+    weights, fused = torch.ones(3, requires_grad=needs_gradient), fuse(scaled)
+    with pytest.warns(RuntimeWarning, match="cannot take a Tensor"):
+        got = fused(torch.arange(3.0), weights)
+    assert torch.equal(got, scaled(torch.arange(3.0), weights))
+    if needs_gradient:
+        got.sum().backward()
+        assert weights.grad.tolist() == [-1, 0, 1]
+    assert fused.explain(np.ones(3), np.ones(3)).startswith("segment 1: fused")
