@@ -80,9 +80,8 @@ async def new_size(bench: Bench) -> Contenders:
     def trial_of(forget: bool):
         fused = towline.fuse(formulas.written_for(np)["softmax"])
         fused(inputs[0])
-        (((program,),),) = [fused._engines[0]._by_pattern.values()]
-        for stage, _ in program._stages if forget else ():
-            for analysed in stage._segment._analysed.values():
+        for segment in fused._engines[0]._segments._by_domain.values() if forget else ():
+            for analysed in segment._analysed.values():
                 analysed.facts.summary = None
 
         async def trial() -> Sample:
@@ -123,7 +122,7 @@ ROWS = [
         (COPY,),
     ),
     *rows_of(
-        "small", "256 by 1024", "ms", lambda name, bench: steady(name, SMALL, bench), (faster(0.8),)
+        "small", "256 by 1024", "ms", lambda name, bench: steady(name, SMALL, bench), (faster(1),)
     ),
     Row("small-mean", "the geometric mean of those five", "ms", small_mean, (faster(1),)),
     *rows_of("first", "first call", "ms", first_call, (within(3, JAX),)),

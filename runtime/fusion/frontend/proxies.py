@@ -56,6 +56,8 @@ def has_proxies(value: object) -> bool:
 
 def _binary(fn: Callable[[Any, Any], Any]) -> tuple[Any, Any]:
     def forward(self: Number, other: object) -> Any:
+        if type(other) is Array:  # which may pass for a NumPy scalar
+            return NotImplemented
         if not isinstance(other, (Number, *_NUMBERS)):
             is_number = isinstance(other, numbers.Number)  # such as a `Decimal`
             return fn(self.recorder.pin(self), other) if is_number else NotImplemented
