@@ -70,7 +70,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--size", type=int, default=500)
     parser.add_argument("--steps", type=int, default=900)
-    parser.add_argument("--out", type=Path, default=Path("out"))
+    parser.add_argument("--out", type=Path, default=Path("out"), help="a folder")
     arguments = parser.parse_args()
     if arguments.size < 3 or arguments.steps < 0:
         parser.error("--size must be 3 or more, and --steps 0 or more")

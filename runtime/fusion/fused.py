@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import functools
+import inspect
 import os
 from collections.abc import Callable
 from contextlib import nullcontext
+from types import FunctionType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -36,7 +39,7 @@ class Fused(Operator):
     def __init__(self, fn: Callable[..., Any], strict: bool = False) -> None:
         if isinstance(fn, np.ufunc):
             raise TypeError(f"fuse needs a function written in Python: lambda x: {fn.__name__}(x)")
-        super().__init__(fn)
+        super().__init__(_as_called(fn))
         if schema_of(self).names[:1] == ("self",):
             raise TypeError("fuse cannot take a method; give a plain function the arrays it needs")
         self._token = os.urandom(8)
@@ -80,10 +83,13 @@ class Fused(Operator):
         with nullcontext() if index is None else devices.driver().on(index):
             report = self._engines[on_gpu].explain(args)
         headings = [note for note in report if isinstance(note, Heading)]
-        segments = dict.fromkeys(report[len(headings) :])  # a loop repeats them
-        return "\n".join(
-            [*headings, *(f"segment {n}: {text}" for n, text in enumerate(segments, 1))]
-        )
+        notes = dict.fromkeys(report[len(headings) :])  # a loop repeats them
+        segments = list(enumerate([note.partition("\n\n") for note in notes], 1))
+        summaries = [f"segment {number}: {summary}" for number, (summary, _, _) in segments]
+        codes = [
+            f"\nthe code of segment {number}:\n{code}" for number, (_, _, code) in segments if code
+        ]
+        return "\n".join([*headings, *summaries, *codes])
 
     def __reduce__(self) -> tuple[Any, ...]:
         kernels = dispatcher_of(self).kernels
@@ -97,6 +103,17 @@ class Fused(Operator):
             if not hasattr(self, "_fn"):
                 self._install(*state[1:])
         super().__setstate__(state)
+
+
+def _as_called(fn: Any) -> Any:
+    """A decorator's wrapper may take other parameters than the function that it wraps."""
+    if type(fn) is not FunctionType or not hasattr(fn, "__wrapped__"):
+        return fn
+    if fn.__code__.co_flags & (inspect.CO_VARARGS | inspect.CO_VARKEYWORDS):
+        return fn
+    model: Any = functools.wraps(fn)(lambda: None)
+    model.__signature__ = inspect.signature(fn, follow_wrapped=False)
+    return model
 
 
 def _receive(token: bytes, schema: Schema) -> Fused:

@@ -1,9 +1,15 @@
 """What cannot be traced, or would not gain, runs as plain NumPy."""
 
+import collections.abc
 import dataclasses
+import functools
 import inspect
+import itertools
 import math
 import pickle
+import random as python_random
+import tracemalloc
+import types
 import warnings
 
 import cloudpickle
@@ -122,9 +128,9 @@ def test_the_functions_own_error_is_not_a_reason_to_stop_fusing(strict):
 
 
 def over_elements(x):
-    for row in range(1, len(x)):
+    for row in range(1, len(x)):  # here
         for column in range(1, x.shape[1]):
-            x[row, column] += 0.5 * x[row - 1, column - 1]  # here
+            x[row, column] += 0.5 * x[row - 1, column - 1]
 
 
 def only_products(x):
@@ -239,3 +245,112 @@ def test_a_tensor_gives_what_the_plain_function_gives(needs_gradient):
         got.sum().backward()
         assert weights.grad.tolist() == [-1, 0, 1]
     assert fused.explain(np.ones(3), np.ones(3)).startswith("segment 1: fused")
+
+
+RNG = np.random.default_rng()
+
+
+@pytest.mark.parametrize(
+    "fn",
+    [
+        lambda x: x + np.random.randn(*x.shape),
+        lambda x: x + RNG.random(x.shape),
+        lambda x: x + np.random.default_rng().random(x.shape),
+        lambda x: x + python_random.random(),
+    ],
+)
+def test_random_numbers_are_not_frozen_into_a_trace(fn):
+    fused = fuse(fn)
+    with pytest.warns(RuntimeWarning, match="cannot draw random numbers"):
+        assert (fused(X) != fused(X)).all()
+
+
+def test_a_seeded_generator_is_a_constant_for_each_seed():
+    def fn(x, seed):
+        return x * 2 + np.random.default_rng(seed).random(40)
+
+    fused = fuse(fn, strict=True)
+    for seed in (1, 2, 1):
+        assert_same_call(fused, fn, X, seed)
+
+
+def test_an_array_that_outlives_the_call_is_a_real_one():
+    buffers, history, state = {}, [], types.SimpleNamespace(last=None)
+
+    def fn(x):
+        if len(x) not in buffers:
+            buffers[len(x)] = np.zeros(x.shape)
+        buffers[len(x)] += x
+        history.append((x.sum(), "sum"))
+        state.last = x * 2
+        return buffers[len(x)] * 2
+
+    fused, x = fuse(fn), np.ones(3)
+    with pytest.warns(RuntimeWarning, match="cannot keep an array"):
+        assert [fused(x)[0] for _ in range(3)] == [2, 4, 6]
+    kept = [*buffers, *buffers.values(), *(total for total, _ in history), state.last]
+    assert list(map(type, kept)) == [int, np.ndarray, *[np.float64] * 3, np.ndarray]
+
+
+def test_a_library_may_write_into_an_argument_that_is_not_named_out():
+    def fn(x):
+        np.dot(x, x, product := np.empty(x.shape))
+        return product * 2 + 1
+
+    with pytest.warns(RuntimeWarning, match="let dot write"):
+        assert_same_call(fuse(fn), fn, np.ones((2, 2)))
+
+
+def test_a_write_through_a_reshape_is_not_lost_with_a_broadcast_argument():
+    def fn(x):
+        (z := x * 2).ravel()[1] = 99
+        return z + 1
+
+    fused, x = fuse(fn), np.broadcast_to(np.arange(2.0), (2, 2))
+    assert_same_call(fused, fn, np.ones((2, 2), order="F"))
+    with pytest.warns(RuntimeWarning, match="broadcast array"):
+        np.testing.assert_array_equal(fused(x), fn(x))
+
+
+def test_a_loop_that_is_too_long_to_trace_is_seen_in_its_first_turns():
+    turns = itertools.count()
+
+    def fn(u):
+        for _ in range(30_000):
+            u[1:-1] += 0.2 * (u[2:] + u[:-2] - 2 * u[1:-1])
+            next(turns)
+
+    fused = fuse(fn)
+    fused(np.ones(9))
+    assert next(turns) == 30_003 and fused.cache_info() == (1, 0, 0)
+
+
+def test_a_range_that_is_not_looped_over_is_a_range():
+    assert fuse(lambda x: (x + 1, range(len(x))[::2]))(X)[1] == range(0, 6, 2)
+
+
+def test_a_proxy_answers_questions_about_its_kind_as_the_real_thing_does():
+    def fn(x, n):
+        return x + 1, [
+            (np.iterable(each), hasattr(each, "__len__"), isinstance(each, collections.abc.Sized))
+            for each in (x, n, x.sum())
+        ]
+
+    assert_same_call(fuse(fn, strict=True), fn, X, 5.0)
+
+
+def test_a_wrapper_may_take_other_parameters_than_what_it_wraps():
+    @functools.wraps(scaled)
+    def wrapper(x):
+        return scaled(x, 3)
+
+    assert_same_call(fuse(wrapper, strict=True), wrapper, np.arange(8.0))
+
+
+def test_a_product_after_a_fused_reduction_makes_no_large_temporary_in_the_trace():
+    fused, points = fuse(lambda a: ((a[:, None] - a) ** 2).sum(2) @ a), np.ones((300, 100))
+    tracemalloc.start()
+    fused(points)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 300 * points.nbytes / 4 and fused.cache_info().compilations

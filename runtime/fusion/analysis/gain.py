@@ -6,6 +6,7 @@ runs, and sometimes a copy of an argument. The figures are in microseconds.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -36,9 +37,12 @@ def estimate(
     for stage in stages:
         fixed -= _ADDED[stage.kind] if isinstance(stage, Value) else _BATCH
         for kernel in () if isinstance(stage, Value) else stage:
-            ops = [value for value in kernel.computed if value.name not in ("", "copy")]
-            largest = max([graph.elements(value.shape) for value in ops], default=0)
-            fixed += _NUMPY_CALL * max(len(ops), 1)
-            passes += sum(graph.elements(v.shape) * (1 + cost_of(v.name) // 10) for v in ops)
-            passes -= largest * (1 + handover)
+            ops = [value for value in kernel.computed if value.is_call]
+            fixed += sum(_NUMPY_CALL if value.shape else _NUMPY_CALL / 4 for value in ops)
+            loops = math.prod([extent.example for extent in kernel.extents])
+            passes += sum(min(graph.elements(v.shape), loops) for v in ops if v.name != "copy")
+            passes += loops * sum(
+                cost_of(e.op) // 10 + (e.op == "reduce") for e in kernel.domain.exprs
+            )
+            passes -= loops * (bool(ops) + handover)
     return Gain(fixed, _PASS * passes)

@@ -83,10 +83,17 @@ class Lowering:
                 )
             )
 
-    def repeated(self, output: Value, computed: set[Value], scalars: list[Any]) -> Lowering:
-        """The same loops over the same arrays, at another time."""
+    def repeated(
+        self, output: Value, computed: set[Value], scalars: list[Any], renamed: dict[Value, Value]
+    ) -> Lowering:
+        """The same loops at another time, with some other arrays."""
         made = object.__new__(Lowering)
         vars(made).update(vars(self), outputs=[output], computed=computed, scalars=scalars)
+        if renamed:
+            made.accesses = [
+                Access(renamed.get(array, array), axes) for array, axes in self.accesses
+            ]
+            made.reads = {renamed.get(array, array) for array in self.reads}
         return made
 
     def _match(self, output: Value) -> Axes:

@@ -1,4 +1,4 @@
-"""Lowering a write only once, although each turn of a Python loop makes it again."""
+"""Lowering a value only once, although each turn of a Python loop makes another like it."""
 
 from __future__ import annotations
 
@@ -12,41 +12,53 @@ from towline.fusion.frontend.ir import Kind, Value
 class Repeats:
     def __init__(self, stored: Container[Value]) -> None:
         self._stored = stored
-        self._known: dict[object, Lowering] = {}
+        self._known: dict[object, tuple[Lowering, list[Value]]] = {}
 
     def lower(self, value: Value) -> Lowering:
-        if value.kind is not Kind.WRITE:
-            return Lowering([value], self._stored)
         form = _Form(value, self._stored)
-        key = value.target, *form.parts
-        if (first := self._known.get(key)) is None:
-            return self._known.setdefault(key, Lowering([value], self._stored))
-        return first.repeated(value, form.computed, list(form.scalars.values()))
+        if (known := self._known.get(key := tuple(form.parts))) is None:
+            lowering = Lowering([value], self._stored)
+            self._known[key] = lowering, form.arrays
+            return lowering
+        renamed = {
+            old: new for old, new in zip(known[1], form.arrays, strict=True) if old is not new
+        }
+        lowering = known[0].repeated(value, form.computed, list(form.scalars.values()), renamed)
+        self._known[key] = lowering, form.arrays
+        return lowering
 
 
 class _Form:
-    """All that a write's lowering depends on: its operations and arrays, but not its scalars."""
+    """All that a lowering depends on, in `parts`: not which arrays and scalars it is given."""
 
-    def __init__(self, write: Value, stored: Container[Value]) -> None:
+    def __init__(self, output: Value, stored: Container[Value]) -> None:
         self.parts: list[object] = []
-        self.computed = {write}
+        self.computed: set[Value] = set()
+        self.arrays: list[Value] = [] if output.target else [output]
         self.scalars: dict[object, Any] = {}  # in the order in which a lowering meets them
-        self._stored, self._places = stored, dict[object, int]()
-        self.parts.append(self._add(write.operands[0]))
+        self._output, self._stored, self._places = output, stored, dict[object, int]()
+        self._add(output)
+        if output.target:
+            self.parts.append(self._add(output.target))
 
     def _add(self, value: Value) -> object:
         """Returns what stands for the value in the parts that use it."""
-        if value.base in self._stored:
-            return value
-        if value.kind is Kind.SCALAR:
+        if (place := self._places.get(value)) is not None:
+            return place
+        part: tuple[Any, ...]
+        if value in self._stored and value is not self._output:
+            self.arrays.append(value)
+            part = value.dtype, value.shape
+        elif value.kind is Kind.SCALAR:
             key, scalar = scalar_of(value)
             self.scalars.setdefault(key, scalar)
-            return value.dtype, self._places.setdefault(key, -len(self.scalars))
-        if value not in self._places:
-            operands = tuple(map(self._add, value.operands))
+            part = value.dtype, self._places.setdefault(key, len(self.scalars))
+        else:
             detail = value.detail.tobytes() if value.kind is Kind.CONSTANT else value.detail
-            self._places[value] = len(self.parts)
-            self.parts.append((value.kind, value.name, value.dtype, value.shape, detail, operands))
-            if value.kind is Kind.OP or value.kind is Kind.REDUCE:
+            operands = map(self._add, value.operands)
+            part = value.kind, value.name, value.dtype, value.shape, detail, *operands
+            if value.operands and value.kind is not Kind.VIEW:
                 self.computed.add(value)
+        self._places[value] = len(self.parts)
+        self.parts.append(part)
         return self._places[value]

@@ -58,7 +58,7 @@ class Batch:
     ) -> None:
         self._segments, self._is_gpu = segments, segments.backend.target.is_gpu
         scalars, self._kernels = _Scalars(lowerings), list[Kernel]()
-        found: dict[Domain, Segment] = {}  # a repeated write has the very same domain
+        found: dict[Domain, Segment] = {}  # a repeated lowering has the very same domain
         for each in lowerings:
             if each.domain not in found:
                 found[each.domain] = segments.get(

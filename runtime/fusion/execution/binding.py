@@ -8,7 +8,7 @@ from functools import partial
 from operator import call, itemgetter
 from typing import Any
 
-from towline.fusion.analysis.domain import Domain, copying
+from towline.fusion.analysis.domain import copying
 from towline.fusion.analysis.lowering import Access, Lowering
 from towline.fusion.analysis.partition import is_allocation
 from towline.fusion.execution import memory
@@ -25,7 +25,6 @@ class Kernel:
 
     def __init__(self, lowering: Lowering, segment: Segment, scalars: list[int], graph: Graph):
         self.segment, self.scalars, self.accesses = segment, scalars, lowering.accesses
-        self.domain = lowering.domain  # the very same, for a write that a loop repeats
         self.sizes = [extent.size for extent in lowering.extents]
         self.is_allocation = is_allocation(lowering)
         self.loads = len(self.accesses) - len(lowering.outputs)
@@ -59,17 +58,17 @@ class Binding:
 
     def bind(self, kernels: Sequence[Kernel]) -> Bound:
         site, quiet, described = self._site, self._site._replace(notes=None), set()
-        repeatable: dict[Domain, list[Command]] = {}
+        repeatable: dict[int, list[Command]] = {}  # a repeated write has the very same accesses
         for kernel in kernels:
-            if kernel.domain in repeatable:
+            if id(kernel.accesses) in repeatable:
                 self._commands += [
-                    c._replace(scalars=kernel.scalars) for c in repeatable[kernel.domain]
+                    c._replace(scalars=kernel.scalars) for c in repeatable[id(kernel.accesses)]
                 ]
             else:
                 count = len(self._commands)
                 self._add(kernel, quiet if kernel.segment in described else site)
                 if len(self._commands) == count + 1:  # then it has no temporary of its own
-                    repeatable[kernel.domain] = self._commands[count:]
+                    repeatable[id(kernel.accesses)] = self._commands[count:]
             described.add(kernel.segment)
             for value in kernel.last_uses:
                 site.buffers.release(self._places.pop(value).buffer)

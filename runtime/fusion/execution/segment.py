@@ -198,7 +198,7 @@ class Segment:
         if plan.parts > 1:
             lines += [f"  runs as two kernels like this one: on {plan.parts} parts, then on those"]
         source = self._backend.emitter(domain, chosen).source()
-        return "\n".join([*lines, *(f"    {line}" for line in source.splitlines())])
+        return "\n".join([*lines, "", *(f"    {line}" for line in source.splitlines())])
 
 
 class Segments:

@@ -13,6 +13,8 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from towline.containers import leaves, map_leaves
 from towline.fusion.analysis import gain
 from towline.fusion.analysis.lowering import Lowering
@@ -138,7 +140,9 @@ class Stages:
         self.must_save = max([-1, *calls]) >= self.first_write  # a guard may fail after a write
         self.has_kernels = any(isinstance(group, list) for group in groups)
         saved = [trace.parameters[at] for at in written.places if self.must_save]
-        self.gain = gain.estimate(graph, [*numbers, *groups], saved)
+        # Sizes and indices seldom change between calls, so only floats are computed at each.
+        floats = [value for value in numbers if isinstance(value.example, float | np.floating)]
+        self.gain = gain.estimate(graph, [*floats, *groups], saved)
 
 
 def _values(group: Group) -> list[Value]:

@@ -60,7 +60,8 @@ def key_of(arg: Any) -> object:
     if refused:
         raise UnsupportedArgument(
             "a fused function takes NumPy or CuPy arrays, one to a parameter, numbers, and "
-            f"immutable settings, not a {kind.__module__}.{kind.__qualname__} like this"
+            f"immutable settings, not a {kind.__module__}.{kind.__qualname__} like this; "
+            "pass the arrays and numbers that it would supply"
         )
     return fingerprint(arg)
 

@@ -78,7 +78,13 @@ def elementwise(recorder: Recorder, fn: np.ufunc, *args: Any) -> Value:
 def _leave_division_to_library(recorder: Recorder, a: Any, divisor: Any) -> None:
     """NumPy divides by any one integer in vectors. A kernel does only by a narrow constant."""
     is_alone = type(a) is Array and recorder.library is np and not a.memory.value.is_fusable
-    if is_alone and (type(divisor) is Number or a.dtype.itemsize == 8) and a.size > _MANY:
+    is_shift = type(divisor) is int and not divisor & (divisor - 1)
+    if (
+        is_alone
+        and not is_shift
+        and (type(divisor) is Number or a.dtype.itemsize == 8)
+        and a.size > _MANY
+    ):
         raise Unfusable
 
 
@@ -189,6 +195,7 @@ def _reduce(
     axes = _axes(a, axis, name)
     if name in ("any", "all") and not a.memory.value.is_fusable:
         _leave_search_to_library(recorder, a, axes)
+    recorder.spend(graph.elements(x.shape))
     if dtype is not None and name not in ("sum", "prod", "mean"):
         raise Unfusable
 

@@ -83,8 +83,8 @@ class View(NamedTuple):
 
 class Value:
     __slots__ = (
-        "detail", "dtype", "example", "has_fixed_order", "index", "is_fusable", "kind", "name",
-        "operands", "order", "shape", "target",
+        "detail", "dtype", "example", "has_fixed_order", "index", "is_call", "is_fusable", "kind",
+        "name", "operands", "order", "shape", "target",
     )  # fmt: skip
 
     def __init__(
@@ -100,6 +100,7 @@ class Value:
         self.index, self.kind, self.name, self.dtype = index, kind, name, dtype
         self.shape, self.operands, self.detail = shape, operands, detail
         self.is_fusable = kind not in IN_PYTHON
+        self.is_call = False  # whether it is the result of one of the function's own operations
         self.example: Any = None  # of a host value
         self.target: Value | None = None  # what a write, or a library's call, changes
         self.order: Order = None  # as NumPy would lay it out
@@ -129,6 +130,7 @@ class Graph:
         self.values: list[Value] = []
         self.guards: list[Value] = []  # every call computes these, even if nothing uses them
         self.writes: list[Value] = []
+        self.has_broadcast_input = False
         self._hosts: dict[object, Value] = {}
         self._extents: dict[Value, Extent] = {}
         self._views: dict[tuple[Value, View], Value] = {}
@@ -205,6 +207,7 @@ class Graph:
             size.example = example
             shape.append(None if example == 1 else self.extent(size))
         value.shape, value.order = tuple(shape), orders.of_array(like)
+        self.has_broadcast_input |= orders.is_broadcast(like)
 
     def constant(self, number: Any, dtype: DType) -> Value:
         return self.add(Kind.CONSTANT, dtype=dtype, detail=dtype.type(number))

@@ -29,6 +29,20 @@ def _codes(code: CodeType) -> Iterator[CodeType]:
             yield from _codes(constant)
 
 
+def _is_looped_over(steps: list[dis.Instruction], at: int) -> bool:
+    """Whether the result of calling what is loaded at `at` goes straight to a `for`."""
+
+    def start(step: dis.Instruction) -> object:
+        return step.positions and (step.positions.lineno, step.positions.col_offset)
+
+    calls = (
+        i
+        for i in range(at, len(steps))
+        if steps[i].opname == "CALL" and start(steps[i]) == start(steps[at])
+    )
+    return steps[next(calls, at - 1) + 1].opname == "GET_ITER"
+
+
 @functools.lru_cache(256)
 def _not_only_called(code: CodeType) -> frozenset[str] | None:
     """Such names and attributes. `None` if it assigns to a global, which a copy would hide."""
@@ -45,6 +59,8 @@ def _not_only_called(code: CodeType) -> frozenset[str] | None:
             end = at + 1
             while steps[end].opname in _ATTRIBUTES:
                 end += 1
+            if step.argval == "range" and not _is_looped_over(steps, at):
+                found.add("range")
             # The compiler marks what it will call with a NULL on the stack.
             beside = steps[end if sys.version_info >= (3, 13) else at - 1]
             marks = [s for s in steps[at:end] if s.opname == "LOAD_METHOD" or "NULL" in s.argrepr]
@@ -72,8 +88,10 @@ class _Module:
 
 
 class Namespace:
-    def __init__(self, replace: Replace, home: str) -> None:
-        self._replacement, self._home = replace, home
+    """`notice` is given each global, default and closure's variable that the copies may use."""
+
+    def __init__(self, replace: Replace, notice: Callable[[Any], None], home: str) -> None:
+        self._replacement, self._notice, self._home = replace, notice, home
         self._copies: dict[FunctionType, FunctionType] = {}
 
     def copy(self, fn: Any) -> Any:
@@ -90,10 +108,13 @@ class Namespace:
         )
         made.__kwdefaults__, made.__dict__ = fn.__kwdefaults__, fn.__dict__
         self._copies[fn] = made
+        for value in [*(fn.__defaults__ or ()), *(fn.__kwdefaults__ or {}).values()]:
+            self._notice(value)
         return made
 
     def _find(self, kept: frozenset[str], name: str, value: Any) -> Any:
-        if name in kept:
+        self._notice(value)
+        if name in kept or (value is range and name != "range"):
             return value
         if type(value) is ModuleType:
             return _Module(value, functools.partial(self._find, kept))

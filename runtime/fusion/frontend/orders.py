@@ -24,6 +24,17 @@ def of_array(array: Any) -> Order:
     return of_axes(sorted(axes, key=lambda axis: -abs(array.strides[axis])))
 
 
+def is_broadcast(array: Any) -> bool:
+    """NumPy then ignores some of its axes when it lays out a result, which `of_result` does not."""
+    return any(
+        size > 1 and not stride for size, stride in zip(array.shape, array.strides, strict=True)
+    ) and bool(array.size)
+
+
+def layout(array: Any) -> tuple[Order, bool]:
+    return of_array(array), is_broadcast(array)
+
+
 def of_view(base: Order, axes: Sequence[int | None]) -> Order:
     return of_axes([axis for at in base or range(len(axes)) if (axis := axes[at]) is not None])
 

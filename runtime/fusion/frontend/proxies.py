@@ -132,9 +132,6 @@ class Number(Proxy):
     def __array__(self, dtype: Any = None, copy: Any = None) -> Any:
         return np.asarray(self.recorder.pin(self), dtype)
 
-    def __getitem__(self, index: Any) -> Any:
-        return self.recorder.pin(self)[index]
-
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):
             raise AttributeError(name)
@@ -203,7 +200,7 @@ class Array(Proxy, NDArrayOperatorsMixin):
     __iand__, __ior__, __ixor__ = _in_place("and"), _in_place("or"), _in_place("xor")
     __ilshift__, __irshift__ = _in_place("lshift"), _in_place("rshift")
 
-    __bool__ = _needing_contents(bool, "branch on an array's value")
+    __bool__ = _needing_contents(bool, "branch on an array's value; use np.where")
     __int__, __float__ = _needing_contents(int, _AS_VALUE), _needing_contents(float, _AS_VALUE)
     __index__ = _needing_contents(operator.index, _AS_VALUE)
     __complex__, __hash__ = (
@@ -224,7 +221,9 @@ class Array(Proxy, NDArrayOperatorsMixin):
         return bool((self == item).any())
 
     def __array__(self, dtype: Any = None, copy: Any = None) -> Any:
-        use = "give an array to code that needs its values, as much of SciPy does"
+        use = (
+            "give an array to code that needs its values, such as SciPy's; join arrays by np.stack"
+        )
         return np.array(self.recorder.contents(self, use), dtype, copy=copy)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
@@ -273,6 +272,8 @@ class Array(Proxy, NDArrayOperatorsMixin):
         return self.recorder.function(np.clip, (self, min, max, *args), options)
 
     def fill(self, value: Any) -> None:
+        if np.ndim(value):
+            raise ValueError("fill takes one number")
         self[...] = value
 
     def __getitem__(self, index: Any) -> Any:

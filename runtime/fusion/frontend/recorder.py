@@ -1,4 +1,4 @@
-"""`Recorder`: putting a function's numbers, fused operations and library calls into a graph.
+"""`Recorder`: putting a function's numbers and operations into a graph.
 
 The function's Python code takes one path, which may depend on numbers, on sizes, and on which
 operations raise. Each such fact gets a *guard*: a value that every call computes, in the function's
@@ -8,17 +8,15 @@ order, and that raises if the fact no longer holds. The call then needs another 
 from __future__ import annotations
 
 import operator
-import sys
 from collections.abc import Callable, Sequence
 from functools import partial
-from traceback import walk_stack
 from typing import Any, NoReturn
 
 import numpy as np
 
-from towline.containers import CONTAINERS, leaves, map_leaves
+from towline.containers import CONTAINERS, map_leaves
 from towline.fusion.errors import FusionError
-from towline.fusion.frontend import calls, orders, user_code, views
+from towline.fusion.frontend import calls, orders, views
 from towline.fusion.frontend.budget import Budget
 from towline.fusion.frontend.cache_keys import fingerprint, is_constant
 from towline.fusion.frontend.calls import Call, is_array
@@ -54,8 +52,9 @@ class Recorder(Tracer):
         self.if_changed: list[Value] = []  # guards that matter only if some array is changed
         self.unless_written: dict[Value, Value] = {}  # a reshape, and a value that can replace it
         self.subscripts: dict[object, tuple[View, bool]] = {}
-        self._errstate, self._budget = np.geterr(), Budget()
+        self._errstate, self.budget = np.geterr(), Budget()
         self._captured: dict[object, tuple[bytes, Array]] = {}
+        self._arithmetic: dict[object, Value] = {}
         self._unpinned: list[Number] = []  # those that known arrays are computed from
 
     def fail(self, error: Exception) -> NoReturn:
@@ -65,16 +64,14 @@ class Recorder(Tracer):
     def refuse(self, use: str) -> NoReturn:
         if not self.is_active:
             raise FusionError("a traced array has outlived its call; pass it on as an argument")
-        remedy = "use np.where, or do" if use.startswith("branch") else "do"
+        problem, _, remedy = use.partition("; ")
+        reason = f"a fused function cannot {problem}, since it is traced once for all values"
         self.fail(
-            FusionError(
-                f"a fused function cannot {use}, since it is traced once for all values; "
-                f"{remedy} that outside the function"
-            )
+            FusionError(f"{reason}; {remedy}{', or ' * bool(remedy)}do that outside the function")
         )
 
     def spend(self, elements: int) -> None:
-        if error := self.failure or self._budget.spend(elements):
+        if error := self.failure or self.budget.spend(elements):
             self.fail(error)
 
     # Operands.
@@ -114,7 +111,7 @@ class Recorder(Tracer):
         place = array.ctypes.data if isinstance(array, np.ndarray) else array.data.ptr
         key, bits = (place, array.shape, array.strides, array.dtype), array.tobytes()
         if key not in self._captured or self._captured[key][0] != bits:
-            if error := self._budget.capture(len(bits)):
+            if error := self.budget.capture(len(bits)):
                 self.fail(error)
             here = self.library.array(array)
             value = self.graph.array(Kind.INPUT, here, detail=here)
@@ -194,29 +191,35 @@ class Recorder(Tracer):
 
     def pin_orders(self) -> None:
         """The trace then holds only for arguments whose axes lie in the same order in memory."""
-        for value in self.arguments:
+        for value, array in self.arguments.items():
             if len(value.shape) > 1:
-                check = partial(calls.expect, orders.of_array, value.order)
-                self.graph.host(orders.of_array, check, [value], None)
+                check = partial(calls.expect, orders.layout, orders.layout(array))
+                self.graph.host(orders.layout, check, [value], None)
 
     # Numbers.
 
-    def _make_call(
-        self, kind: Kind, name: str, call: Call, examples: Any, target: Any = None
-    ) -> Any:
-        """If it raises, the trace holds only for calls in which it does again."""
+    def expect_error(
+        self, error: Exception, call: Call, name: str = "", target: Any = None
+    ) -> None:
+        """The function may catch it, so the trace holds only for calls that raise it again."""
+        self.own_error = error
+        check = partial(calls.expect_error, call, type(error), str(error))
+        guard = self.graph.add(
+            Kind.LIBRARY if name else Kind.HOST, name, None, (), call.operands, check
+        )
+        if target:
+            self.graph.mark_write(guard, target)
+        else:
+            self.graph.guards.append(guard)
+
+    def _example_of(self, call: Call) -> Any:
         try:
-            return call(*examples)
-        except Exception as error:  # which the function may go on to catch
-            if "read-only" in str(error) and kind is Kind.LIBRARY:
-                self.refuse(f"let {name} write into an array")
-            self.own_error = error
-            check = partial(calls.expect_error, call, type(error), str(error))
-            guard = self.graph.add(kind, name, operands=call.operands, detail=check)
-            self.graph.mark_write(guard, target) if target else self.graph.guards.append(guard)
+            return call(*[operand.example for operand in call.operands])
+        except Exception as error:
+            self.expect_error(error, call)
             raise
 
-    def _call(self, fn: Callable[..., Any], args: Any, kwargs: Any) -> Call:
+    def call(self, fn: Callable[..., Any], args: Any, kwargs: Any) -> Call:
         """It keeps any `np.errstate` that the function has entered, which may make it raise."""
         changed: Any = dict(np.geterr().items() - self._errstate.items())
         fn = np.errstate(**changed)(fn) if changed else fn
@@ -228,12 +231,22 @@ class Recorder(Tracer):
             return plainly(fn, args, kwargs or {}, self)
         self.spend(1)
         args = [unwrapped(x) if type(x) is Number and x.recorder is not self else x for x in args]
-        call = self._call(fn, args, kwargs or {})
-        example = self._make_call(Kind.HOST, "", call, [o.example for o in call.operands])
+        # Python's own arithmetic depends on no error state, so a loop's later turns can reuse it.
+        is_python = type(fn) is not np.ufunc and all(x.__class__ in (int, float) for x in args)
+        key = is_python and (
+            fn,
+            *[x.ir_value if type(x) is Number else (type(x), x or repr(x)) for x in args],
+        )
+        if key in self._arithmetic:
+            return self.number(self._arithmetic[key])
+        call = self.call(fn, args, kwargs or {})
+        example = self._example_of(call)
         constants = map_leaves((args, kwargs), lambda x: Number if type(x) is Number else x)
         checked = partial(calls.expect_type, call.quickest(), type(example))
-        key = call.fn, fingerprint(constants)
-        return self.number(self.graph.host(key, checked, call.operands, example))
+        value = self.graph.host((call.fn, fingerprint(constants)), checked, call.operands, example)
+        if key:
+            self._arithmetic[key] = value
+        return self.number(value)
 
     def compute(self, fn: Callable[..., Any], *args: Any) -> Any:
         """`fn` of some numbers, which may or may not be traced."""
@@ -249,7 +262,7 @@ class Recorder(Tracer):
         if not self.is_active:
             return convert(number.example)
         call = Call(convert, (number.ir_value,), {})
-        expected = self._make_call(Kind.HOST, "", call, [number.example])
+        expected = self._example_of(call)
         self.graph.host((convert,), partial(calls.expect, convert, expected), call.operands, None)
         return expected
 
@@ -262,11 +275,8 @@ class Recorder(Tracer):
 
     def made(self, value: Value, is_known: bool, step: Any, may_be_scalar: bool = True) -> Array:
         """The proxy of a new array. `step` is the function and arguments that would make it."""
-        self.spend(
-            self.graph.elements(
-                value.operands[0].shape if value.kind is Kind.REDUCE else value.shape
-            )
-        )
+        self.spend(self.graph.elements(value.shape))
+        value.is_call = True
         memory = Memory(value, is_known)
         self.examples.queue(memory, False, *step)
         return Array(self, memory, None, may_be_scalar and not value.shape)
@@ -276,59 +286,6 @@ class Recorder(Tracer):
         if memory.is_frozen:
             self.refuse("write into an array whose values it has already used")
         memory.is_known &= is_known
-
-    def call_library(
-        self, name: str, step: Any, is_known: bool, target: Array | None = None
-    ) -> Any:
-        """Record a call that is not fused. `target` is the array that it writes into."""
-        graph, (fn, args, kwargs) = self.graph, step
-        self.examples.catch_up()
-        if target is not None:
-            self.changed(target, is_known)
-            self.examples.make_writable(target.memory)
-        call = self._call(fn, args, kwargs)
-        proxies = [leaf for leaf in leaves((args, kwargs)) if type(leaf) in (Array, Number)]
-        examples = [self.examples.of(proxy) for proxy in proxies]
-        examples = [
-            x if p is target else read_only(x) for p, x in zip(proxies, examples, strict=True)
-        ]
-        self.spend(max([np.size(example) for example in examples], default=1))
-        written = None if target is None else target.ir_value
-        outcome = self._make_call(Kind.LIBRARY, name, call, examples, written)
-        checked = partial(calls.expect_results, call.quickest(), len(leaves(outcome)))
-        whole = graph.add(Kind.LIBRARY, name, operands=call.operands, detail=checked)
-        self.lines[whole] = user_code.first_line(walk_stack(sys._getframe()), self.home)
-        if error := self._budget.call_library():
-            self.fail(error)
-        if written:
-            graph.mark_write(whole, written)
-            return None if outcome is None else target
-        graph.guards.append(whole)
-        sources = zip(proxies, call.operands, examples, strict=True)
-        arrays = [source for source in sources if is_array(source[2])]
-        self.given_out += [proxy.memory.value for proxy, _, _ in arrays]
-        members = iter(range(len(leaves(outcome))))
-        return map_leaves(
-            outcome, lambda x: self._result(whole, next(members), x, arrays, is_known)
-        )
-
-    def _result(self, whole: Value, index: int, leaf: Any, arrays: Any, is_known: bool) -> Any:
-        if not is_array(leaf) and not isinstance(leaf, bool | int | float | np.generic):
-            if not is_constant(leaf):
-                self.refuse(f"use the {type(leaf).__name__} that {whole.name} returns")
-            return leaf
-        graph, example = self.graph, self.library.asarray(leaf)
-        value = graph.array(Kind.RESULT, example, whole, detail=index)
-        graph.guards.append(value)  # the function may use only its type or shape
-        made = Array(self, Memory(value, is_known), None, not is_array(leaf))
-        made.memory.example = example
-        for proxy, operand, given in arrays if is_array(leaf) else ():
-            if self.library.may_share_memory(example, given):
-                self.share(made, proxy)
-            else:
-                apart = partial(calls.expect_apart, self.library)
-                self.if_changed.append(graph.add(Kind.HOST, "", None, (), (value, operand), apart))
-        return made
 
     def share(self, one: Array, other: Array) -> None:
         self.graph.may_alias(one.memory.value, other.memory.value)
