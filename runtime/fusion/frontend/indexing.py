@@ -49,6 +49,7 @@ def _view(recorder: Recorder, array: Array, index: Any) -> tuple[View, bool]:
 def getitem(recorder: Recorder, array: Array, index: Any) -> Array | Value:
     view, is_element = _view(recorder, array, index)
     part = viewing(array, view)
+    recorder.spend(recorder.graph.elements(view.shape))
     return recorder.graph.op("copy", part.ir_value) if is_element else part
 
 
