@@ -107,6 +107,15 @@ def test_a_write_needs_a_temporary_only_if_it_would_overwrite_what_it_reads(text
     assert round(peak_bytes(fuse(statements(text)), a, b) / a.nbytes + 0.4) == temporaries
 
 
+def test_a_sum_over_a_loop_does_not_keep_every_turns_temporary():
+    fn = statements(
+        "t = a * 0\n    for i in range(40): t += np.sort(b * i + 1) * 2 - 1\n    return t"
+    )
+    a, b = np.ones((2, 300, 300))
+    assert "segment 1: fused" in (fused := fuse(fn)).explain(a, b)
+    assert peak_bytes(fused, a, b) < 8 * a.nbytes
+
+
 def test_writes_to_one_target_become_one_kernel():
     fused = all_fused(statements("a -= b; a *= 2; a[a < 0] = 0"), X, X * 3)
     assert count_segments(fused, X, X) == 1

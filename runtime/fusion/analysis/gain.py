@@ -16,6 +16,7 @@ from towline.fusion.frontend.ir import Graph, Kind, Value
 
 _PASS = 0.0003  # over one element
 _NUMPY_CALL, _BATCH, _ALLOWED = 0.6, 2.6, 7.5
+_FEW_STAGES = 10.0
 _ADDED = {Kind.LIBRARY: 0.9, Kind.RESULT: 0.5, Kind.ALIAS: 0.2, Kind.HOST: 0.4}
 
 
@@ -31,18 +32,24 @@ def estimate(
     graph: Graph, stages: Sequence[Value | list[Lowering]], copied: Sequence[Value]
 ) -> Gain:
     """`stages` are the values and batches of every call, and `copied` the arguments it saves."""
-    fixed, passes = -_BATCH * len(copied), -2.0 * sum(graph.elements(v.shape) for v in copied)
+    added, saved = _BATCH * len(copied), 0.0
+    passes = -2.0 * sum(graph.elements(value.shape) for value in copied)
     # A library reads a kernel's result from the caches of several processors, which is slower.
     handover = 0.25 * any(isinstance(s, Value) and s.kind is Kind.LIBRARY for s in stages)
+    counted: set[Value] = set()
     for stage in stages:
-        fixed -= _ADDED[stage.kind] if isinstance(stage, Value) else _BATCH
+        added += _ADDED[stage.kind] if isinstance(stage, Value) else _BATCH
         for kernel in () if isinstance(stage, Value) else stage:
-            ops = [value for value in kernel.computed if value.is_call]
-            fixed += sum(_NUMPY_CALL if value.shape else _NUMPY_CALL / 4 for value in ops)
-            loops = math.prod([extent.example for extent in kernel.extents])
-            passes += sum(min(graph.elements(v.shape), loops) for v in ops if v.name != "copy")
-            passes += loops * sum(
-                cost_of(e.op) // 10 + (e.op == "reduce") for e in kernel.domain.exprs
-            )
-            passes -= loops * (bool(ops) + handover)
-    return Gain(fixed, _PASS * passes)
+            calls = [value for value in kernel.computed - counted if value.is_call]
+            counted.update(calls)
+            saved += sum(_NUMPY_CALL if value.shape else _NUMPY_CALL / 4 for value in calls)
+            passes += _passes_saved(graph, kernel, calls, handover)
+    # Many stages no longer fit the processor's caches, and take longer each.
+    return Gain(saved - added - max(added - _FEW_STAGES, 0), _PASS * passes)
+
+
+def _passes_saved(graph: Graph, kernel: Lowering, calls: list[Value], handover: float) -> float:
+    size = math.prod([extent.example for extent in kernel.extents])
+    in_numpy = sum(min(graph.elements(value.shape), size) for value in calls)
+    slow = sum(cost_of(expr.op) // 10 + (expr.op == "reduce") for expr in kernel.domain.exprs)
+    return in_numpy + size * (slow - bool(calls) - handover)

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
-from towline.fusion.analysis import chunks, recomputation, write_order
+from towline.fusion.analysis import chunks, lifetimes, recomputation, write_order
 from towline.fusion.analysis.lowering import Conflict, Lowering
 from towline.fusion.analysis.repeats import Repeats
 from towline.fusion.frontend.ir import Graph, Kind, Value
@@ -29,7 +29,8 @@ def partition(graph: Graph, results: list[Value]) -> tuple[list[Stage], set[Valu
     lowered: dict[Value, Lowering] = {}
     stages = _stages(live, stored, lowered)
     kernels = [stage for stage in stages if isinstance(stage, Lowering)]
-    if len(kernels) > 1 and (more := recomputation.reused_by_kernels(live, stored, costs, kernels)):
+    more = lifetimes.holding_temporaries(graph, live, stored)
+    if more := more | recomputation.reused_by_kernels(live, stored | more, costs, kernels):
         stored |= more
         stages = _stages(live, stored, lowered)
     return stages, stored

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 from functools import partial
-from operator import call, itemgetter
+from operator import itemgetter
 from typing import Any
 
 from towline.fusion.analysis.domain import copying
@@ -72,19 +72,14 @@ class Binding:
             described.add(kernel.segment)
             for value in kernel.last_uses:
                 site.buffers.release(self._places.pop(value).buffer)
-        launch, makers = self._segments.backend.launcher(self._commands), site.buffers.makers()
+        launch, allocate = self._segments.backend.launcher(self._commands), site.buffers.allocator()
         outputs = picker([self._places[value].buffer for value in self._outputs])
 
-        def run_one(arrays: Sequence[Any], table: Any) -> Sequence[Any]:
-            launch((*arrays, output := make()), table)
-            return (output,)
-
         def run(arrays: Sequence[Any], table: Any) -> Sequence[Any]:
-            launch(buffers := (*arrays, *map(call, makers)), table)
+            launch(buffers := (*arrays, *allocate()), table)
             return outputs(buffers)
 
-        make: Any = makers[0] if makers else None
-        return run_one if len(makers) == len(self._outputs) == 1 else run
+        return run
 
     def _locate(self, access: Access, sizes: tuple[int, ...]) -> tuple[Address, list[Span]]:
         array, axes = access

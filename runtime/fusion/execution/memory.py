@@ -5,12 +5,14 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
+from operator import call
 from typing import Any, NamedTuple
 
 from towline.fusion.frontend import orders
 from towline.fusion.frontend.ir import DType, Mismatch
 
 NO_BUFFER = -1  # of an index
+_ALIGNMENT = 256  # of temporaries
 # The elements that are used along one axis: a loop or `None`, and a range of the axis.
 Span = tuple[int | None, range]
 
@@ -119,6 +121,16 @@ class Buffers:
     def release(self, buffer: int) -> None:
         self._free.append(buffer - self._first)
 
-    def makers(self) -> list[Callable[[], Any]]:
-        raw = partial(partial, self._library.empty, dtype="u1")
-        return [raw(each) if isinstance(each, int) else each for each in self._makers]
+    def allocator(self) -> Callable[[], Iterable[Any]]:
+        """The temporaries are parts of one block, which `malloc` is likelier to keep for reuse."""
+        parts, size = list[Any](), 0
+        for each in self._makers:
+            parts.append(slice(size, size + each) if isinstance(each, int) else each)
+            size += (each // _ALIGNMENT + 1) * _ALIGNMENT if isinstance(each, int) else 0
+        empty = self._library.empty
+
+        def allocate() -> Iterable[Any]:
+            block = empty(size, "u1")
+            return [block[part] if type(part) is slice else part() for part in parts]
+
+        return allocate if size else partial(map, call, parts)
