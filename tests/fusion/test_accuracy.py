@@ -11,6 +11,8 @@ from support.expressions import samples, ulps
 
 from towline import fuse
 
+pytestmark = pytest.mark.usefixtures("always_fused")
+
 
 @pytest.mark.parametrize("batch", range(10))
 def test_random_programs_agree_with_numpy(batch):

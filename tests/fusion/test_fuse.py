@@ -19,6 +19,9 @@ from towline.fusion.execution import caches, engine
 X = random(6, 40)
 
 
+pytestmark = pytest.mark.usefixtures("always_fused")
+
+
 def segments(fn, *args):
     """Each segment's scheduler, or the name of the library's call. The results are checked too."""
     fused = fuse(fn)

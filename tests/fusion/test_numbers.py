@@ -13,6 +13,7 @@ import pytest
 
 from towline import fuse
 
+pytestmark = pytest.mark.usefixtures("always_fused")
 X = np.array([200, 1], "u1")
 COMPARISONS = [operator.lt, operator.le, operator.gt, operator.ge, operator.eq, operator.ne]
 EDGES = [-(2**63), -(2**31), -1, 0, 7, 255, 256, 2**53, 2**53 + 1, 2**63 - 1, 2**63, 2**64 - 1]

@@ -15,7 +15,9 @@ from towline.fusion.analysis.lowering import Lowering
 from towline.fusion.frontend.ir import Graph, Kind, Value
 
 _PASS = 0.0003  # over one element
-_NUMPY_CALL, _BATCH, _ALLOWED = 0.6, 2.6, 7.5
+_NUMPY_CALL, _BATCH = 0.6, 2.6
+_ALLOWED = 7.5  # that a fused call may lose
+_COLD = 3.5  # after a library has filled the caches with its own code
 _FEW_STAGES = 10.0
 _ADDED = {Kind.LIBRARY: 0.9, Kind.RESULT: 0.5, Kind.ALIAS: 0.2, Kind.HOST: 0.4}
 
@@ -34,8 +36,9 @@ def estimate(
     """`stages` are the values and batches of every call, and `copied` the arguments it saves."""
     added, saved = _BATCH * len(copied), 0.0
     passes = -2.0 * sum(graph.elements(value.shape) for value in copied)
+    has_calls = any(isinstance(stage, Value) and stage.kind is Kind.LIBRARY for stage in stages)
     # A library reads a kernel's result from the caches of several processors, which is slower.
-    handover = 0.25 * any(isinstance(s, Value) and s.kind is Kind.LIBRARY for s in stages)
+    handover = 0.25 * has_calls
     counted: set[Value] = set()
     for stage in stages:
         added += _ADDED[stage.kind] if isinstance(stage, Value) else _BATCH
@@ -45,7 +48,8 @@ def estimate(
             saved += sum(_NUMPY_CALL if value.shape else _NUMPY_CALL / 4 for value in calls)
             passes += _passes_saved(graph, kernel, calls, handover)
     # Many stages no longer fit the processor's caches, and take longer each.
-    return Gain(saved - added - max(added - _FEW_STAGES, 0), _PASS * passes)
+    added += max(added - _FEW_STAGES, 0) + _COLD * has_calls
+    return Gain(saved - added, _PASS * passes)
 
 
 def _passes_saved(graph: Graph, kernel: Lowering, calls: list[Value], handover: float) -> float:

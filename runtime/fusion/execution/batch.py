@@ -98,6 +98,9 @@ class Batch:
         for slot, array in zip(self.output_slots, bound(arrays, table), strict=False):
             values[slot] = array
 
+    def summaries(self) -> list[str]:
+        return [each.summary() for each in dict.fromkeys(k.segment for k in self._kernels)]
+
     def bound_once(self) -> Callable[[list[Any]], None]:
         """For calls with the same sizes and scalars, this saves finding them at each."""
         get_arrays, slots, prepared = self._get_arrays, self.output_slots, list[Any]()

@@ -14,11 +14,14 @@ class Plain:
     fn: Callable[..., Any]
     reason: str
     line: str | None
-    notes: Sequence[str] = ()
+    notes: Sequence[str] = ()  # of the segments that it would have
 
     def __call__(self, args: Sequence[Any], notes: list[str] | None = None) -> Any:
         if notes is not None:
-            notes[:] = [Heading(self.describe()), *self.notes]
+            notes[:] = [
+                Heading(self.describe() + "\nits segments would be:" * bool(self.notes)),
+                *self.notes,
+            ]
         return self.fn(*args)
 
     def describe(self) -> str:

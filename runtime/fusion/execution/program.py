@@ -55,13 +55,15 @@ class Program:
                 (slot, on_any_device(array)) for slot, array in stages.captured.items()
             ]
         self._calls = self._wasted = 0
-        notes = [step.note for step in stages.each_call if step.note]
+        notes: list[str] = []
+        for step in stages.each_call:
+            notes += step.fn.summaries() if isinstance(step.fn, Batch) else [step.note]
         reason = "its library's calls and views leave too little to fuse, for arrays of this size"
         self.unfused = replace(
             plain,
             reason=reason if stages.has_kernels else "it has no operation that could be fused",
             line=next(iter(trace.lines.values()), plain.line),
-            notes=[] if stages.has_kernels else notes,
+            notes=list(dict.fromkeys(filter(None, notes))),
         )
 
     def gains(self, args: Sequence[Any]) -> bool:
@@ -152,7 +154,7 @@ class Program:
     ) -> Any:
         if self._wasted > _MOST_WASTED and self._wasted > self._calls // 10:
             reason = "the shapes or the errors of its library's calls change with the data"
-            return replace(self.unfused, reason=reason)(args, notes)
+            return replace(self.unfused, reason=reason, notes=())(args, notes)
         stages, finished = self._stages, 0
         if notes is not None:
             steps = self._noting(notes)

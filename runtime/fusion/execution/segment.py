@@ -183,13 +183,16 @@ class Segment:
         segment._may_split = False
         return segment
 
+    def summary(self) -> str:
+        names = [e.detail + "-reduce" if e.op == "reduce" else e.op for e in self.domain.exprs]
+        ops = " ".join(op for op in names if op not in ("load", "constant", "scalar")) or "copy"
+        return f"fused, {self.scheduler.name} scheduler: {ops}"
+
     def _describe(self, plan: Plan) -> str:
         domain, chosen = self.domain, plan.heuristics
-        names = [e.detail + "-reduce" if e.op == "reduce" else e.op for e in domain.exprs]
-        ops = " ".join(op for op in names if op not in ("load", "constant", "scalar")) or "copy"
         loops = [f"{n}{' (reduced)' * r}" for n, r in zip(plan.sizes, chosen.reduced, strict=True)]
         lines = [
-            f"fused, {self.scheduler.name} scheduler: {ops}",
+            self.summary(),
             f"  loops: {' x '.join(loops)}; passes: {len(domain.passes())}",
             f"  heuristics: {chosen.lanes} lanes, unrolled {chosen.unroll} times; "
             f"{len(chosen.wide)} of {len(domain.operands)} tensors wide; tile {plan.tile}; "
