@@ -3,7 +3,7 @@
     frontend    runs the function on proxies, and records a graph of values
     analysis    cuts the graph into segments, and plans a kernel for each
     codegen     writes a kernel's source
-    execution   compiles kernels, caches them and launches them
+    execution   compiles kernels, caches them and launches them, or runs the function as it is
 
 Each uses only those above it. `fused` is the operator that `fuse` returns.
 """

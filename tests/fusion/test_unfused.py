@@ -325,6 +325,18 @@ def test_a_loop_that_is_too_long_to_trace_is_seen_in_its_first_turns():
     assert next(turns) == 30_003 and fused.cache_info() == (1, 0, 0)
 
 
+def test_fewer_steps_are_fused_after_too_many_were_not():
+    def fn(u, steps):
+        for _ in range(steps):
+            u[1:] += u[:-1] * 0.5
+
+    fused, u = fuse(fn), np.zeros(100)
+    for steps, compiles in [(9000, False), (8000, False), (50, True), (9000, True)]:
+        fused(u, steps)
+        assert bool(fused.cache_info().compilations) == compiles
+    assert fused.cache_info().traces == 2 and "fewer turns" in fused.explain(u, 9000)
+
+
 def test_a_range_that_is_not_looped_over_is_a_range():
     assert fuse(lambda x: (x + 1, range(len(x))[::2]))(X)[1] == range(0, 6, 2)
 
@@ -349,6 +361,7 @@ def test_a_wrapper_may_take_other_parameters_than_what_it_wraps():
 
 def test_a_product_after_a_fused_reduction_makes_no_large_temporary_in_the_trace():
     fused, points = fuse(lambda a: ((a[:, None] - a) ** 2).sum(2) @ a), np.ones((300, 100))
+    fuse(lambda x: x + 1)(points)  # so that no import is counted
     tracemalloc.start()
     fused(points)
     peak = tracemalloc.get_traced_memory()[1]

@@ -10,6 +10,7 @@ from support.compared_calls import all_fused, assert_same_call, count_segments
 from support.workloads import random
 
 from towline import fuse
+from towline.fusion.execution import engine
 
 X = random(8, 40)
 
@@ -83,6 +84,7 @@ def test_a_librarys_write_keeps_its_place_among_the_kernels(text, always_fused):
 
 
 def peak_bytes(fused, *args):
+    engine.cpu_backend()._team._compile()  # which any later call might be the first to need
     fused(*args)
     tracemalloc.start()
     fused(*args)

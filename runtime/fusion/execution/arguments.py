@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from towline.fusion.execution.memory import check_writable, overlaps_itself
+from towline.fusion.execution.memory import check_no_overlap, check_writable
 from towline.fusion.frontend.ir import Kind, Mismatch, Value
 from towline.fusion.frontend.tracing import Trace
 
@@ -42,8 +42,8 @@ class WrittenArguments:
 
     def check_layout(self, args: Sequence[Any]) -> None:
         """Once for each size."""
-        if any(overlaps_itself(args[at]) for at in self._targets):
-            raise Mismatch
+        for at in self._targets:
+            check_no_overlap(args[at])
 
     def check(self, args: Sequence[Any]) -> None:
         for at in self._targets:

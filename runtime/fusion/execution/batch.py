@@ -15,9 +15,9 @@ from towline.fusion.analysis.domain import Domain
 from towline.fusion.analysis.lowering import Lowering
 from towline.fusion.execution.binding import Binding, Bound, Kernel, picker
 from towline.fusion.execution.caches import SIZES, remember
-from towline.fusion.execution.memory import Buffers, check_writable, overlaps_itself
+from towline.fusion.execution.memory import Buffers, check_no_overlap, check_writable
 from towline.fusion.execution.segment import Segment, Segments, Site
-from towline.fusion.frontend.ir import Graph, Kind, Mismatch, Value
+from towline.fusion.frontend.ir import Graph, Kind, Value
 
 _layout = attrgetter("shape", "strides")
 _LONG, _SIZES_IF_LONG = 64, 8  # kernels, beyond which a batch keeps the commands of few sizes
@@ -122,8 +122,8 @@ class Batch:
         alignments = tuple(map(segments.backend.alignment, arrays)) if self._is_gpu else ()
         key = *map(_layout, arrays), *numbers, alignments
         if (bound := self._bound.get(key)) is None or notes is not None:
-            if any(overlaps_itself(arrays[at]) for at in self._targets):
-                raise Mismatch
+            for at in self._targets:
+                check_no_overlap(arrays[at])
             site = Site(Buffers(segments.backend.library, len(arrays)), alignments, notes)
             given = dict(zip(self._inputs, arrays, strict=True))
             sizes = dict(zip(self._numbers, numbers, strict=True))

@@ -7,6 +7,7 @@ import sys
 import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from numbers import Integral
 from traceback import walk_stack, walk_tb
 from typing import Any
 
@@ -110,21 +111,13 @@ class Engine:
         pattern = tuple([_pattern(a, part, backend) for a, part in zip(args, key, strict=True)])
         while True:
             with self._state.lock:
-                variants = self._by_pattern.get(pattern)
-                if is_first := variants is None:
+                if (variants := self._by_pattern.get(pattern)) is None:
                     variants = remember(self._by_pattern, pattern, Variants(), VARIANTS)
-                assert variants
+                    if self._state.traces >= _MANY_TRACES and notes is None and not self._strict:
+                        break
                 known = next((each for each in variants.programs if each not in tried), None)
-                if (
-                    is_first
-                    and self._state.traces >= _MANY_TRACES
-                    and notes is None
-                    and not self._strict
-                ):
-                    found: Program | Plain | Exception = self._plain
-                else:
-                    found = known or variants.plain_for(args) or self._trace(variants, args, key)
-                if isinstance(found, Plain) and found is not self._plain:
+                found = known or variants.plain_for(args) or self._trace(variants, args, key)
+                if isinstance(found, Plain):
                     self._keep(key, None, found)
             if isinstance(found, Exception):
                 return self._run_untraceable(found, variants, args, key, notes)
@@ -146,17 +139,14 @@ class Engine:
                     self._by_key.pop(key, None)
                 return self._run_untraceable(cause, None, args, key, notes)
             tried.add(found)
+        return self._plain(args)
 
     def _keep(self, key: Key, program: Program | None, run: Run) -> None:
         with self._state.lock:
             others = {**self._by_key.get(key, _NO_RUNS)}
             others.pop(program, None)
-            remember(
-                self._by_key,
-                key,
-                {program: run, **others} if program else {**others, None: run},
-                SIZES,
-            )
+            runs = {program: run, **others} if program else {**others, None: run}
+            remember(self._by_key, key, runs, SIZES)
 
     def _trace(
         self, variants: Variants, args: Sequence[Any], key: Key
@@ -168,7 +158,12 @@ class Engine:
         try:
             trace = Trace(self._fn, self._adapt, args, backend.library)
         except NoGain as error:
-            plain = replace(self._plain, reason=str(error), line=self._line_of(error))
+            counts = [
+                (at, arg) for at, arg in enumerate(args) if isinstance(arg, Integral) and arg > 8
+            ]
+            plain = replace(
+                self._plain, reason=str(error), line=self._line_of(error), counts=counts
+            )
             return variants.give_up(plain, args, error.growth)
         except Exception as error:
             return error
@@ -193,9 +188,7 @@ class Engine:
         is_refusal = isinstance(error, FusionError)
         reason = str(error) if is_refusal else f"its trace raised {error!r}"
         if isinstance(error, Mismatch):
-            reason = (
-                "it writes into an array that is read-only or overlaps itself, or its results vary"
-            )
+            reason = str(error) or "a library's call gave other results than in the trace"
         plain = replace(self._plain, reason=reason, line=self._line_of(error))
         if self._strict and (is_refusal or _succeeds_on_copies(plain, args)):
             raise FusionError(plain.explanation()) from error

@@ -78,17 +78,16 @@ def _are_apart(a: range, b: range) -> bool:
 
 def check_writable(array: Any) -> None:
     if not getattr(array.flags, "writeable", True):  # CuPy has no such flag
-        raise Mismatch
+        raise Mismatch("it writes into an array that may be read-only")
 
 
-def overlaps_itself(array: Any) -> bool:
-    """Whether two of its elements might be one in memory, as after `as_strided`."""
+def check_no_overlap(array: Any) -> None:
+    """Two of its elements might be one in memory, as after `as_strided`."""
     reach = array.itemsize
     for stride, size in sorted(zip(map(abs, array.strides), array.shape, strict=True)):
-        if size > 1 and stride < reach:
-            return bool(array.size)
+        if size > 1 and stride < reach and array.size:
+            raise Mismatch("it writes into an array that overlaps itself")
         reach += stride * (size - 1)
-    return False
 
 
 class Buffers:

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from towline.fusion.frontend.calls import is_array
+from towline.fusion.frontend.ir import Mismatch
 
 
 @dataclass(frozen=True)
@@ -15,8 +16,15 @@ class Plain:
     reason: str
     line: str | None
     notes: Sequence[str] = ()  # of the segments that it would have
+    # If its loops were too long to trace: the place and value of each int that may count turns.
+    counts: Sequence[tuple[int, int]] = ()
+
+    def applies(self, args: Sequence[Any]) -> bool:
+        return all(args[at] > count / 2 for at, count in self.counts)
 
     def __call__(self, args: Sequence[Any], notes: list[str] | None = None) -> Any:
+        if self.counts and not self.applies(args):
+            raise Mismatch
         if notes is not None:
             notes[:] = [
                 Heading(self.describe() + "\nits segments would be:" * bool(self.notes)),

@@ -112,7 +112,7 @@ class Program:
         """For one set of sizes and numbers."""
         stages, known, steps = self._stages, values[count:], self._stages.each_call
         check = self._written.check if self._written.places else None
-        if not self._is_gpu:  # where a batch also depends on the addresses
+        if not self._is_gpu:  # on a GPU, a batch also depends on its arrays' addresses
             early = [
                 step._replace(fn=step.fn.bound_once()) if isinstance(step.fn, Batch) else step
                 for step in steps[: stages.first_call]
@@ -125,13 +125,11 @@ class Program:
         batch = stages.each_call[0].fn if len(steps) == 1 else None
         if not isinstance(batch, Batch) or self._is_gpu or self._checks:
             return run
-        if batch.input_slots != list(range(len(batch.input_slots))) or batch.output_slots not in (
-            [],
-            [stages.result_slot],
-        ):
+        arrays, gives_one = len(batch.input_slots), batch.output_slots == [stages.result_slot]
+        takes_args = arrays <= count and batch.input_slots == list(range(arrays))
+        if not takes_args or (batch.output_slots and not gives_one):
             return run
         # Fast path for one batch of the arguments, which saves the list of values.
-        arrays, gives_one = len(batch.input_slots), bool(batch.output_slots)
         bound, table = batch.prepare(values, values[:arrays])
 
         def run_batch(args: Sequence[Any], notes: list[str] | None = None) -> Any:
@@ -142,7 +140,7 @@ class Program:
             made = bound(args[:arrays], table)
             return made[0] if gives_one else stages.make_result([*args, *known])
 
-        return run_batch if arrays <= count else run
+        return run_batch
 
     def _noting(self, notes: list[str]) -> Iterator[Step]:
         for step in self._stages.each_call:
@@ -180,5 +178,7 @@ class Program:
             for array, contents in saved:
                 array[...] = contents
             self._wasted += 1
-            raise Mismatch from (None if isinstance(error, Mismatch) else error)
+            if isinstance(error, Mismatch):
+                raise
+            raise Mismatch from error
         return stages.make_result(values)

@@ -23,7 +23,10 @@ class Variants:
         self._plain_up_to = 0.0  # if their arrays have no more elements than this
 
     def plain_for(self, args: Sequence[Any]) -> Plain | None:
-        return self._plain if elements(args) <= self._plain_up_to else None
+        plain = self._plain
+        return (
+            plain if plain and elements(args) <= self._plain_up_to and plain.applies(args) else None
+        )
 
     def give_up(self, plain: Plain, args: Sequence[Any], growth: float = math.inf) -> Plain:
         """Trace no more, unless the arrays are over `growth` times as large as these."""
