@@ -43,6 +43,8 @@ def one_call(make, args, expected):
 
 
 def arguments(fn, bench: Bench):
+    # Once a block this large is freed, malloc keeps smaller ones, so temporaries fault no pages.
+    np.empty(31 * 2**20, "u1")
     args = programs.arguments(fn.__name__, 0.1 if bench.quick else 1)
     return args, outcome(fn, args)[1]
 
@@ -60,7 +62,7 @@ async def steady(fn, bench: Bench, with_numba: bool = True) -> Contenders:
         except (numba.NumbaError, AssertionError):  # it cannot compile it, or will not broadcast
             return trials
         # It is timed even where it reads what it has overwritten, and so gets another answer.
-        name = NUMBA if agree(got, expected) else f"{NUMBA}, with a wrong answer"
+        name = NUMBA if agree(got, expected) else f"{NUMBA} (wrong answer)"
         trials[name] = partial(unchecked, jitted, args)
     return trials
 

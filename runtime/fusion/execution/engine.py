@@ -7,11 +7,10 @@ import sys
 import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from numbers import Integral
 from traceback import walk_stack, walk_tb
 from typing import Any
 
-from numpy import ndarray
+from numpy import integer, ndarray
 
 from towline.containers import leaves
 from towline.fusion.errors import FusionError, UnsupportedArgument
@@ -158,9 +157,8 @@ class Engine:
         try:
             trace = Trace(self._fn, self._adapt, args, backend.library)
         except NoGain as error:
-            counts = [
-                (at, arg) for at, arg in enumerate(args) if isinstance(arg, Integral) and arg > 8
-            ]
+            ints = [(at, int(arg)) for at, arg in enumerate(args) if isinstance(arg, int | integer)]
+            counts = [(at, count) for at, count in ints if count > 8]
             plain = replace(
                 self._plain, reason=str(error), line=self._line_of(error), counts=counts
             )
