@@ -96,9 +96,8 @@ class Team:
         """The threads to use: one, unless more would pay and have processors. Starts the absent."""
         if not is_large and monotonic() - self._last > _SOON:
             return 1
-        wanted = min(
-            wanted, self._cpus + 1 - max(unfinished_tasks(), 1)
-        )  # the caller may be a task
+        busy = max(unfinished_tasks() - 1, 0)  # one of them may be the caller
+        wanted = min(wanted, self._cpus - busy)
         for seat in range(1, wanted):
             if self._free.pop(seat, False):
                 native = self._native or self._compile()

@@ -1,4 +1,7 @@
-"""Taking proxies back out of the caches and logs in which a traced function has put them."""
+"""Taking traced arrays back out of the caches and logs in which a function has put them.
+
+A traced number may stay, since it acts as its value once the trace has ended.
+"""
 
 from __future__ import annotations
 
@@ -7,7 +10,7 @@ from types import ModuleType
 from typing import Any
 
 from towline.containers import leaves
-from towline.fusion.frontend.proxies import Proxy
+from towline.fusion.frontend.proxies import Array, Proxy
 
 _DEEPEST, _MOST_MEMBERS = 3, 100_000
 
@@ -16,13 +19,13 @@ def _members(container: Any) -> list[Any]:
     return [*container, *container.values()] if isinstance(container, dict) else [*container]
 
 
-def _proxies_in(value: Any, depth: int = _DEEPEST) -> list[Proxy]:
+def _arrays_in(value: Any, depth: int = _DEEPEST) -> list[Array]:
     found = []
     for leaf in leaves(value):
-        if isinstance(leaf, Proxy):
+        if type(leaf) is Array:
             found.append(leaf)
-        elif depth and not isinstance(leaf, type | ModuleType):
-            found += _proxies_in([*getattr(leaf, "__dict__", {}).values()], depth - 1)
+        elif depth and not isinstance(leaf, type | ModuleType | Proxy):
+            found += _arrays_in([*getattr(leaf, "__dict__", {}).values()], depth - 1)
     return found
 
 
@@ -48,16 +51,14 @@ class Snapshots:
         elif not issubclass(kind, type | ModuleType | Proxy):
             self.take(getattr(value, "__dict__", None), depth)
 
-    def undo_leaks(self) -> list[Proxy]:
-        """Put back what each new member that holds a proxy has replaced. Returns those proxies."""
-        leaked: list[Proxy] = []
+    def undo_leaks(self) -> list[Array]:
+        """Put back what each new member with a traced array has replaced. Returns those arrays."""
+        leaked: list[Array] = []
         for container, before in self._copies:
-            old = set(map(id, _members(before)))
-            is_dict = isinstance(container, dict)
-            for key, member in reversed(
-                [*(container.items() if is_dict else enumerate(container))]
-            ):
-                if found := _proxies_in([each for each in (key, member) if id(each) not in old]):
+            old, is_dict = set(map(id, _members(before))), isinstance(container, dict)
+            members = [*(container.items() if is_dict else enumerate(container))]
+            for key, member in reversed(members):
+                if id(member) not in old and (found := _arrays_in(member)):
                     leaked += found
                     if key in before if is_dict else key < len(before):
                         container[key] = before[key]

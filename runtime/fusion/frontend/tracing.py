@@ -70,7 +70,7 @@ class Trace(Router):
             kept = self._snapshots.undo_leaks()
         if self.failure:
             raise self.failure
-        if any(type(proxy) is Array and not proxy.memory.is_known for proxy in kept):
+        if not all(array.memory.is_known for array in kept):
             self.refuse("keep an array in a global, or in an object that outlives the call")
         self.result = map_leaves(returned, self._output, fresh=True)
         self._settle_aliases()
