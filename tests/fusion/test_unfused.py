@@ -15,7 +15,7 @@ import warnings
 import cloudpickle
 import numpy as np
 import pytest
-import scipy.stats
+import scipy
 from support.compared_calls import assert_same_call
 from support.workloads import random
 
@@ -349,6 +349,16 @@ def test_a_proxy_answers_questions_about_its_kind_as_the_real_thing_does():
         ]
 
     assert_same_call(fuse(fn, strict=True), fn, X, 5.0)
+
+
+def test_a_number_is_no_sequence_in_code_that_the_trace_does_not_copy():
+    def is_sequence(n):
+        return np.iterable(n) or hasattr(n, "__iter__") or isinstance(n, collections.abc.Iterable)
+
+    def fn(x, n, test):
+        return x * n[..., None] + test(n)
+
+    assert_same_call(fuse(fn, strict=True), fn, X, np.float32(2), is_sequence)
 
 
 def test_a_wrapper_may_take_other_parameters_than_what_it_wraps():

@@ -132,6 +132,17 @@ class Number(Proxy):
     def __array__(self, dtype: Any = None, copy: Any = None) -> Any:
         return np.asarray(self.recorder.pin(self), dtype)
 
+    def __getitem__(self, index: Any) -> Any:  # of a NumPy scalar
+        return self.recorder.pin(self)[index]
+
+    __iter__ = None  # or Python would iterate by `__getitem__`
+
+    def __getattribute__(self, name: str) -> Any:
+        is_the_examples = name in ("__iter__", "__getitem__")  # for `hasattr`
+        return (
+            getattr(self.example, name) if is_the_examples else object.__getattribute__(self, name)
+        )
+
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):
             raise AttributeError(name)
