@@ -232,6 +232,14 @@ def test_a_new_array_has_numpys_values_and_layout(text):
     assert fused.cache_info().traces == 1
 
 
+def test_a_kernel_that_reads_a_stored_range_runs_after_the_one_that_stores_it(always_fused):
+    def fn(x):
+        doubled, places = x * 2, np.arange(len(x))
+        return doubled, places + x, places.reshape(2, -1) + 1
+
+    assert_same_call(always_fused(fn), fn, np.arange(100, 140))
+
+
 CACHE = {}
 
 

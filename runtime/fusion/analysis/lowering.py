@@ -69,9 +69,7 @@ class Lowering:
         whole = frozenset(range(domain.loops))
         mapped = list(map(self._match, outputs))
         exprs = list(map(self._lower, outputs, mapped))
-        self.reads = {
-            access.array for access in self.accesses if access.array.kind is not Kind.INDEX
-        }
+        self.reads = {access.array for access in self.accesses if access.array in stored}
         for output, axes, expr in zip(outputs, mapped, exprs, strict=True):
             if _loops(axes) not in (whole, domain.rows):
                 raise Conflict(output, whole)
