@@ -9,6 +9,7 @@ from typing import Any
 from rows import Sample, Trial
 
 MS, US, NS = 1e3, 1e6, 1e9
+SETTLE = 0.03  # seconds for the last contender's threads to stop spinning
 TICK = 0.001
 
 

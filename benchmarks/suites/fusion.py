@@ -9,14 +9,13 @@ from functools import partial
 import formulas
 import numpy as np
 from rows import OURS, Bench, Contenders, Row, Sample, faster, within
-from trials import MS, US
+from trials import MS, SETTLE, US
 
 import towline
 from towline.fusion.execution import caches
 
 COPY, JAX, NO_SUMMARY = "`x.copy()`", "jax.jit", "the same with no summary"
 LARGE, SMALL = (4096, 4096), (256, 1024)
-SETTLE = 0.03  # seconds for the last contender's threads to stop spinning
 
 
 def repeated(call, expected, count: int, scale: float):

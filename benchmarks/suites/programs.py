@@ -9,13 +9,12 @@ from functools import partial
 import numpy as np
 import programs
 from rows import OURS, Bench, Contenders, Row, Sample, Target, faster, under
-from trials import MS, US
+from trials import MS, SETTLE, US
 
 import towline
 from towline.containers import leaves
 
 NUMPY, NUMBA = "NumPy", "numba"
-SETTLE = 0.03  # seconds for the last contender's threads to stop spinning
 
 
 def outcome(fn, args):

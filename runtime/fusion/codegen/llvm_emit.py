@@ -136,6 +136,8 @@ class Emitter(Nest):
                 with code.loop(0, self.ranges[self.inner][1], lanes) as at:
                     code.store(start[0], self._column(index, at))
 
+        prefetches = self.along and self.rows and sweep in self.domain.passes()[1:][-1:]
+
         def body(known: Known, at: str) -> None:
             for index in sweep.reductions:
                 expr = exprs[index]
@@ -153,7 +155,7 @@ class Emitter(Nest):
             self._store(sweep.stores, known, at)
             for index in keep:
                 code.store(known[index], self._slot(index, at))
-            if self.along and self.rows and sweep in self.domain.passes()[1:][-1:]:
+            if prefetches:
                 self._prefetch_next_row(at, max(value.width for value in known.values()))
 
         with self._loops(middle):

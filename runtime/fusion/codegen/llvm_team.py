@@ -47,6 +47,12 @@ _SEAT = f"""%state.at = getelementptr [{_LINE} x i64], ptr %seats.at, i64 %seat
   %semaphore = load ptr, ptr %semaphore.at"""
 
 
+def _from_asleep(state: int, name: str) -> str:
+    """Change a seat's state, if it is still asleep. `name` is then true."""
+    return f"""%pair = cmpxchg ptr %state.at, i64 {_ASLEEP}, i64 {state} seq_cst seq_cst
+  %{name} = extractvalue {{i64, i1}} %pair, 1"""
+
+
 def _each(instruction: str) -> str:
     return "\n  ".join(instruction.format(*field.split()) for field in _JOB)
 
@@ -63,8 +69,7 @@ define internal void @wake(ptr %mailbox, i64 %seat) nounwind {{
   %is_asleep = icmp eq i64 %state, {_ASLEEP}
   br i1 %is_asleep, label %try, label %exit
 try:
-  %pair = cmpxchg ptr %state.at, i64 {_ASLEEP}, i64 {POLLING} seq_cst seq_cst
-  %is_mine = extractvalue {{i64, i1}} %pair, 1
+  {_from_asleep(POLLING, "is_mine")}
   br i1 %is_mine, label %post, label %exit
 post:
   call void @PyThread_release_lock(ptr %semaphore)
@@ -237,8 +242,7 @@ sleep:
   %was_woken = icmp eq i32 %status, 1
   br i1 %was_woken, label %awake, label %leave
 leave:
-  %pair = cmpxchg ptr %state.at, i64 {_ASLEEP}, i64 {ABSENT} seq_cst seq_cst
-  %has_left = extractvalue {{i64, i1}} %pair, 1
+  {_from_asleep(ABSENT, "has_left")}
   br i1 %has_left, label %exit, label %sleep
 exit:
   ret void

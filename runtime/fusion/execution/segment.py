@@ -61,6 +61,7 @@ class Backend(Protocol):
 
 class _Analysis(NamedTuple):
     facts: Facts
+    plans: dict[Geometry, Plan]
     kernels: dict[Heuristics, Any]
 
 
@@ -78,7 +79,6 @@ class Segment:
     def __init__(self, domain: Domain, lower: Lower, backend: Backend, cache: CacheState) -> None:
         self.domain, self._lower, self._backend, self._state = domain, lower, backend, cache
         self.scheduler = schedulers.choose(domain)
-        self._plans: dict[object, Plan] = {}
         self._analysed: dict[Layout, _Analysis] = {}
         self._splits: dict[int, tuple[SplitReduction, Segment, Segment]] = {}
         self._may_split = True
@@ -87,9 +87,8 @@ class Segment:
         """`None` stands for an output that is to be laid out in the order of the loops."""
         layout = tuple(map(_stride_order, self.domain.operands, addresses))
         if (known := self._analysed.get(layout)) is None:
-            known = _Analysis(
-                Facts(self._lower, layout, HeuristicSummary(self.scheduler.entries)), {}
-            )
+            facts = Facts(self._lower, layout, HeuristicSummary(self.scheduler.entries))
+            known = _Analysis(facts, {}, {})
             self._state.analyses += 1
             remember(self._analysed, layout, known, VARIANTS)
         return known
@@ -102,7 +101,7 @@ class Segment:
         scalars: Sequence[int],
         site: Site,
     ) -> list[Command]:
-        (facts, kernels), domain, backend = analysis, self.domain, self._backend
+        (facts, plans, kernels), domain, backend = analysis, self.domain, self._backend
         given = site.alignments if backend.target.is_gpu else None
         geometry = Geometry(
             tuple(sizes),
@@ -110,11 +109,11 @@ class Segment:
             () if given is None else tuple([_alignment(each, given) for each in addresses]),
             is_in_place=addresses[-1][:2] in [each[:2] for each in addresses[:-1]],
         )
-        if (plan := self._plans.get((id(facts), geometry))) is None:
+        if (plan := plans.get(geometry)) is None:
             plan = self.scheduler.heuristics(facts, geometry, backend.target)
             if facts.summary:
                 facts.summary.validate()
-            remember(self._plans, (id(facts), geometry), plan, SIZES)
+            remember(plans, geometry, plan, SIZES)
         if site.notes is not None and self._may_split:
             site.notes.append(self._describe(plan))
         if plan.parts > 1 and self._may_split:
